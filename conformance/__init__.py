@@ -1,0 +1,62 @@
+"""Checks fp8 and MXFP8 casts and reduced-precision matmuls against float64, per GPU.
+
+The names in `__all__` are the public surface. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from conformance import emulate, reference, strategies
+    from conformance.checks.api import (
+        assert_gemm_close,
+        check_addmm,
+        check_cast,
+        check_mx_cast,
+        check_scaled_mm,
+        replay,
+    )
+    from conformance.checks.probe import probe
+    from conformance.checks.witness import Witness
+    from conformance.errors import InputError, Unsupported
+    from conformance.records import Mismatch, Verdict
+
+__all__ = [
+    "InputError",
+    "Mismatch",
+    "Unsupported",
+    "Verdict",
+    "Witness",
+    "assert_gemm_close",
+    "check_addmm",
+    "check_cast",
+    "check_mx_cast",
+    "check_scaled_mm",
+    "emulate",
+    "probe",
+    "reference",
+    "replay",
+    "strategies",
+]
+
+_HOMES = {
+    "InputError": "errors",
+    "Unsupported": "errors",
+    "Mismatch": "records",
+    "Verdict": "records",
+    "Witness": "checks.witness",
+    "probe": "checks.probe",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Lazy, because pytest imports this package in every project where it is installed."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("emulate", "reference", "strategies"):
+        return import_module(f"{__name__}.{name}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'checks.api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

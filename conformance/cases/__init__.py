@@ -1,0 +1,1 @@
+"""Directed corpora and Hypothesis strategies, built on the host. Private."""

@@ -1,0 +1,285 @@
+"""The public checks. docs/own-kernels.md describes the keywords that they share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformance import context, tensors
+from conformance.cases.accepts import Accepts
+from conformance.cases.scaled_mm import SCALINGS
+from conformance.catalogue import POLICIES
+from conformance.checks import driver
+from conformance.checks.addmm import AddmmCheck
+from conformance.checks.calling import Subject
+from conformance.checks.casts import CastCheck
+from conformance.checks.explaining import Explainer
+from conformance.checks.flags import Flags, Reduction
+from conformance.checks.given import GivenGemmCheck
+from conformance.checks.mx import SCALE_LAYOUTS, MxCastCheck
+from conformance.checks.scaled_mm import ScaledMmCheck
+from conformance.checks.tally import Tally
+from conformance.checks.witness import Witness
+from conformance.errors import InputError, one_of
+from conformance.formats import BF16, E8M0, FP8, FP16, GEMM_FLOATS, OCP_FP8, SCALE_MODES, WIDE, format_of
+from conformance.records import Verdict
+from conformance.signatures import read_gemm
+from conformance.skus.detection import detect
+from conformance.skus.registry import Registry, Sku
+from conformance.tensorcore.allowance import Allowance
+
+Multiples = int | Sequence[int]
+
+
+@cache
+def _detected(registry: Registry, device: str) -> str:
+    return detect(registry, device).sku
+
+
+def sku_of(sku: object, device: object) -> Sku:
+    """The SKU whose tolerance applies: the one named, else that of the run or of the device."""
+    now, device = context.current(), driver.device_for(device)
+    if sku is None:
+        running = now.environment
+        sku = running.sku if running and running.device == device else _detected(now.registry, device)
+    return now.sku(sku)
+
+
+def _named(**policies: str | None) -> dict[str, str]:
+    return {key: one_of(f"{key} policy", value, POLICIES[key]) for key, value in policies.items() if value is not None}
+
+
+def cast_check(source: object, target: object, accepts: Accepts, **policies: str | None) -> CastCheck:
+    source = format_of(source, role="source")
+    target = format_of(target, WIDE + FP8 if source.bits == 8 else (*FP8, BF16, FP16), "target")
+    if target != E8M0 and policies.get("rounding"):
+        raise InputError("rounding is a policy of float8_e8m0fnu only; other targets round ties to even")
+    return CastCheck(source=source, target=target, accepts=accepts, policies=_named(**policies))
+
+
+def check_cast(
+    fn: Subject,
+    *,
+    source: object = "float32",
+    target: object = "float8_e4m3fn",
+    overflow: str | None = None,
+    rounding: str | None = None,
+    multiple_of: Multiples = 1,
+    contiguous_only: bool = False,
+    finite_only: bool = False,
+    device: object = None,
+    depth: str | None = None,
+    sizes: Sequence[str] | None = None,
+    raises: bool = True,
+) -> Verdict:
+    """Checks that `fn(x)` is `x` rounded once to `target`, bit for bit. It may return the codes as uint8.
+
+    `overflow` is "saturate" or "nonfinite"; None finds the policy that `fn` follows and holds it to that.
+    `rounding` does the same for an e8m0 target: "nearest", "up" or "down".
+    """
+    __tracebackhide__ = True
+    check = cast_check(
+        source, target, Accepts(multiple_of, contiguous_only, finite_only), overflow=overflow, rounding=rounding
+    )
+    return driver.run(check, fn, device=device, depth=depth, sizes=sizes, raises=raises)
+
+
+def mx_check(source: object, element: object, scale_mode: str, axis: int, accepts: Accepts) -> MxCastCheck:
+    if axis not in (-2, -1, 0, 1):
+        raise InputError(f"inputs are 2-D, so axis is 0 or -1, not {axis!r}")
+    return MxCastCheck(
+        source=format_of(source, GEMM_FLOATS, "source"),
+        element=format_of(element, OCP_FP8, "element"),
+        scale_mode=one_of("scale mode", str(scale_mode).lower(), SCALE_MODES),
+        axis=axis % 2,
+        accepts=accepts,
+    )
+
+
+def check_mx_cast(
+    fn: Subject,
+    *,
+    source: object = "bfloat16",
+    element: object = "float8_e4m3fn",
+    scale_mode: str = "rceil",
+    axis: int = -1,
+    nonfinite: str | None = None,
+    scale_layout: str = "linear",
+    column_major: tuple[bool, bool] | None = None,
+    multiple_of: Multiples = 1,
+    contiguous_only: bool = False,
+    finite_only: bool = False,
+    device: object = None,
+    depth: str | None = None,
+    sizes: Sequence[str] | None = None,
+    raises: bool = True,
+) -> Verdict:
+    """Checks `fn(x) -> (data, scales)` on 2-D inputs: first the scales, then the data against those scales.
+
+    "linear" scales have x's shape with `axis` divided by 32, "transposed" ones the reverse of that shape,
+    and "swizzled" ones cuBLAS's layout. `column_major` also checks the strides of (data, scales).
+    """
+    __tracebackhide__ = True
+    check = replace(
+        mx_check(source, element, scale_mode, axis, Accepts(multiple_of, contiguous_only, finite_only)),
+        scale_layout=one_of("scale layout", scale_layout, SCALE_LAYOUTS),
+        column_major=column_major,
+        policies=_named(nonfinite=nonfinite),
+    )
+    return driver.run(check, fn, device=device, depth=depth, sizes=sizes, raises=raises)
+
+
+def addmm_check(dtype: object, sku: Sku, flags: Flags, accepts: Accepts) -> AddmmCheck:
+    out = format_of(dtype, GEMM_FLOATS)
+    return AddmmCheck(out=out, allowance=flags.allowance(sku, out, out), flags=flags, accepts=accepts)
+
+
+def check_addmm(
+    fn: Subject,
+    *,
+    dtype: object = "bfloat16",
+    sku: object = None,
+    reduced_reduction: Reduction | None = None,
+    fp16_accumulation: bool | None = None,
+    tf32: bool | None = None,
+    addend_ranks: Sequence[int] = (2, 1),
+    allow_empty: bool = True,
+    multiple_of: Multiples = 1,
+    contiguous_only: bool = False,
+    finite_only: bool = False,
+    device: object = None,
+    depth: str | None = None,
+    sizes: Sequence[str] | None = None,
+    raises: bool = True,
+) -> Verdict:
+    """Checks `fn(c, a, b, *, beta, alpha)` against the tolerance that the SKU and the flags give.
+
+    A flag that is None is read from torch; a value is set for the check and then restored. `multiple_of` is
+    for (M, N, K). `allow_empty=False` leaves out K = 0.
+    """
+    __tracebackhide__ = True
+    if not addend_ranks or not set(addend_ranks) <= {1, 2}:
+        raise InputError(f"addend_ranks holds 1, 2 or both, got {addend_ranks!r}")
+    flags, accepts = (
+        Flags(reduced_reduction, fp16_accumulation, tf32),
+        Accepts(multiple_of, contiguous_only, finite_only),
+    )
+    check = replace(
+        addmm_check(dtype, sku_of(sku, device), flags, accepts),
+        addend_ranks=tuple(addend_ranks),
+        allow_empty=allow_empty,
+    )
+    return driver.run(check, fn, device=device, depth=depth, sizes=sizes, raises=raises)
+
+
+def scaled_mm_check(
+    a_dtype: object, b_dtype: object, out_dtype: object, scaling: str, fast_accum: bool, sku: Sku, accepts: Accepts
+) -> ScaledMmCheck:
+    a, b = format_of(a_dtype, OCP_FP8, "a_dtype"), format_of(b_dtype, OCP_FP8, "b_dtype")
+    out = format_of(out_dtype, GEMM_FLOATS + OCP_FP8, "out_dtype")
+    block = SCALINGS[one_of("scaling", scaling, SCALINGS)][0]
+    allowance = Allowance.of(sku, a, out, scale_block=block, fast_accum=fast_accum)
+    return ScaledMmCheck(
+        a=a, b=b, out=out, scaling=scaling, fast_accum=fast_accum, allowance=allowance, accepts=accepts
+    )
+
+
+def check_scaled_mm(
+    fn: Subject,
+    *,
+    a_dtype: object = "float8_e4m3fn",
+    b_dtype: object = "float8_e4m3fn",
+    out_dtype: object = "bfloat16",
+    scaling: str = "tensor",
+    fast_accum: bool = False,
+    sku: object = None,
+    bias: bool = False,
+    scale_result: bool = False,
+    scale_layout: str = "swizzled",
+    multiple_of: Multiples = 1,
+    contiguous_only: bool = False,
+    finite_only: bool = False,
+    device: object = None,
+    depth: str | None = None,
+    sizes: Sequence[str] | None = None,
+    raises: bool = True,
+) -> Verdict:
+    """Checks `fn(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum)`, called as `torch._scaled_mm` is.
+
+    `scaling` is "tensor", "row", "1x128", "128x128" or "mx", and `scale_layout` is that of MX scales. With
+    `bias` or `scale_result`, `fn` gets that keyword too. `multiple_of` is for (M, N, K).
+    """
+    __tracebackhide__ = True
+    accepts = Accepts(multiple_of, contiguous_only, finite_only)
+    check = replace(
+        scaled_mm_check(a_dtype, b_dtype, out_dtype, scaling, fast_accum, sku_of(sku, device), accepts),
+        scale_layout=one_of("scale layout", scale_layout, SCALE_LAYOUTS),
+        bias=bool(bias),
+        scale_result=bool(scale_result),
+    )
+    if scale_result and check.out.bits != 8:
+        raise InputError("scale_result applies only to an fp8 out_dtype")
+    return driver.run(check, fn, device=device, depth=depth, sizes=sizes, raises=raises)
+
+
+def assert_gemm_close(
+    out: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    c: torch.Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: torch.Tensor | None = None,
+    scale_result: Any = None,
+    scale_layout: str | None = None,
+    sku: object = None,
+    fast_accum: bool = False,
+    reduced_reduction: Reduction | None = None,
+    fp16_accumulation: bool | None = None,
+    tf32: bool | None = None,
+    raises: bool = True,
+) -> Verdict:
+    """Judges a result that you already have: out = alpha * (a * scale_a) @ (b * scale_b) + beta * c + bias.
+
+    The SKU is that of `out`'s device. Flags are declared, not set; None reads torch's. `verdict.layers` says
+    whether the statistics applied as well as the bound.
+    """
+    __tracebackhide__ = True
+    tensors.require_tensors(out=out)
+    if c is not None and bias is not None:
+        raise InputError("give c or bias, not both")
+    addend, beta = (c, beta) if bias is None else (bias, 1)
+    scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result, "scale_layout": scale_layout}
+    gemm = read_gemm(a, b, out.dtype, addend=addend, alpha=alpha, beta=beta, **scales)
+    if tuple(out.shape) != gemm.shape or not out.numel():
+        problem = "is empty, so nothing can be checked" if tuple(out.shape) == gemm.shape else f"should be {gemm.shape}"
+        raise InputError(f"out has shape {tuple(out.shape)} and {problem}")
+    target = context.current().sku(sku) if sku is not None else sku_of(None, out.device)
+    flags = Flags(reduced_reduction, fp16_accumulation, tf32)
+    allowance = flags.allowance(target, gemm.a_format, gemm.out, gemm.scale_block, fast_accum)
+    check = GivenGemmCheck(
+        a=gemm.a_format, b=gemm.b_format, out=gemm.out, scale_block=gemm.scale_block, allowance=allowance
+    )
+
+    tally = Tally(check, context.current().claims.expectations)
+    with np.errstate(all="ignore"):
+        observation = tally.measure(tally.count(tally.judge(check.sample_of(gemm), [tensors.bits_of(out)])))
+    explainer = Explainer(tally, None)
+    explainer.observations.append(observation)
+    return driver.conclude(tally, explainer.mismatch() if observation.misses else None, raises)
+
+
+def replay(
+    witness: Witness | str | PathLike[str], fn: Subject, *, device: object = None, raises: bool = True
+) -> Verdict:
+    """Runs `fn` on a saved failing input and judges it as the check that saved it did."""
+    __tracebackhide__ = True
+    witness = witness if isinstance(witness, Witness) else Witness.load(witness)
+    return driver.run(witness._check, fn, device=device, raises=raises, only=witness._sample)

@@ -1,0 +1,59 @@
+"""All 2^32 float32 inputs of a cast."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from conformance import context, tensors
+from conformance.cases.samples import Operand, Sample
+from conformance.checks.base import Observation
+from conformance.checks.calling import Caller, synchronize
+from conformance.checks.casts import CastCheck
+from conformance.checks.tally import Tally
+from conformance.formats import FP32
+
+CHUNK = 1 << 22
+# Every tie of every target is a multiple of this many float32 patterns. So within such a run only the first
+# pattern can round differently from the rest, and two reference values decide all 4,096.
+_RUN = 1 << 12
+
+
+def chunk_starts(finite_only: bool) -> list[int]:
+    return [start for start in range(0, 1 << 32, CHUNK) if not finite_only or (start >> 23) & 0xFF != 0xFF]
+
+
+def sweep(call: Caller, tally: Tally) -> Iterator[Observation]:
+    """Yields the first chunk that is wrong. Narrower sources are exhausted at every depth."""
+    check = call.check
+    if not isinstance(check, CastCheck) or check.source != FP32:
+        return
+    shape = check.accepts.fit(CHUNK)
+    offsets = (torch.arange(math.prod(shape), dtype=torch.int32, device=call.device) % CHUNK).view(shape)
+    heads = np.arange(0, CHUNK, _RUN, dtype=np.uint32)[:, None] + np.arange(2, dtype=np.uint32)
+
+    def quickly_right(start: int) -> bool:
+        try:
+            output = call.subject((offsets + int(np.uint32(start).view(np.int32))).view(torch.float32))
+            synchronize(call.device)
+            codes = tensors.words_of(output).cpu().numpy().reshape(-1)[:CHUNK].reshape(-1, _RUN)
+        except Exception:
+            return False  # the full path repeats the call and reports it
+        expected = check.expected(Operand(heads + np.uint32(start), FP32)).bits.view(codes.dtype)
+        rest = codes[:, 1:]
+        return all(map(np.array_equal, (codes[:, 0], rest.min(1), rest.max(1)), expected.T[[0, 1, 1]]))
+
+    with context.current().uncaptured(), torch.cuda.device(call.device if call.device != "cpu" else -1):
+        title = f"float32 to {check.target.name}"
+        for start in track(chunk_starts(check.accepts.finite_only), title, console=Console(stderr=True)):
+            if quickly_right(start):
+                tally.checked["codes"] += CHUNK
+                continue
+            bits = np.resize(np.arange(CHUNK, dtype=np.uint32) + np.uint32(start), shape)
+            sample = Sample(f"float32 patterns from 0x{start:08x}", {"x": Operand(bits, FP32)})
+            if (observation := tally.count(tally.judge(sample, call(sample)))).misses:
+                yield observation
+                return

@@ -1,0 +1,92 @@
+"""What the checks of a single matrix product share."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conformance import context
+from conformance.cases.samples import Sample, Shape
+from conformance.checks.base import Check, Comparison, Observation, Observe, Outputs, Regions, Returned
+from conformance.checks.gemm_causes import GemmDiagnosis, Product
+from conformance.checks.gemm_layers import judge_gemm
+from conformance.checks.shrinking import windows
+from conformance.formats import Format
+from conformance.reference.gemm import Gemm
+from conformance.reference.rounding import values_of
+from conformance.tensorcore.allowance import Allowance
+from conformance.tensorcore.plans import round_output
+
+
+@dataclass(kw_only=True)
+class GemmCheck(Check):
+    """`accepts.multiple_of` is for (M, N, K)."""
+
+    tiled_operands = ("a", "scale_a")
+
+    out: Format
+    allowance: Allowance
+
+    @abstractmethod
+    def gemm(self, sample: Sample) -> Gemm: ...
+
+    def cropped(self, sample: Sample, rows: slice, cols: slice, terms: slice) -> Sample | None:
+        return None
+
+    def accumulator_probes(self) -> Iterable[Sample]:
+        """Inputs on which each narrow accumulator leaves its own wrong bits."""
+        return ()
+
+    @property
+    def dense_probe_is_exact(self) -> bool:
+        return self.allowance.sums_in_float32 and self.allowance.precision >= 13
+
+    def returns(self, sample: Sample) -> list[Returned]:
+        return [Returned("a result", self.out, (sample["a"].shape[0], sample["b"].shape[1]))]
+
+    def compare(self, sample: Sample, outputs: Outputs) -> Iterable[Comparison]:
+        gemm = self.gemm(sample)
+        vector = any(len(sample[name].shape) == 1 for name in ("c", "bias") if name in sample.operands)
+        regions: Regions = {
+            "scale-result": lambda: gemm.scale_result != 1,
+            "fused-bias": lambda: vector and gemm.beta == 1 and gemm.k >= 128 and sample.kind != "probe",
+            "ignored-nan-addend": lambda: gemm.addend is not None and gemm.beta == 0 and ~np.isfinite(gemm.addend),
+        }
+        return judge_gemm(gemm, self.allowance, outputs[0], sample.kind, context.current().claims.override, regions)
+
+    def _product(self, observation: Observation) -> Product:
+        got = values_of(observation.outputs[0], self.out)
+        return Product(self.gemm(observation.sample), got, observation.sample.kind, bool(observation.misses))
+
+    def cause(self, observations: Sequence[Observation], observe: Observe | None) -> str | None:
+        unexcused = [each for each in observations if not any(np.any(one.excused) for one in each.comparisons)]
+        if sum(bool(each.misses) for each in unexcused) < sum(bool(each.misses) for each in observations):
+            return None
+        products = [self._product(each) for each in unexcused]
+
+        def witnesses() -> list[Product]:
+            probes = [self._product(observe(sample)) for sample in self.accumulator_probes()] if observe else []
+            inexact = [
+                replace(each, wrong=True)
+                for each in probes
+                if (each.got != round_output(each.gemm.exact, self.out)).any()
+            ]
+            return inexact or [each for each in products if each.wrong]
+
+        return GemmDiagnosis(self.allowance, products, witnesses).cause()
+
+    def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
+        (m, k), n, everything = sample["a"].shape, sample["b"].shape[1], slice(None)
+        step_m, step_n, step_k = self.accepts.multiples(3)
+        crops = [(window, everything, everything) for window in windows(m, position[0], step_m)]
+        crops += [(everything, window, everything) for window in windows(n, position[1], step_n)]
+        cuts = dict.fromkeys(cut // step_k * step_k for cut in (k - step_k, k // 2, k // 64 * 64, k // 8, step_k))
+        terms = [part for cut in cuts if 0 < cut < k for part in (slice(cut, k), slice(0, cut))]
+        crops += [(everything, everything, part) for part in sorted(terms, key=lambda part: part.stop - part.start)[:6]]
+        for crop in crops:
+            if smaller := self.cropped(sample, *crop):
+                # Without its ends the dense probe is no longer sure to be exact.
+                yield (
+                    replace(smaller, kind="directed") if crop[2] != everything and "dense" in sample.name else smaller
+                )

@@ -1,0 +1,91 @@
+"""Says where the failures lie, for when no known fault explains them. Every statement holds for all of them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from conformance.checks.base import Check, Comparison, Observation
+from conformance.reference.compiled import Array
+
+# Fewer failures than this can share a lane or a tile by chance.
+_ENOUGH = 24
+
+
+def first_wrong_row(check: Check, observation: Observation) -> str:
+    sample = observation.sample
+    period = sample[check.tiled_operands[0]].shape
+    within = min(miss.position(tuple(np.argwhere(miss.wrong)[0]))[0] for miss in observation.misses)
+    return f"wrong only from {'row' if len(period) > 1 else 'element'} {(sample.repeats - 1) * period[0] + within:,} on"
+
+
+def describe(observations: Sequence[Observation]) -> str:
+    failing = [each for each in observations if each.misses]
+    misses = [miss for each in failing for miss in each.misses]
+    layers = " and ".join(dict.fromkeys(miss.layer for miss in misses))
+    facts = [f"in {len(failing)} of {len(observations)} samples ({layers})", *_values(misses), *_depths(observations)]
+    positional = [miss for miss in misses if miss.counted and miss.wrong.ndim]
+    if len(positional) == len(misses):
+        facts += list(_tail(misses))[:1] or [*_lanes(misses), *_tiles(misses)]
+    return f"The failures lie {', '.join(facts)}."
+
+
+def _values(misses: list[Comparison]) -> Iterator[str]:
+    inputs = [miss.inputs.values[miss.wrong] for miss in misses if miss.inputs is not None and miss.inputs.fmt]
+    if len(inputs) < len(misses):
+        return
+    values = np.concatenate(inputs)
+    finite = np.abs(values[np.isfinite(values)])
+    kinds = [f"of magnitude {finite.min():.6g} to {finite.max():.6g}"] if finite.size else []
+    kinds += [name for name, found in (("Inf", np.isinf(values)), ("NaN", np.isnan(values))) if found.any()]
+    negative = np.signbit(values)
+    sign = "negative " if negative.all() else "positive " if not negative.any() and len(values) >= _ENOUGH else ""
+    yield f"at {sign}inputs {' or '.join(kinds)}"
+
+
+def _depths(observations: Sequence[Observation]) -> Iterator[str]:
+    depths = [each.sample["a"].shape[1] for each in observations if each.misses and "a" in each.sample.operands]
+    if depths:
+        yield (f"at K = {depths[0]:,}" if len(set(depths)) == 1 else f"at K from {min(depths):,} to {max(depths):,}")
+
+
+def _flat(miss: Comparison) -> Array:
+    return np.flatnonzero(miss.wrong)
+
+
+def _along(miss: Comparison, axis: int) -> Array:
+    return np.nonzero(miss.wrong)[axis]
+
+
+def _tail(misses: list[Comparison]) -> Iterator[str]:
+    if sum(len(_flat(miss)) for miss in misses) < 8:
+        return
+    for width in (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024):
+        if all(_flat(m).min() >= m.wrong.size // width * width for m in misses) and any(
+            m.wrong.size > 2 * width for m in misses
+        ):
+            yield f"only in the last (size mod {width}) elements"
+        for axis, name in ((-1, "columns"), (0, "rows")):
+            sizes = [m.wrong.shape[axis] for m in misses]
+            if max(sizes) > width and all(
+                _along(m, axis).min() >= n // width * width for m, n in zip(misses, sizes, strict=True)
+            ):
+                yield f"only in the last ({name} mod {width}) {name}"
+
+
+def _lanes(misses: list[Comparison]) -> Iterator[str]:
+    for name, index in (("lanes", _flat), ("columns", lambda miss: _along(miss, -1))):
+        places = np.concatenate([index(miss) for miss in misses])
+        for width in (2, 4, 8, 16, 32, 64):
+            lanes = np.unique(places % width)
+            if len(np.unique(places)) >= 4 and len(places) >= _ENOUGH and len(lanes) <= min(width // 2, 8):
+                yield f"only in {name} {', '.join(map(str, lanes))} of every {width}"
+                return
+
+
+def _tiles(misses: list[Comparison]) -> Iterator[str]:
+    if any(miss.wrong.ndim != 2 for miss in misses):
+        return
+    for axis, name in ((0, "row"), (1, "column")):
+        places = np.concatenate([_along(miss, axis) for miss in misses])
+        if len(places) >= _ENOUGH and places.min() >= 16:
+            yield f"only from {name} {places.min():,} on"

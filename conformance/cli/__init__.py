@@ -1,0 +1,35 @@
+"""The `conformance` command. Exit status: 0 clean, 1 findings, 2 bad usage or bad input."""
+
+import sys
+
+import typer
+
+from conformance.cli import devices, reports, running, tolerances
+from conformance.errors import InputError
+from conformance.reporting.outline import printable
+
+app = typer.Typer(
+    help="Checks fp8 and MXFP8 casts and reduced-precision matmuls against float64, per GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    running.run,
+    devices.detect,
+    reports.report,
+    reports.diff,
+    reports.audit,
+    tolerances.tolerance,
+    devices.probe,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="conformance")
+    except InputError as error:
+        print(f"error: {printable(error)}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,56 @@
+"""`conformance detect` and `probe`."""
+
+from typing import Annotated
+
+import typer
+
+from conformance.cli.options import AsJson, SkuFiles, print_json
+from conformance.errors import InputError
+from conformance.reporting import terminal
+from conformance.reporting.outline import Grid, Listing, printable
+from conformance.skus.loading import load_registry
+
+
+def detect(skus: SkuFiles = None, as_json: AsJson = False) -> None:
+    """List every GPU that CUDA or NVML sees, with its SKU."""
+    from conformance.skus.detection import list_devices
+
+    devices = list_devices(load_registry(skus or ()))
+    if as_json:
+        print_json([each.model_dump(exclude={"origin"}) | {"device": each.device or None} for each in devices])
+        return
+    rows = [
+        (
+            each.device or "none",
+            each.name + " (MIG)" * each.mig,
+            each.sku,
+            each.capability or "",
+            str(each.sm_count or ""),
+        )
+        for each in devices
+    ]
+    notes = dict.fromkeys(note for each in devices for note in (each.version_line, *each.notices))
+    cpu_only = ["A run here is on the CPU."] * (not any(each.device.startswith("cuda") for each in devices))
+    terminal.show(
+        [Grid(["torch device", "name", "SKU", "capability", "SMs"], rows), Listing("\n".join([*notes, *cpu_only]))]
+    )
+
+
+def probe(
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")] = None,
+    emulate: Annotated[str | None, typer.Option(metavar="SKU", help="Probe the model of this SKU instead.")] = None,
+    skus: SkuFiles = None,
+) -> None:
+    """Infer a device's tensor-core arithmetic, and print it as a registry file. Exits 1 if it departs from its entry."""
+    from conformance import context
+    from conformance.skus import detection
+    from conformance.subjects.survey import survey
+
+    registry = load_registry(skus or ())
+    if emulate and device:
+        raise InputError("give --emulate or --device")
+    environment = detection.emulated(registry, emulate) if emulate else detection.detect(registry, device)
+    with context.activated(context.Context(registry, environment)):
+        text, departs = survey(registry, environment)
+    print(printable(text))
+    raise typer.Exit(int(departs))

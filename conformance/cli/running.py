@@ -1,0 +1,78 @@
+"""`conformance run`: the main job, from any folder."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conformance.catalogue import DEPTHS
+from conformance.cli.options import SkuFiles
+from conformance.errors import InputError, one_of
+from conformance.resources import shipped
+from conformance.skus.loading import load_registry
+
+_TIMEOUTS = {"quick": 300, "full": 1800, "exhaustive": 3600}
+_USAGE_ERROR, _INTERRUPTED = 4, 2
+
+
+def run(
+    pytest_arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- PYTEST ARGUMENTS]")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N, or all for one run on each GPU.")] = None,
+    emulate: Annotated[str | None, typer.Option(metavar="SKU|all", help="Run the GEMM suites on the model.")] = None,
+    skus: SkuFiles = None,
+    require: Annotated[str | None, typer.Option(metavar="SKU", help="Fail unless the device is this SKU.")] = None,
+    depth: Annotated[str, typer.Option(help="quick, full or exhaustive.")] = "quick",
+    report: Annotated[Path, typer.Option(metavar="DIR", help="Where reports go.")] = Path("reports"),
+    timeout: Annotated[float | None, typer.Option(min=1, help="Seconds after which a case counts as hung.")] = None,
+) -> None:
+    """Run the built-in suites, and write one report per device."""
+    registry = load_registry(skus or ())
+    for name in require.split(",") if require else ():
+        registry.sku(name)
+    if emulate and device:
+        raise InputError("an emulated run has no device; give --emulate or --device")
+    if emulate:
+        names = registry.gpu_skus if emulate.lower() == "all" else [registry.sku_id(emulate)]
+        targets = [[f"--sku-emulate={name}"] for name in names]
+    else:
+        targets = [[f"--sku-device={each}"] for each in _devices(device)] if device else [[]]
+
+    suites, seconds = shipped("suites"), timeout or _TIMEOUTS[one_of("depth", depth, DEPTHS)]
+    command = [
+        *(sys.executable, "-m", "pytest", str(suites), "-m", "sku", "-q", "-p", "no:cacheprovider"),
+        *("-c", str(suites / "run.ini"), f"--confcutdir={suites}", f"--sku-depth={one_of('depth', depth, DEPTHS)}"),
+        f"--sku-report={report.resolve()}",
+        *(f"--sku-file={path.resolve()}" for path in skus or ()),
+        *([f"--sku-require={require}"] if require else []),
+        # xdist replaces a worker that dies. The timeout kills a hung one, and faulthandler one that holds the GIL.
+        *("-n", "1", "--max-worker-restart=10000", f"--timeout={seconds}", "--timeout-method=thread"),
+        *("-o", f"faulthandler_timeout={seconds + 10}", "-o", "faulthandler_exit_on_timeout=true"),
+    ]
+    statuses = []
+    with tempfile.TemporaryDirectory() as scratch:
+        # Nothing in the current folder may shadow a module, and nothing but reports is left there.
+        environment = os.environ | {"PYTHONSAFEPATH": "1", "HYPOTHESIS_STORAGE_DIRECTORY": scratch}
+        for target in targets:
+            statuses.append(_wait(subprocess.Popen([*command, *target, *(pytest_arguments or ())], env=environment)))
+            if statuses[-1] in (_USAGE_ERROR, _INTERRUPTED):
+                break
+    raise typer.Exit(2 if _USAGE_ERROR in statuses else int(any(statuses)))
+
+
+def _wait(process: "subprocess.Popen[bytes]") -> int:
+    """Ctrl-C reaches pytest too, and it needs a moment to close the report."""
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        process.wait()
+        return _INTERRUPTED
+
+
+def _devices(device: str) -> list[str]:
+    from conformance.skus.detection import cuda_devices, resolve_device
+
+    return (cuda_devices() or ["cpu"]) if device.lower() == "all" else [resolve_device(device)]

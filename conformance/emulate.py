@@ -1,0 +1,146 @@
+"""The tensor-core model behind torch's signatures. Results are bit-exact for the plan that is asked for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+
+from conformance import context, tensors
+from conformance.errors import InputError, one_of
+from conformance.formats import FP16, FP32, GEMM_FLOATS, MX_BLOCK, OCP_FP8, format_of
+from conformance.reference.gemm import Gemm
+from conformance.signatures import read_gemm
+from conformance.skus.schema import Arithmetic
+from conformance.tensorcore import plans, step
+from conformance.tensorcore.allowance import Allowance
+
+__all__ = ["addmm", "mma", "scaled_mm"]
+
+
+def mma(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor,
+    *,
+    sku: object = None,
+    arithmetic: str | Mapping[str, Any] | None = None,
+    path: str = "native",
+    scale_a: torch.Tensor | None = None,
+    scale_b: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """c + a @ b as one chain of instructions, in c's dtype. float32 operands mean TF32.
+
+    Give a `sku`, or an `arithmetic`: the name of a set in the registry, or its parameters. `path="lowered"`
+    is fp8 `mma.sync` on sm_90 and sm_100, which runs on the fp16 adder. MX scales are e8m0 or uint8, of
+    shapes [M, K/32] and [K/32, N].
+    """
+    tensors.require_tensors(c=c)
+    accumulator = format_of(c.dtype, (FP32, FP16), "c")
+    gemm = read_gemm(a, b, accumulator, addend=c, scale_a=scale_a, scale_b=scale_b)
+    lowered, scaled = one_of("path", path, ("native", "lowered")) == "lowered", scale_a is not None
+    if scaled and (gemm.scale_block != MX_BLOCK or gemm.a_format.bits != 8):
+        raise InputError("mma takes scales only as e8m0, with fp8 operands")
+    if lowered and (gemm.a_format.bits != 8 or scaled):
+        raise InputError("only unscaled fp8 has a lowered path")
+    kind = "mxfp8" if scaled else "fp8" if gemm.a_format.bits == 8 else "tf32" if gemm.a_format == FP32 else None
+    kind = kind or gemm.a_format.name
+    if accumulator == FP16 and kind not in ("fp8", "float16"):
+        raise InputError(f"{kind} operands have no fp16 accumulator")
+    adder = _adder(sku, arithmetic, "float16" if lowered else kind)
+
+    left, right = _operands(gemm, a, b)
+    if lowered:
+        result = step.lowered_chain(left, right, gemm.scaled_addend, adder, accumulator)
+    else:
+        scales = gemm.with_scales(np.ones(left.shape), np.ones(right.shape)) if scaled else (None, None)
+        factors = (step.Factor.of(left, gemm.a_format, scales[0]), step.Factor.of(right, gemm.b_format, scales[1]))
+        result = step.chain(*factors, gemm.scaled_addend, adder, accumulator)
+    return tensors.from_values(result, accumulator, c.device)
+
+
+def addmm(
+    c: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    sku: object,
+    tf32: bool = False,
+    fp16_accumulation: bool = False,
+    splits: int = 1,
+    split: str = "contiguous",
+    tile: int = 128,
+    partials: str = "float32",
+) -> torch.Tensor:
+    """`torch.addmm` on `sku`, by default as one chain. docs/tolerances.md describes the plan keywords."""
+    tensors.require_tensors(a=a, c=c)
+    gemm = read_gemm(a, b, format_of(a.dtype, GEMM_FLOATS, "a"), addend=c, alpha=alpha, beta=beta)
+    flags = {"tf32": tf32, "fp16_accumulation": fp16_accumulation}
+    allowance = Allowance.of(context.current().sku(sku), gemm.a_format, gemm.out, **flags)
+    return _run(gemm, allowance.native_plan, splits, split, tile, partials, a.device)
+
+
+def scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    *,
+    out_dtype: object,
+    use_fast_accum: bool = False,
+    sku: object,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    scale_layout: str | None = None,
+    promotion: int | None = None,
+    splits: int = 1,
+    split: str = "contiguous",
+    tile: int = 128,
+    partials: str = "float32",
+) -> torch.Tensor:
+    """`torch._scaled_mm` on `sku`. The scaling follows from the scales' shapes and dtype, as in torch."""
+    scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result}
+    gemm = read_gemm(a, b, out_dtype, addend=bias, scale_layout=scale_layout, **scales)  # type: ignore[arg-type]
+    operand, target = format_of(gemm.a_format, OCP_FP8, "a"), context.current().sku(sku)
+    if target.arithmetic and "fp8" not in target.arithmetic:
+        raise InputError(f"SKU {target} has no fp8 tensor cores")
+    plan = Allowance.of(target, operand, gemm.out, scale_block=gemm.scale_block, fast_accum=use_fast_accum).native_plan
+    return _run(gemm, replace(plan, promotion=promotion or plan.promotion), splits, split, tile, partials, a.device)
+
+
+def _run(
+    gemm: Gemm, plan: plans.Plan, splits: int, split: str, tile: int, partials: str, device: torch.device
+) -> torch.Tensor:
+    if min(splits, tile, plan.promotion or 1) < 1:
+        raise InputError("splits, tile and promotion must be at least 1")
+    split, partials = one_of("split", split, plans.SPLITS), one_of("partials", partials, plans.PARTIALS)
+    result = plans.compute(gemm, replace(plan, splits=splits, split=split, tile=tile, partials=partials))
+    return tensors.from_values(result, gemm.out, device)
+
+
+def _operands(gemm: Gemm, a: torch.Tensor, b: torch.Tensor) -> list[Any]:
+    """TF32 drops the low 13 bits before it looks at a word, so a NaN whose payload is only there is Inf."""
+    if gemm.a_format != FP32:
+        return [gemm.a, gemm.b]
+    return [tensors.values((tensors.words_of(x) & -(1 << 13)).view(torch.float32)) for x in (a, b)]
+
+
+def _adder(sku: object, arithmetic: str | Mapping[str, Any] | None, kind: str) -> Arithmetic:
+    if (sku is None) == (arithmetic is None):
+        raise InputError("give either sku or arithmetic")
+    now = context.current()
+    if isinstance(arithmetic, str):
+        return now.registry.file.arithmetic[one_of("arithmetic", arithmetic, now.registry.file.arithmetic)]
+    if arithmetic is not None:
+        try:
+            return Arithmetic.model_validate(arithmetic)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            raise InputError(f"bad arithmetic: {'; '.join(problems)}") from None
+    if kind not in (target := now.sku(sku)).arithmetic:
+        raise InputError(f"SKU {target} has no {kind} tensor cores")
+    return target.arithmetic[kind]

@@ -1,0 +1,32 @@
+"""Errors that are about the request, not about the subject's numerics."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A bad argument or file. The message names the cause."""
+
+
+class Unsupported(Exception):
+    """The check cannot run here. That is an outcome of its own, never a pass."""
+
+
+class DeviceLost(BaseException):
+    """CUDA is in a sticky error state.
+
+    Not an `Exception`, so that neither Hypothesis nor a shrinker goes on calling the dead device.
+    """
+
+
+def unknown(kind: str, word: object, valid: Iterable[str]) -> str:
+    """A message for a word that is not in a closed vocabulary, naming the nearest one that is."""
+    nearest = difflib.get_close_matches(str(word).lower(), list(valid), n=1, cutoff=0)
+    return f"unknown {kind} {word!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+
+
+def one_of(kind: str, word: str, valid: Iterable[str]) -> str:
+    choices = list(valid)
+    if word not in choices:
+        raise InputError(f"{unknown(kind, word, choices)} (one of {', '.join(choices)})")
+    return word

@@ -1,0 +1,142 @@
+"""Floating-point formats as data."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from conformance.errors import InputError, unknown
+
+MX_BLOCK = 32
+SCALE_MODES = ("floor", "rceil", "ceil", "even")
+OVERFLOW_POLICIES = ("saturate", "nonfinite")
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary format. `specials` says which codes are not ordinary numbers.
+
+    ieee: the top exponent holds Inf and NaN. fn: only the all-ones magnitude is NaN.
+    fnuz: the code of negative zero is NaN. fnu: as fn, with no sign and no zero. none: all codes are finite.
+    """
+
+    name: str
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: Literal["ieee", "fn", "fnuz", "fnu", "none"]
+
+    @property
+    def short(self) -> str:
+        return self.name.removeprefix("float8_")
+
+    @property
+    def signed(self) -> bool:
+        return self.specials != "fnu"
+
+    @property
+    def bits(self) -> int:
+        return self.signed + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def sign_bit(self) -> int:
+        return self.signed << (self.bits - 1)
+
+    @property
+    def max_code(self) -> int:
+        """The code of the largest finite value."""
+        all_ones = (1 << (self.exponent_bits + self.mantissa_bits)) - 1
+        reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1, "fnu": 1}
+        return all_ones - reserved.get(self.specials, 0)
+
+    @property
+    def nan_code(self) -> int:
+        return self.sign_bit if self.specials == "fnuz" else (1 << (self.bits - self.signed)) - 1
+
+    @property
+    def emin(self) -> int:
+        """The exponent of the smallest normal value."""
+        return self.signed - self.bias
+
+    @property
+    def emax(self) -> int:
+        return (self.max_code >> self.mantissa_bits) - self.bias
+
+    @property
+    def max(self) -> float:
+        steps = 1 << self.mantissa_bits
+        return math.ldexp(1 + self.max_code % steps / steps, self.emax)
+
+    @property
+    def min_normal(self) -> float:
+        return math.ldexp(1, self.emin)
+
+    @property
+    def min_positive(self) -> float:
+        return math.ldexp(1, self.emin - self.mantissa_bits)
+
+    @property
+    def unit_roundoff(self) -> float:
+        return math.ldexp(1, -self.mantissa_bits - 1)
+
+    def value(self, code: int) -> float:
+        """Decodes one code: the plain twin of `reference.decode`."""
+        magnitude = code & ~self.sign_bit
+        sign = -1.0 if code & self.sign_bit else 1.0
+        if self.specials == "ieee" and magnitude == self.max_code + 1:
+            return sign * math.inf
+        if magnitude > self.max_code or (self.specials == "fnuz" and code == self.nan_code):
+            return math.nan
+        field, mantissa = divmod(magnitude, 1 << self.mantissa_bits)
+        if field == 0 and self.signed:
+            return sign * mantissa * self.min_positive
+        return sign * math.ldexp(1 + mantissa / (1 << self.mantissa_bits), field - self.bias)
+
+    def show(self, code: int) -> str:
+        """A code as its value and its bits."""
+        return f"{self.value(code)!r} (0x{code:0{self.bits // 4}x})"
+
+
+E4M3 = Format("float8_e4m3fn", 4, 3, 7, "fn")
+E5M2 = Format("float8_e5m2", 5, 2, 15, "ieee")
+E4M3_FNUZ = Format("float8_e4m3fnuz", 4, 3, 8, "fnuz")
+E5M2_FNUZ = Format("float8_e5m2fnuz", 5, 2, 16, "fnuz")
+E8M0 = Format("float8_e8m0fnu", 8, 0, 127, "fnu")
+BF16 = Format("bfloat16", 8, 7, 127, "ieee")
+FP16 = Format("float16", 5, 10, 15, "ieee")
+FP32 = Format("float32", 8, 23, 127, "ieee")
+FP64 = Format("float64", 11, 52, 1023, "ieee")
+# Lives in float32 words, so no tensor has this dtype.
+TF32 = Format("tf32", 8, 10, 127, "ieee")
+
+OCP_FP8 = (E4M3, E5M2)
+FP8 = (*OCP_FP8, E4M3_FNUZ, E5M2_FNUZ, E8M0)
+GEMM_FLOATS = (BF16, FP16, FP32)
+WIDE = (*GEMM_FLOATS, FP64)
+
+_BY_NAME = {name: fmt for fmt in FP8 + WIDE for name in (fmt.name, fmt.short)} | {
+    "e4m3": E4M3,
+    "e8m0": E8M0,
+    "bf16": BF16,
+    "fp16": FP16,
+    "half": FP16,
+    "fp32": FP32,
+    "float": FP32,
+    "fp64": FP64,
+    "double": FP64,
+}
+
+
+def format_of(dtype: object, among: Iterable[Format] = FP8 + WIDE, role: str = "dtype") -> Format:
+    """The format of a `torch.dtype` or of its name, which must be one of `among`."""
+    name = dtype.name if isinstance(dtype, Format) else str(dtype).strip().lower().removeprefix("torch.")
+    if name not in _BY_NAME:
+        raise InputError(unknown(role, name, (fmt.name for fmt in among)))
+    if _BY_NAME[name] not in among:
+        raise InputError(f"{role} cannot be {name}; it takes {', '.join(fmt.name for fmt in among)}")
+    return _BY_NAME[name]
+
+
+def hfp8(exponent_bits: int, bias: int) -> Format:
+    """FBGEMM's generic 8-bit format."""
+    return Format(f"hfp8_e{exponent_bits}_bias{bias}", exponent_bits, 7 - exponent_bits, bias, "none")

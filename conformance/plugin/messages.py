@@ -1,0 +1,29 @@
+"""What the running side tells the collecting side. It travels as JSON text on pytest's test reports."""
+
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from conformance.records import CaseRecord, Environment
+
+
+class Refusal(BaseModel):
+    reason: str
+    status: int
+
+
+class Message(BaseModel):
+    """Without a record, the case has only begun. Each names its device, since workers may hold different ones."""
+
+    case_id: str
+    environment: Environment
+    selected: int
+    sku_run: bool
+    refusal: Refusal | None
+    record: CaseRecord | None
+
+
+def report_folder(config: pytest.Config) -> Path:
+    named = config.option.sku_report
+    return config.invocation_params.dir / Path(named).expanduser() if named else config.rootpath / "reports"

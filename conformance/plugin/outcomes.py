@@ -1,0 +1,69 @@
+"""Turns the verdicts of one test, and the way that it ended, into one record."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import pytest
+
+from conformance.checks.tally import merged_tolerance
+from conformance.records import CaseRecord, ExpectationResult, Mismatch
+
+
+def combined(case_id: str, records: Sequence[CaseRecord]) -> CaseRecord:
+    """A user's test may call several checks."""
+    return CaseRecord(
+        id=case_id,
+        outcome="passed",
+        checked=sum(each.checked for each in records),
+        mismatched=sum(each.mismatched for each in records),
+        layers=tuple(dict.fromkeys(layer for each in records for layer in each.layers)),
+        policies={key: value for each in records for key, value in (each.policies or {}).items()} or None,
+        tolerance=merged_tolerance(each.tolerance for each in records),
+        errors=tuple(point for each in records for point in each.errors),
+        expectations=_expectations(result for each in records for result in each.expectations),
+        failure=next((each.failure for each in records if each.failure), None),
+        warnings=tuple(dict.fromkeys(warning for each in records for warning in each.warnings)),
+        inputs_digest=_digest([each.inputs_digest for each in records]),
+        outputs_digest=_digest([each.outputs_digest for each in records]),
+        cast_map=records[0].cast_map if len(records) == 1 else "",
+    )
+
+
+def _digest(parts: list[str]) -> str:
+    return "".join(parts) if len(parts) < 2 else hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
+
+
+def _expectations(results: Iterable[ExpectationResult]) -> tuple[ExpectationResult, ...]:
+    merged: dict[str, ExpectationResult] = {}
+    for result in results:
+        other = merged.get(result.id, result.model_copy(update={"excused": 0}))
+        leading = max(other, result, key=lambda each: (each.confirmed, each.witness != "none"))
+        merged[result.id] = leading.model_copy(update={"excused": other.excused + result.excused})
+    return tuple(merged.values())
+
+
+def finished(case_id: str, records: Sequence[CaseRecord], error: BaseException | None) -> CaseRecord:
+    if error is None:
+        # A failed verdict in a test that passed was one that the test asked for, with raises=False.
+        return _passed(combined(case_id, [each for each in records if not each.failure]))
+    record, reason = combined(case_id, records), str(error).partition("\n")[0]
+    if isinstance(error, pytest.skip.Exception):
+        return CaseRecord(id=case_id, outcome="unsupported", reason=reason)
+    if isinstance(error, Mismatch):
+        own = error.verdict._record
+        return record.model_copy(update={"outcome": own.outcome, "failure": own.failure})
+    timed_out = isinstance(error, pytest.fail.Exception) and reason.startswith("Timeout")
+    failed = isinstance(error, AssertionError | pytest.fail.Exception) and not timed_out
+    crashed = not failed or any(each.outcome == "crashed" for each in records)
+    return record.model_copy(
+        update={"outcome": "crashed" if crashed else "failed", "reason": f"{type(error).__name__}: {reason}"}
+    )
+
+
+def _passed(record: CaseRecord) -> CaseRecord:
+    if stale := [each.id for each in record.expectations if each.strict and not each.confirmed]:
+        reason = f"XPASS: the witness of {', '.join(stale)} no longer fails. Narrow its `when`, or remove the entry."
+        return record.model_copy(update={"outcome": "xpassed", "reason": reason})
+    if seen := [each for each in record.expectations if each.confirmed or each.excused]:
+        return record.model_copy(update={"outcome": "xfailed", "reason": ", ".join(each.id for each in seen)})
+    return record

@@ -1,0 +1,37 @@
+"""What the built-in suites use to turn the catalogue into tests."""
+
+from typing import Any
+
+import pytest
+
+from conformance.catalogue import Case, cases
+from conformance.checks import driver
+from conformance.checks.base import Check
+from conformance.checks.calling import Subject
+from conformance.subjects.torch_ops import compiled
+
+
+def each_case(operation: str) -> pytest.MarkDecorator:
+    chosen = [case for case in cases().values() if case.operation == operation]
+    return pytest.mark.parametrize(
+        "case", [pytest.param(case, id=case.id, marks=pytest.mark.sku(case)) for case in chosen]
+    )
+
+
+def subject(case: Case, eager: Subject) -> Subject:
+    return compiled(eager) if case.compiled else eager
+
+
+def scope(case: Case) -> dict[str, Any]:
+    """Keywords for a public check.
+
+    A large shape is a case of its own, so that it can be unsupported on its own. Each new layout costs a
+    compiled subject a new compile, so those take the quick corpus, contiguous.
+    """
+    return {"sizes": [case.size]} | ({"depth": "quick", "contiguous_only": True} if case.compiled else {})
+
+
+def run(case: Case, check: Check, fn: Subject) -> None:
+    """For the operations that have no public check."""
+    __tracebackhide__ = True
+    driver.run(check, fn, sizes=[case.size])

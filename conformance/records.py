@@ -1,0 +1,165 @@
+"""Verdicts, and the schema of the JSON report. docs/reports.md explains the fields."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+REPORT_FORMAT = "fp8-conformance-report"
+REPORT_VERSION = 1
+
+Outcome = Literal["passed", "xfailed", "unsupported", "xpassed", "failed", "crashed"]
+Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+RED = ("xpassed", "failed", "crashed")
+
+
+class Environment(BaseModel):
+    """Where the figures of a report came from."""
+
+    origin: Literal["measured", "emulated"]
+    sku: str
+    device: str
+    name: str
+    capability: str | None = None
+    sm_count: int | None = None
+    uuid: str | None = None
+    mig: bool = False
+    versions: dict[str, str] = {}
+    notices: list[str] = []
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
+
+    @property
+    def title(self) -> str:
+        where = "EMULATED" if self.origin == "emulated" else f"measured on {self.name} ({self.device})"
+        return f"SKU {self.sku}, {where}"
+
+    @property
+    def version_line(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in self.versions.items())
+
+
+class ErrorPoint(BaseModel):
+    """The error of one random GEMM, and the worst-case bound, as shares of the sum of |a||b|."""
+
+    inputs: str
+    k: int
+    rms: Figure
+    max: Figure
+    bound: Figure
+
+
+class Tolerance(BaseModel):
+    """`derived` and `overridden` are the largest absolute errors allowed; `used` is the largest share taken."""
+
+    rule: str
+    used: Figure = 0
+    derived: Figure = 0
+    override: str | None = None
+    overridden: Figure | None = None
+    override_used: Figure | None = None
+
+
+class ExpectationResult(BaseModel):
+    """An expected failure that applied to a case. `example` is one mismatch that it excused."""
+
+    id: str
+    region: str
+    evidence: Literal["measured", "reported"]
+    strict: bool
+    excused: int = 0
+    witness: Literal["failed", "passed", "none"] = "none"
+    example: str = ""
+    reason: str = ""
+    link: str = ""
+
+    @property
+    def confirmed(self) -> bool:
+        return self.witness == "failed" or (self.witness == "none" and self.excused > 0)
+
+
+class Failure(BaseModel):
+    """`regions` are those that hold every mismatch, and so could carry an expected failure."""
+
+    diagnosis: str
+    details: str = ""
+    snippet: str = ""
+    regions: list[str] = []
+
+
+class CaseRecord(BaseModel):
+    id: str
+    outcome: Outcome
+    reason: str = ""
+    checked: int = 0
+    mismatched: int = 0
+    layers: tuple[str, ...] = ()
+    policies: dict[str, str] | None = None
+    tolerance: Tolerance | None = None
+    errors: tuple[ErrorPoint, ...] = ()
+    expectations: tuple[ExpectationResult, ...] = ()
+    failure: Failure | None = None
+    warnings: tuple[str, ...] = ()
+    inputs_digest: str = ""
+    outputs_digest: str = ""
+    cast_map: str = ""
+
+    @property
+    def operation(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def executed(self) -> bool:
+        return self.outcome != "unsupported"
+
+    @property
+    def explanation(self) -> str:
+        return self.failure.diagnosis if self.failure else self.reason
+
+
+class Report(BaseModel):
+    format: Literal["fp8-conformance-report"]
+    schema_version: Literal[1]
+    created: str
+    depth: str
+    complete: bool
+    environment: Environment
+    cases: list[CaseRecord]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of one check.
+
+    `checked` counts the values compared and `mismatched` those that were wrong. `diagnosis` is a sentence.
+    `witness` is the smallest failing input that was found, a `conformance.Witness`, or None. `layers` names
+    the comparisons that applied, and `policies` the freedoms that the subject was found to take.
+    """
+
+    passed: bool
+    checked: int
+    mismatched: int
+    diagnosis: str
+    witness: Any
+    layers: tuple[str, ...]
+    policies: dict[str, str]
+    warnings: tuple[str, ...]
+    _record: CaseRecord = field(repr=False)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        failure = self._record.failure
+        parts = [failure.details, failure.snippet] if failure else []
+        return "\n".join(filter(None, [self.diagnosis, *parts, *self.warnings]))
+
+
+class Mismatch(AssertionError):
+    """Raised by a check that fails. `verdict` has the details."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict

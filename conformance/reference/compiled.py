@@ -1,0 +1,47 @@
+"""Typed Numba decorators, and a way to spread a kernel over the cores."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeVar, cast
+
+import numba
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Below this many operations a hand-off to another thread costs more than it saves.
+_WORK_PER_THREAD = 1 << 19
+
+
+def kernel(function: _Function) -> _Function:
+    return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def inlined(function: _Function) -> _Function:
+    return cast(_Function, numba.njit(inline="always")(function))
+
+
+@cache
+def _pool(process_id: int) -> ThreadPoolExecutor:
+    """Keyed by process, because a forked child inherits the pool but not its threads."""
+    return ThreadPoolExecutor(thread_name_prefix=f"conformance-{process_id}")
+
+
+def in_parallel(task: Callable[[slice], object], count: int, work: int) -> None:
+    """Calls `task` on slices that cover `range(count)`.
+
+    Plain threads, because Numba's own threading layers clash with torch's OpenMP and with fork.
+    """
+    threads = min(numba.config.NUMBA_NUM_THREADS, count, work // _WORK_PER_THREAD)
+    if threads <= 1:
+        task(slice(0, count))
+        return
+    first, *rest = (slice(*ends) for ends in pairwise(count * i // threads for i in range(threads + 1)))
+    pending = [_pool(os.getpid()).submit(task, part) for part in rest]
+    task(first)
+    for future in pending:
+        future.result()

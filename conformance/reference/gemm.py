@@ -1,0 +1,101 @@
+"""One description of every matrix product we judge, and its float64 value."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from conformance.formats import Format
+from conformance.reference.compiled import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm:
+    """scale_result * (alpha * (a * scale_a) @ (b * scale_b) + beta * addend), rounded to `out`.
+
+    Arrays hold float64 values. The addend is [M, N]. `scale_a` is [M, blocks] and `scale_b` is [blocks, N];
+    a block covers `scale_block` of K, or all of it where that is 0.
+    """
+
+    a: Array
+    b: Array
+    a_format: Format
+    b_format: Format
+    out: Format
+    alpha: float = 1.0
+    beta: float = 1.0
+    addend: Array | None = None
+    scale_a: Array | None = None
+    scale_b: Array | None = None
+    scale_block: int = 0
+    scale_result: float = 1.0
+
+    @property
+    def k(self) -> int:
+        return int(self.a.shape[1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.a.shape[0], self.b.shape[1]
+
+    def with_scales(self, a: Array, b: Array) -> tuple[Array, Array]:
+        """Arrays shaped like the operands, times the operands' scales."""
+        if self.scale_a is None or self.scale_b is None:
+            return a, b
+        block_of = np.arange(self.k) // self.scale_block if self.scale_block else slice(None)
+        with np.errstate(invalid="ignore"):
+            return a * self.scale_a[:, block_of], b * self.scale_b[block_of]
+
+    @cached_property
+    def scaled_addend(self) -> Array:
+        """beta = 0 ignores the addend, NaN included."""
+        if self.addend is None or self.beta == 0:
+            return np.zeros(self.shape)
+        return self.beta * self.addend
+
+    @cached_property
+    def product(self) -> Array:
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.matmul(*self.with_scales(self.a, self.b)))
+
+    @cached_property
+    def exact(self) -> Array:
+        with np.errstate(invalid="ignore"):
+            return np.asarray(self.scale_result * (self.alpha * self.product + self.scaled_addend))
+
+    @cached_property
+    def product_magnitude(self) -> Array:
+        """The sum of |a||b|. A subnormal counts as the smallest normal, which is how tensor cores align it."""
+        a, b = self.with_scales(_aligned(self.a, self.a_format), _aligned(self.b, self.b_format))
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.abs(a, out=a) @ np.abs(b, out=b))
+
+    @cached_property
+    def magnitude(self) -> Array:
+        """T: the size of everything that is added up for each output. Every error is measured against it."""
+        with np.errstate(invalid="ignore"):
+            terms = abs(self.alpha) * self.product_magnitude + np.abs(self.scaled_addend)
+            return np.asarray(abs(self.scale_result) * terms)
+
+    def select(self, rows: Array | slice, cols: Array | slice) -> "Gemm":
+        return replace(
+            self,
+            a=self.a[rows],
+            b=self.b[:, cols],
+            addend=None if self.addend is None else self.addend[rows][:, cols],
+            scale_a=None if self.scale_a is None else self.scale_a[rows],
+            scale_b=None if self.scale_b is None else self.scale_b[:, cols],
+        )
+
+    def reordered(self, rng: np.random.Generator) -> "Gemm":
+        """The same sum in another k order. Terms stay inside their scale blocks."""
+        keys = rng.random(self.k) + (np.arange(self.k) // self.scale_block if self.scale_block else 0)
+        order = np.argsort(keys)
+        return replace(self, a=self.a[:, order], b=self.b[order])
+
+
+def _aligned(x: Array, fmt: Format) -> Array:
+    magnitude: Array = np.abs(x)
+    np.maximum(magnitude, fmt.min_normal, out=magnitude)
+    magnitude *= x != 0
+    return magnitude

@@ -1,0 +1,120 @@
+"""MX blocks: 32 elements that share one e8m0 scale."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from conformance.errors import InputError, one_of
+from conformance.formats import E8M0, MX_BLOCK, OCP_FP8, SCALE_MODES, Format, format_of
+from conformance.reference.compiled import Array, in_parallel, inlined, kernel
+from conformance.reference.rounding import as_floats, encode_one, encoder, values_of
+
+_NAN_SCALE, _MAX_SCALE, _SCALE_BIAS = E8M0.nan_code, E8M0.max_code, E8M0.bias
+SWIZZLE_TILE = 512
+
+
+def mx_cast(x: ArrayLike, element: object, scale_mode: str = "rceil", axis: int = -1) -> tuple[Array, Array]:
+    """Quantises blocks of 32 along `axis` and returns (element codes, scale codes) as uint8.
+
+    Elements saturate. A block of zeros has scale code 0. One that holds Inf or NaN has scale code 255 and
+    NaN elements.
+    """
+    fmt = format_of(element, OCP_FP8, "element")
+    rule, spec = _scale_rule(fmt, scale_mode), encoder(fmt, "saturate")
+    values = np.asarray(x)
+    if not -values.ndim <= axis < values.ndim or values.shape[axis] % MX_BLOCK:
+        raise InputError(f"axis {axis} of shape {values.shape} does not divide into blocks of {MX_BLOCK}")
+    values = as_floats(np.moveaxis(values, axis, -1))
+    blocks = values.reshape(-1, MX_BLOCK)
+    words = blocks.view(f"uint{8 * blocks.itemsize}")
+    codes, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.uint8)
+
+    def quantise(part: slice) -> None:
+        largest = np.empty(len(scales[part]), words.dtype)
+        _largest_magnitudes(words[part], words.dtype.type(np.iinfo(words.dtype).max >> 1), largest)
+        _choose_scales(largest.view(blocks.dtype), rule, scales[part])
+        _encode_blocks(blocks[part], scales[part], spec, codes[part])
+
+    in_parallel(quantise, len(blocks), blocks.size)
+    scales_shape = (*values.shape[:-1], values.shape[-1] // MX_BLOCK)
+    return np.moveaxis(codes.reshape(values.shape), -1, axis), np.moveaxis(scales.reshape(scales_shape), -1, axis)
+
+
+def scale_codes(amax: Array, element: Format, scale_mode: str) -> Array:
+    """The scale code for each block maximum; 255 for Inf and NaN."""
+    scales = np.empty(amax.shape, np.uint8)
+    _choose_scales(as_floats(amax).reshape(-1), _scale_rule(element, scale_mode), scales.reshape(-1))
+    return scales
+
+
+def scale_values(scales: Array) -> Array:
+    return values_of(scales, E8M0)
+
+
+def _scale_rule(element: Format, scale_mode: str) -> tuple[int, int]:
+    """What to add to a float64's bits so that the mantissa carries exactly when the mode rounds up."""
+    one = 1 << 52
+    first_rounded_up = {
+        "floor": one,
+        "rceil": int((element.max / 2.0**element.emax - 1) * one) + 1,
+        "ceil": 1,
+        "even": one - (one >> (element.mantissa_bits + 1)),
+    }[one_of("scale mode", scale_mode, SCALE_MODES)]
+    return one - first_rounded_up, 1023 + element.emax - _SCALE_BIAS
+
+
+@kernel
+def _largest_magnitudes(words: Array, magnitude_mask: Any, largest: Array) -> None:
+    """Compares bit patterns, which vectorises and ranks NaN above Inf."""
+    for block in range(len(words)):
+        top = magnitude_mask ^ magnitude_mask
+        for lane in range(MX_BLOCK):
+            top = max(top, words[block, lane] & magnitude_mask)
+        largest[block] = top
+
+
+@kernel
+def _choose_scales(amax: Array, rule: Any, scales: Array) -> None:
+    carry, rebias = rule
+    for block in range(len(amax)):
+        value = np.float64(amax[block])
+        code = ((np.float64(value).view(np.int64) + carry) >> 52) - rebias
+        scales[block] = min(max(code, 0), _MAX_SCALE) if value < np.inf else _NAN_SCALE
+
+
+@inlined
+def _reciprocal(scale: Any) -> Any:
+    power = np.int64((1023 + _SCALE_BIAS - np.int64(scale)) << 52).view(np.float64)
+    return power if scale != _NAN_SCALE else np.nan
+
+
+@kernel
+def _encode_blocks(blocks: Array, scales: Array, spec: Any, codes: Array) -> None:
+    for block in range(len(blocks)):
+        factor, values, out = _reciprocal(scales[block]), blocks[block], codes[block]
+        for lane in range(len(values)):
+            out[lane] = encode_one(np.float64(values[lane]) * factor, spec)
+
+
+def swizzled_tiles(rows: int, cols: int) -> tuple[int, int]:
+    return -(-rows // 128), -(-cols // 4)
+
+
+def swizzle_scales(scales: ArrayLike) -> Array:
+    """A (rows, blocks) scale matrix in cuBLAS's flat 32x4x4 layout, zero-padded to multiples of (128, 4)."""
+    matrix = np.asarray(scales)
+    if matrix.ndim != 2:
+        raise InputError(f"scales to swizzle must be 2-D, got shape {matrix.shape}")
+    down, across = swizzled_tiles(*matrix.shape)
+    padded = np.pad(matrix, ((0, down * 128 - matrix.shape[0]), (0, across * 4 - matrix.shape[1])))
+    return padded.reshape(down, 4, 32, across, 4).transpose(0, 3, 2, 1, 4).reshape(-1)
+
+
+def unswizzle_scales(flat: ArrayLike, rows: int, cols: int) -> Array:
+    """The inverse of `swizzle_scales`, without the padding."""
+    flat, (down, across) = np.asarray(flat), swizzled_tiles(rows, cols)
+    if flat.size != (needed := down * across * SWIZZLE_TILE):
+        raise InputError(f"{rows} x {cols} swizzled scales take {needed} entries, got {flat.size}")
+    tiles = flat.reshape(down, across, 32, 4, 4).transpose(0, 3, 2, 1, 4)
+    return tiles.reshape(down * 128, across * 4)[:rows, :cols]

@@ -1,0 +1,165 @@
+"""Round-once casts and decoding."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from conformance.errors import InputError, one_of
+from conformance.formats import BF16, E8M0, FP8, FP16, FP32, FP64, OVERFLOW_POLICIES, Format, format_of
+from conformance.reference.compiled import Array, in_parallel, inlined, kernel
+
+EXPONENT_MASK = 0x7FF << 52
+NARROW = (*FP8, BF16, FP16)
+
+
+def cast(x: ArrayLike, dtype: object, overflow: str = "saturate") -> Array:
+    """Rounds floats once, to nearest with ties to even, and returns the codes as uint8 or uint16.
+
+    "saturate" sends overflow and Inf to the largest finite value; "nonfinite" to Inf, or to NaN where the
+    format has no Inf. NaN stays NaN. Zero keeps its sign where the format has one. e8m0 takes the
+    magnitude, sends ties up and underflow to code 0.
+    """
+    return encode(x, format_of(dtype, NARROW), one_of("overflow policy", overflow, OVERFLOW_POLICIES))
+
+
+def decode(codes: ArrayLike, dtype: object) -> Array:
+    """The float64 values of integer codes."""
+    fmt, codes = format_of(dtype, NARROW), np.asarray(codes)
+    if codes.dtype.kind not in "iu" or (codes.size and not 0 <= codes.min() <= codes.max() < 1 << fmt.bits):
+        raise InputError(f"codes of {fmt.name} are integers from 0 to {(1 << fmt.bits) - 1}")
+    return values_of(codes, fmt)
+
+
+def code_dtype(fmt: Format) -> np.dtype[Any]:
+    return np.dtype(f"uint{fmt.bits}")
+
+
+def as_floats(x: ArrayLike) -> Array:
+    """A C-ordered float32 or float64 array that holds `x` exactly."""
+    x = np.asarray(x)
+    if x.dtype.kind in "cSUO":
+        raise InputError(f"expected an array of real numbers, got dtype {x.dtype}")
+    with np.errstate(invalid="ignore"):
+        return np.asarray(x, np.float32 if x.dtype == np.float32 else np.float64, order="C")
+
+
+def encoder(fmt: Format, overflow: str) -> tuple[int, float, float, int, int, int, int]:
+    """A format as run-time arguments of `encode_one`, so that one compiled kernel serves them all."""
+    saturates = overflow == "saturate" or fmt.specials == "none"
+    clamp = fmt.max if saturates else fmt.max + 2.0 ** (fmt.emax - fmt.mantissa_bits)
+    zero_sign = 0 if fmt.specials == "fnuz" else fmt.sign_bit
+    subtract = (fmt.emin + 1023) << fmt.mantissa_bits
+    return 52 - fmt.mantissa_bits, fmt.min_normal, clamp, subtract, fmt.nan_code, fmt.sign_bit, zero_sign
+
+
+@inlined
+def encode_one(value: Any, spec: Any) -> Any:
+    dropped, min_normal, clamp, subtract, nan_code, sign_bit, zero_sign = spec
+    magnitude = abs(value)
+    # The step past the largest finite value has the code of Inf or NaN, so clamping is the overflow policy.
+    magnitude = magnitude if magnitude < clamp else clamp
+    floored = magnitude if magnitude > min_normal else min_normal
+    binade = np.float64(floored).view(np.int64) & EXPONENT_MASK
+    # One unit in the last place of `magic` is the target's spacing, so the addition does the rounding.
+    magic = binade + (dropped << 52)
+    steps = np.float64(magnitude + np.int64(magic).view(np.float64)).view(np.int64) - magic
+    code = steps + np.int64(np.uint64(binade) >> np.uint64(dropped)) - subtract
+    code = code if value == value else nan_code
+    sign = sign_bit if code != 0 else zero_sign
+    return code | (sign if np.float64(value).view(np.int64) < 0 else 0)
+
+
+@kernel
+def _encode_all(values: Array, codes: Array, spec: Any) -> None:
+    for i in range(values.size):
+        codes[i] = encode_one(np.float64(values[i]), spec)
+
+
+def encode(x: ArrayLike, fmt: Format, overflow: str = "nonfinite") -> Array:
+    values = as_floats(x)
+    if fmt == E8M0:
+        return encode_e8m0(values, overflow)
+    if fmt in (FP32, FP64):
+        with np.errstate(over="ignore", invalid="ignore"):
+            clamped = np.clip(values, -fmt.max, fmt.max) if overflow == "saturate" else values
+            return np.asarray(clamped, fmt.name).view(code_dtype(fmt))
+    flat, spec = values.reshape(-1), encoder(fmt, overflow)
+    codes = np.empty(flat.size, code_dtype(fmt))
+    in_parallel(lambda part: _encode_all(flat[part], codes[part], spec), flat.size, flat.size)
+    return codes.reshape(values.shape)
+
+
+def encode_e8m0(values: Array, overflow: str, rounding: str = "nearest") -> Array:
+    """The power of two for each magnitude: "nearest" (ties up), "up" or "down"."""
+    with np.errstate(invalid="ignore"):
+        fraction, exponent = np.frexp(np.abs(values))
+        carry = {"nearest": fraction >= 0.75, "up": fraction > 0.5, "down": False}[rounding]
+    top = E8M0.max_code if overflow == "saturate" else E8M0.nan_code
+    codes = np.clip(exponent - 1 + carry + E8M0.bias, 0, top)
+    special = [np.isnan(values), np.isinf(values), values == 0]
+    return np.select(special, [E8M0.nan_code, top, 0], codes).astype(np.uint8)
+
+
+@cache
+def value_table(fmt: Format) -> Array:
+    """The value of every code of a format of at most 16 bits."""
+    codes = np.arange(1 << fmt.bits)
+    magnitude = codes & ~fmt.sign_bit
+    field, mantissa = np.divmod(magnitude, 1 << fmt.mantissa_bits)
+    normal = (field > 0) | (not fmt.signed)
+    exponent = np.maximum(field - fmt.bias, fmt.emin) - fmt.mantissa_bits
+    table: Array = np.ldexp((mantissa + normal * (1 << fmt.mantissa_bits)).astype(np.float64), exponent)
+    table[magnitude > fmt.max_code] = np.nan
+    if fmt.specials == "ieee":
+        table[magnitude == fmt.max_code + 1] = np.inf
+    if fmt.specials == "fnuz":
+        table[fmt.nan_code] = np.nan
+    table[codes != magnitude] *= -1
+    table.flags.writeable = False
+    return table
+
+
+def values_of(codes: Array, fmt: Format) -> Array:
+    if fmt.bits <= 16:
+        return np.asarray(value_table(fmt).take(codes))
+    with np.errstate(invalid="ignore"):
+        return codes.view(fmt.name).astype(np.float64)
+
+
+def rounded(x: ArrayLike, fmt: Format, overflow: str = "nonfinite") -> Array:
+    """`x` rounded once to `fmt`, as float64."""
+    return values_of(encode(x, fmt, overflow), fmt)
+
+
+def f32(x: ArrayLike) -> Array:
+    """An explicit float32 step in a library's contract."""
+    return rounded(x, FP32)
+
+
+def spacing(x: Array, fmt: Format) -> Array:
+    """The distance between neighbouring values of `fmt` in the binade of each `x`."""
+    with np.errstate(invalid="ignore"):
+        exponent = np.frexp(np.maximum(np.abs(x), fmt.min_normal))[1] - 1
+    return np.asarray(np.ldexp(1.0, exponent - fmt.mantissa_bits))
+
+
+def truncated(x: Array, fmt: Format) -> Array:
+    """`x` cut toward zero to the precision of `fmt`, with no overflow."""
+    step = spacing(x, fmt)
+    return np.asarray(np.trunc(x / step) * step)
+
+
+def fma32(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
+    """a * b + c with one rounding to float32. The product of two float32 values is exact in float64."""
+    with np.errstate(all="ignore"):
+        product, addend = np.multiply(a, b, dtype=np.float64), np.asarray(c, np.float64)
+        total = np.asarray(product + addend)
+        addend_part = total - product
+        lost = (product - (total - addend_part)) + (addend - addend_part)
+        # Rounding the float64 sum to odd keeps a lost bit from turning into a false tie.
+        nudge = np.isfinite(total) & (lost != 0) & (total.view(np.uint64) & 1 == 0)
+        if nudge.any():
+            total = np.where(nudge, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return f32(total)

@@ -1,0 +1,1 @@
+"""The xfail policy audit: of the registry alone, against stored reports, and of JUnit XML."""

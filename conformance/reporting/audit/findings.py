@@ -1,0 +1,53 @@
+"""What the audit says."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from conformance.reporting.outline import Block, Grid, Listing
+from conformance.skus.registry import Registry
+from conformance.skus.schema import FindingKind
+from conformance.skus.source import Place
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: FindingKind
+    subject: str
+    place: Place
+    message: str
+    fix: str
+
+
+def graded(findings: Iterable[Finding], registry: Registry) -> list[dict[str, object]]:
+    """As JSON-ready rows with the severity that the registry's policy gives them, errors first."""
+    severities = registry.file.audit_policy.severity
+    rows: list[dict[str, object]] = [
+        {
+            "severity": severity,
+            "kind": each.kind,
+            "subject": each.subject,
+            "file": each.place.file,
+            "line": each.place.line,
+            "message": each.message,
+            "fix": each.fix,
+        }
+        for each in findings
+        if (severity := severities.get(each.kind, "warning")) != "ignore"
+    ]
+    return sorted(rows, key=lambda row: row["severity"] != "error")
+
+
+def blocks(rows: list[dict[str, object]], summary: str) -> Iterator[Block]:
+    cells = [
+        (
+            str(row["severity"]),
+            str(row["kind"]),
+            f"{row['file']}:{row['line']}",
+            f"{row['subject']}: {row['message']}",
+            str(row["fix"]),
+        )
+        for row in rows
+    ]
+    if cells:
+        yield Grid(["", "kind", "where", "finding", "edit"], cells)
+    yield Listing(summary)

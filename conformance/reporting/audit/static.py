@@ -1,0 +1,121 @@
+"""Findings from the registry alone."""
+
+import re
+from collections.abc import Iterator
+from datetime import date
+from itertools import combinations
+
+from conformance import catalogue
+from conformance.reporting.audit.findings import Finding
+from conformance.reporting.summary import some
+from conformance.skus.loading import RULE_SECTIONS
+from conformance.skus.registry import Registry, in_range, ranges_of
+from conformance.skus.schema import ExpectedFailure, FindingKind, Rule, Scope
+
+
+def audit_registry(registry: Registry, today: date) -> Iterator[Finding]:
+    for name, entry in registry.file.expected_failures.items():
+        for kind, key, message, fix in _incomplete(entry, today):
+            yield Finding(kind, name, registry.source.place("expected_failures", name, key), message, fix)
+    for name, override in registry.file.overrides.items():
+        # Whether a pair is looser than the derived tolerance depends on the inputs, so any pair may be.
+        if not override.reason and (override.factor is None or override.factor > 1):
+            place, message = (
+                registry.source.place("overrides", name),
+                "it loosens the derived tolerance, and gives no reason",
+            )
+            yield Finding("unexplained-override", name, place, message, "add `reason:`, or remove the override")
+    for section in RULE_SECTIONS:
+        rules: dict[str, Rule] = getattr(registry.file, section)
+        for name, rule in rules.items():
+            yield from _unmatched(registry, section, name, rule)
+        if section != "policies":
+            yield from _overlaps(registry, section, rules)
+
+
+def _incomplete(entry: ExpectedFailure, today: date) -> Iterator[tuple[FindingKind, str, str, str]]:
+    if not entry.reason:
+        yield "missing-reason", "reason", "it gives no reason", "add `reason:` with the cause of the fault"
+    if not entry.link:
+        yield "missing-link", "link", "it has no link", "add `link:` with the address of the bug report"
+    if entry.evidence == "measured" and not entry.witness:
+        fix = "add `witness: {values: [...]}` with an input that fails, or set `evidence: reported`"
+        yield "missing-witness", "evidence", "it is measured, but has no witness", fix
+    if entry.review_by is None:
+        yield "missing-review-date", "review_by", "it has no review date", "add `review_by: YYYY-MM-DD`"
+    elif entry.review_by < today:
+        fix = "check the link, then move `review_by` or remove the entry"
+        yield "review-overdue", "review_by", f"its review was due on {entry.review_by}", fix
+    if entry.evidence == "reported":
+        fix = "confirm it on a device, then set `evidence: measured` and give a witness"
+        yield "reported", "evidence", "it is known only from a report, so it is not strict", fix
+
+
+def _is_users(pattern: str) -> bool:
+    """The catalogue cannot know users' own cases."""
+    return pattern.lower().startswith(catalogue.USER_PREFIX)
+
+
+def _unmatched(registry: Registry, section: str, name: str, rule: Rule) -> Iterator[Finding]:
+    for i, pattern in enumerate(rule.cases):
+        if not _is_users(pattern) and not catalogue.matching([pattern]):
+            place = registry.source.place(section, name, "cases", i)
+            yield Finding(
+                "matches-no-case", name, place, f"{pattern!r} matches no case", "correct or remove this pattern"
+            )
+    skus, cases = registry.skus_in(rule.when), catalogue.matching(rule.cases)
+    possible = bool(skus) and _can_meet(registry, rule.when, rule.when)
+    if possible and cases and not any(map(_is_users, rule.cases)):
+        features = [registry.sku(sku).features for sku in skus]
+        possible = any(
+            all(has.get(need) for need in catalogue.cases()[case].requires) for has in features for case in cases
+        )
+    if not possible:
+        message = "no machine can meet its `when` and run one of its cases"
+        yield Finding(
+            "matches-no-case",
+            name,
+            registry.source.place(section, name, "when"),
+            message,
+            "correct `when`, or remove the entry",
+        )
+
+
+def _overlaps(registry: Registry, section: str, rules: dict[str, Rule]) -> Iterator[Finding]:
+    cases = {name: set(catalogue.matching(rule.cases)) for name, rule in rules.items()}
+    for (first, one), (second, other) in combinations(rules.items(), 2):
+        regions = {getattr(one, "region", ""), getattr(other, "region", "")}
+        if len(regions) > 1 and "everywhere" not in regions:
+            continue
+        shared = sorted(cases[first] & cases[second]) + list(filter(_is_users, _common(one.cases, other.cases)))
+        if shared and _can_meet(registry, one.when, other.when):
+            message = f"it and {first} ({registry.source.place(section, first)}) both apply to {some(shared)}"
+            yield Finding(
+                "overlap",
+                second,
+                registry.source.place(section, second),
+                message,
+                "merge them, or narrow `cases` or `when` of one",
+            )
+
+
+def _common(first: list[str], second: list[str]) -> list[str]:
+    """The patterns of either list that the other list covers."""
+    pairs = ((first, second), (second, first))
+    return list(dict.fromkeys(pattern for own, other in pairs for pattern in own if catalogue.matches(other, pattern)))
+
+
+def _can_meet(registry: Registry, one: Scope, other: Scope) -> bool:
+    if not set(registry.skus_in(one)) & set(registry.skus_in(other)):
+        return False
+    if one.gpu_name and other.gpu_name and not _common(one.gpu_name, other.gpu_name):
+        return False
+    first, second = ranges_of(one), ranges_of(other)
+    return all(_satisfiable(f"{first[key]},{second[key]}") for key in first.keys() & second.keys())
+
+
+def _satisfiable(wanted: str) -> bool:
+    """If any release is in a range, then one is at an end that the range names, or just above one, or is 0."""
+    ends = re.findall(r"\d+(?:\.\d+)*", wanted)
+    above = [f"{head}{dot}{int(last) + 1}" for end in ends for head, dot, last in [end.rpartition(".")]]
+    return any(in_range(version, wanted) for version in ["0", *ends, *above, *(f"{end}.0.0.1" for end in ends)])

@@ -1,0 +1,183 @@
+"""What the terminal, Markdown and HTML views all show, worked out once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from conformance.records import RED, CaseRecord, Environment, ErrorPoint, ExpectationResult
+from conformance.reporting.store import Stored
+
+_WORST_FIRST = ("crashed", "failed", "xpassed", "xfailed", "passed", "unsupported")
+_NEAREST, _PLOTS = 8, 16
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return ""
+    return "<0.1%" if 0 < share < 0.001 else ">1000%" if share > 10 else f"{share:.1%}"
+
+
+def share_used(record: CaseRecord) -> float | None:
+    """Under an override, of the overridden tolerance too."""
+    return max(record.tolerance.used, record.tolerance.override_used or 0) if record.tolerance else None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One operation on one device."""
+
+    records: Sequence[CaseRecord]
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(each.outcome for each in self.records)
+
+    @property
+    def outcome(self) -> str:
+        return next(outcome for outcome in _WORST_FIRST if self.counts[outcome])
+
+    @property
+    def used(self) -> float | None:
+        return max((share for each in self.records if (share := share_used(each)) is not None), default=None)
+
+    @property
+    def tally(self) -> str:
+        return ", ".join(f"{self.counts[outcome]} {outcome}" for outcome in _WORST_FIRST if self.counts[outcome])
+
+    def __str__(self) -> str:
+        return self.tally + ("" if self.used is None else f"; {percent(self.used)} of tolerance")
+
+
+def by_operation(records: Iterable[CaseRecord]) -> dict[str, Cell]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.operation].append(record)
+    return {operation: Cell(groups[operation]) for operation in sorted(groups)}
+
+
+@dataclass(frozen=True)
+class KnownFault:
+    result: ExpectationResult
+    cases: list[str]
+    excused: int
+
+
+@dataclass(frozen=True)
+class Device:
+    """One report, arranged for reading."""
+
+    stored: Stored
+
+    @property
+    def environment(self) -> Environment:
+        return self.stored.environment
+
+    @property
+    def records(self) -> list[CaseRecord]:
+        return self.stored.report.cases
+
+    @property
+    def label(self) -> str:
+        environment = self.environment
+        if environment.origin == "emulated":
+            return f"{environment.sku} (EMULATED)"
+        gpu = "" if environment.device == "cpu" else f"{environment.name}, "
+        state = "" if self.stored.report.complete else ", INCOMPLETE"
+        return f"{environment.sku} (measured, {gpu}torch {environment.versions.get('torch', '?')}{state})"
+
+    @property
+    def facts(self) -> dict[str, str]:
+        environment, report = self.environment, self.stored.report
+        facts = {
+            "origin": environment.origin,
+            "device": f"{environment.name} ({environment.device}{', MIG' if environment.mig else ''})",
+            "capability": environment.capability,
+            "SMs": environment.sm_count,
+            "versions": environment.version_line,
+            "run": f"{report.created}, depth {report.depth}, {'complete' if report.complete else 'INCOMPLETE'}",
+            "notices": "; ".join(environment.notices),
+            "file": self.stored.path.name,
+        }
+        return {name: str(value) for name, value in facts.items() if value}
+
+    @cached_property
+    def operations(self) -> dict[str, Cell]:
+        return by_operation(self.records)
+
+    @property
+    def failures(self) -> list[CaseRecord]:
+        return [each for each in self.records if each.outcome in RED]
+
+    @property
+    def nearest(self) -> list[tuple[str, str, str, str]]:
+        """Rows of (case, share used, largest error allowed, rule). Overridden cases always show."""
+        judged = sorted((each for each in self.records if each.tolerance), key=lambda each: -(share_used(each) or 0))
+        rows = []
+        for rank, record in enumerate(judged):
+            if (tolerance := record.tolerance) and (rank < _NEAREST or tolerance.override):
+                allowed = f"{tolerance.derived:.4g} derived"
+                allowed += (
+                    f"; {tolerance.overridden or 0:.4g} under override {tolerance.override}"
+                    if tolerance.override
+                    else ""
+                )
+                rows.append((record.id, percent(share_used(record)), allowed, tolerance.rule))
+        return rows
+
+    @property
+    def known_faults(self) -> list[KnownFault]:
+        seen: dict[str, list[tuple[str, ExpectationResult]]] = defaultdict(list)
+        for record in self.records:
+            for result in record.expectations:
+                seen[result.id] += [(record.id, result)] if result.confirmed or result.excused else []
+            if record.outcome == "xfailed" and not record.expectations:
+                marked = ExpectationResult(
+                    id=record.id, region="everywhere", evidence="reported", strict=False, reason=record.reason
+                )
+                seen[record.id].append((record.id, marked))
+        return [
+            KnownFault(pairs[0][1], [case for case, _ in pairs], sum(result.excused for _, result in pairs))
+            for pairs in seen.values()
+            if pairs
+        ]
+
+    @property
+    def unsupported(self) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for record in self.records:
+            if not record.executed:
+                groups[record.reason].append(record.id)
+        return groups
+
+    @property
+    def warnings(self) -> list[tuple[str, str]]:
+        return [(record.id, warning) for record in self.records for warning in record.warnings]
+
+    @property
+    def plotted(self) -> dict[str, list[ErrorPoint]]:
+        """One case for each arithmetic and output type; the others would repeat its curve."""
+        chosen: dict[tuple[str, str, str], CaseRecord] = {}
+        for record in sorted(self.records, key=lambda each: (len(each.id), each.id)):
+            if record.tolerance and len({point.k for point in record.errors}) > 1:
+                out = next((part for part in record.id.split("/") if "float" in part), record.id)
+                if record.operation != "scaled-mm" or out in ("float32", "bfloat16"):
+                    chosen.setdefault((record.operation, record.tolerance.rule, out), record)
+        return {each.id: list(each.errors) for each in sorted(chosen.values(), key=lambda each: each.id)[:_PLOTS]}
+
+
+@dataclass(frozen=True)
+class Fleet:
+    devices: list[Device]
+
+    @staticmethod
+    def of(reports: Iterable[Stored]) -> "Fleet":
+        return Fleet(sorted(map(Device, reports), key=lambda each: (each.environment.origin != "measured", each.label)))
+
+    @property
+    def operations(self) -> list[str]:
+        return sorted({operation for device in self.devices for operation in device.operations})
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,8 @@
+"""Finds `skus.yaml` and `suites/`: inside the package in a wheel, beside it in a clone."""
+
+from pathlib import Path
+
+
+def shipped(name: str) -> Path:
+    package = Path(__file__).resolve().parent
+    return package / name if (package / name).exists() else package.parent / name

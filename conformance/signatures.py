@@ -1,0 +1,104 @@
+"""Reads the arguments of `torch.addmm` and `torch._scaled_mm` as one `Gemm`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformance import tensors
+from conformance.errors import InputError, one_of
+from conformance.formats import E8M0, GEMM_FLOATS, MX_BLOCK, OCP_FP8, format_of
+from conformance.reference.compiled import Array
+from conformance.reference.gemm import Gemm
+from conformance.reference.mx import SWIZZLE_TILE, scale_values, swizzled_tiles, unswizzle_scales
+
+
+def read_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out_dtype: object,
+    *,
+    addend: torch.Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    scale_result: Any = None,
+    scale_layout: str | None = None,
+) -> Gemm:
+    tensors.require_tensors(a=a, b=b)
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        raise InputError(f"a must be [M, K] and b [K, N], got {tuple(a.shape)} and {tuple(b.shape)}")
+    (m, k), n = a.shape, b.shape[1]
+    a_format = format_of(a.dtype, GEMM_FLOATS + OCP_FP8, "a")
+    b_format = format_of(b.dtype, OCP_FP8 if a_format.bits == 8 else [a_format], f"with a in {a_format.name}, b")
+    out = format_of(out_dtype, GEMM_FLOATS + OCP_FP8, "the output")
+    if (scale_a is None) != (scale_b is None):
+        raise InputError("give both scale_a and scale_b, or neither")
+    left, right, block = (None, None, 0) if scale_a is None else _scales(scale_a, scale_b, m, n, k, scale_layout)
+    return Gemm(
+        tensors.values(a),
+        tensors.values(b),
+        a_format,
+        b_format,
+        out,
+        alpha=float(alpha),
+        beta=float(beta),
+        addend=None if addend is None else _addend(addend, m, n),
+        scale_a=left,
+        scale_b=right,
+        scale_block=block,
+        # As in torch, only an fp8 output is scaled.
+        scale_result=1.0 if scale_result is None or out.bits > 8 else float(scale_result),
+    )
+
+
+def _addend(addend: torch.Tensor, m: int, n: int) -> Array:
+    tensors.require_tensors(addend=addend)
+    values = tensors.values(addend)
+    try:
+        return np.broadcast_to(values, (m, n))
+    except ValueError:
+        raise InputError(f"an addend of shape {values.shape} does not broadcast to {(m, n)}") from None
+
+
+def _scales(scale_a: Any, scale_b: Any, m: int, n: int, k: int, layout: str | None) -> tuple[Array, Array, int]:
+    scale_a, scale_b = torch.as_tensor(scale_a), torch.as_tensor(scale_b)
+    coded = [scale.dtype in (torch.uint8, tensors.torch_dtype(E8M0.name)) for scale in (scale_a, scale_b)]
+    if all(coded):
+        blocks = -(-k // MX_BLOCK)
+        left = _mx_scales("scale_a", tensors.bits_of(scale_a), m, blocks, layout)
+        codes = tensors.bits_of(scale_b)
+        codes = codes.T if codes.shape == (blocks, n) and layout != "swizzled" else codes
+        return left, _mx_scales("scale_b", codes, n, blocks, layout).T, MX_BLOCK
+    if any(coded):
+        raise InputError(f"scales are both e8m0 or both floats, got {scale_a.dtype} and {scale_b.dtype}")
+    left = _float_scales("scale_a", scale_a.double().detach().cpu().numpy(), m, k)
+    right = _float_scales("scale_b", scale_b.double().detach().cpu().numpy().T, n, k)
+    blocks = max(left.shape[1], right.shape[1])
+    return np.broadcast_to(left, (m, blocks)), np.broadcast_to(right, (n, blocks)).T, 128 if blocks > 1 else 0
+
+
+def _mx_scales(name: str, codes: Array, rows: int, blocks: int, layout: str | None) -> Array:
+    """Linear where they have the logical shape; otherwise swizzled, as torch takes them."""
+    linear = codes.shape == (rows, blocks) or (blocks == 1 and codes.size == rows)
+    layout = one_of("scale layout", layout or ("linear" if linear else "swizzled"), ("linear", "swizzled"))
+    swizzled = SWIZZLE_TILE * int(np.prod(swizzled_tiles(rows, blocks)))
+    if codes.size != (swizzled if layout == "swizzled" else rows * blocks):
+        raise InputError(
+            f"{name} has shape {codes.shape}; MX scales are {rows} x {blocks}, or {swizzled} swizzled entries"
+        )
+    return scale_values(unswizzle_scales(codes, rows, blocks) if layout == "swizzled" else codes.reshape(rows, blocks))
+
+
+def _float_scales(name: str, scale: Array, rows: int, k: int) -> Array:
+    """As [rows, blocks], for tensor, row, 1x128 and 128x128 scaling."""
+    blocks = -(-k // 128)
+    if scale.size == 1:
+        return np.broadcast_to(scale.reshape(1, 1), (rows, 1))
+    if scale.shape in ((rows,), (rows, 1), (rows, blocks)):
+        return scale.reshape(rows, -1)
+    if scale.shape == (-(-rows // 128), blocks):
+        return scale[np.arange(rows) // 128]
+    shape = scale.shape[::-1] if name == "scale_b" else scale.shape
+    raise InputError(f"{name} has shape {shape}, which is none of tensor, row, 1x128 or 128x128 scaling")

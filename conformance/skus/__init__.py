@@ -1,0 +1,1 @@
+"""The SKU registry, what each SKU supports, and device detection. Private."""

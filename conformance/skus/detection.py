@@ -1,0 +1,127 @@
+"""Which device this is. CUDA gives the capability, SM count and UUID; NVML adds the driver and the rest."""
+
+import platform
+import re
+from importlib import metadata
+
+from conformance.errors import InputError
+from conformance.records import Environment
+from conformance.skus.nvml import Board, Nvml, nvml_session
+from conformance.skus.registry import Registry
+
+_DISTRIBUTIONS = {
+    "torchao": ("torchao",),
+    "fbgemm": ("fbgemm-gpu", "fbgemm-gpu-cpu", "fbgemm-gpu-nightly"),
+    "triton": ("triton", "pytorch-triton"),
+    "conformance": ("fp8-conformance",),
+}
+
+
+def cuda_devices() -> list[str]:
+    import torch
+
+    return [f"cuda:{i}" for i in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+
+
+def resolve_device(device: object) -> str:
+    """ "cpu" or "cuda:N". None means CUDA where torch can use it."""
+    import torch
+
+    usable = cuda_devices()
+    name = str(device).strip().lower() if device is not None else "cuda" if usable else "cpu"
+    if not re.fullmatch(r"cpu(:0)?|cuda(:\d+)?", name):
+        raise InputError(f"unknown device {name!r}; write cpu, cuda or cuda:N")
+    if name.startswith("cpu"):
+        return "cpu"
+    name = f"cuda:{torch.cuda.current_device()}" if name == "cuda" and usable else name
+    if name not in usable:
+        raise InputError(f"torch {torch.__version__} cannot use {name}; it has {', '.join(['cpu', *usable])}")
+    return name
+
+
+def detect(registry: Registry, device: object = None) -> Environment:
+    device = resolve_device(device)
+    with nvml_session() as nvml:
+        if device != "cpu":
+            return _cuda_environment(registry, nvml, device)
+        hidden = [] if cuda_devices() else [board.name or "a GPU" for board in nvml.boards()]
+    if hidden:
+        nvml.notices.append(f"NVML sees {', '.join(hidden)}, which torch cannot use, so this run is on the CPU")
+    name = f"{platform.machine()} CPU"
+    return Environment(
+        origin="measured", sku="cpu", device="cpu", name=name, versions=_versions(), notices=nvml.notices
+    )
+
+
+def emulated(registry: Registry, name: str) -> Environment:
+    sku = registry.sku(name)
+    capability = next(iter(sku.capabilities), None)
+    versions = {key: version for key, version in _versions().items() if key != "cuda"}
+    return Environment(
+        origin="emulated", sku=sku.id, device="cpu", name="tensor-core model", capability=capability, versions=versions
+    )
+
+
+def list_devices(registry: Registry) -> list[Environment]:
+    """torch's GPUs, then those that only NVML sees, which have no device name. The CPU if there are none."""
+    with nvml_session() as nvml:
+        devices = [_cuda_environment(registry, Nvml(nvml.started, list(nvml.notices)), d) for d in cuda_devices()]
+        joined = [nvml.board_with(device.uuid or "") for device in devices]
+        seen = {uuid for board in joined if board for uuid in (board.uuid, board.parent_uuid) if uuid}
+        boards = [board for board in nvml.boards() if board.uuid not in seen]
+        devices += [_nvml_environment(registry, nvml, board) for board in boards]
+    return devices or [detect(registry, "cpu")]
+
+
+def _cuda_environment(registry: Registry, nvml: Nvml, device: str) -> Environment:
+    import torch
+
+    properties = torch.cuda.get_device_properties(device)
+    capability, uuid = f"{properties.major}.{properties.minor}", str(properties.uuid)
+    board, versions = nvml.board_with(uuid), _versions(nvml.driver())
+    if board is None:
+        nvml.notices.append("NVML has no record of this device; its facts are CUDA's alone")
+    elif board.capability and board.capability != capability:
+        nvml.notices.append(f"NVML says capability {board.capability} and CUDA says {capability}; using CUDA's")
+    # ROCm devices report majors that collide with NVIDIA's.
+    sku = "unknown" if torch.version.hip else registry.sku_for(capability)
+    if sku == "unknown":
+        nvml.notices.append(
+            f"no SKU matches {properties.name} (capability {capability}): it gets the loosest known arithmetic, "
+            "features found by trial calls, and no expected failures; `conformance probe` drafts an entry"
+        )
+    return Environment(
+        origin="measured",
+        sku=sku,
+        device=device,
+        name=properties.name,
+        capability=capability,
+        sm_count=properties.multi_processor_count,
+        uuid=uuid,
+        mig=bool(board and board.mig),
+        versions=versions,
+        notices=nvml.notices,
+    )
+
+
+def _nvml_environment(registry: Registry, nvml: Nvml, board: Board) -> Environment:
+    return Environment(
+        origin="measured",
+        sku=registry.sku_for(board.capability),
+        device="",
+        name=board.name or "unreadable GPU",
+        capability=board.capability,
+        uuid=board.uuid,
+        mig=board.mig,
+        versions=_versions(nvml.driver()),
+        notices=[*dict.fromkeys(nvml.notices), "torch cannot use this GPU; its SKU is by NVML alone"],
+    )
+
+
+def _versions(driver: str | None = None) -> dict[str, str]:
+    import torch
+
+    found = {"torch": str(torch.__version__), "cuda": torch.version.cuda, "driver": driver}
+    for key, names in _DISTRIBUTIONS.items():
+        found[key] = next((each.version for name in names for each in metadata.distributions(name=name)), None)
+    return {key: version for key, version in found.items() if version} | {"python": platform.python_version()}

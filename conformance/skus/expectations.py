@@ -1,0 +1,46 @@
+"""The registry's claims about one case on one device."""
+
+from dataclasses import dataclass, field
+
+from conformance.records import Environment
+from conformance.skus.registry import VERSION_KEYS, Registry, is_final_release
+from conformance.skus.schema import ExpectedFailure, Override, Rule
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """`measured` is per device type. A strict expectation whose witness passes makes the case red."""
+
+    id: str
+    entry: ExpectedFailure
+    measured: bool
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Claims:
+    expectations: tuple[Expectation, ...] = ()
+    override: tuple[str, Override] | None = None
+    policies: dict[str, str] = field(default_factory=dict)
+
+
+def claims_for(registry: Registry, environment: Environment, case_id: str) -> Claims:
+    """Of several overrides or policies for one case, the last one written wins."""
+    overrides = list(registry.applying(registry.file.overrides, environment, case_id).items())
+    override = overrides[-1] if overrides else None
+    if environment.origin == "emulated":
+        return Claims(override=override)
+    expectations = []
+    for name, entry in registry.applying(registry.file.expected_failures, environment, case_id).items():
+        measured = entry.evidence == "measured" and environment.device_type in entry.measured_on
+        expectations.append(Expectation(name, entry, measured, measured and on_final_releases(entry, environment)))
+    policies: dict[str, str] = {}
+    for policy in registry.applying(registry.file.policies, environment, case_id).values():
+        policies |= policy.require if on_final_releases(policy, environment) else {}
+    return Claims(tuple(expectations), override, policies)
+
+
+def on_final_releases(rule: Rule, environment: Environment) -> bool:
+    """A nightly build may lie on either side of the change that its release number stands for."""
+    libraries = [key for key in VERSION_KEYS if key == "torch" or getattr(rule.when, key)]
+    return all(is_final_release(environment.versions.get(key, "0")) for key in libraries)

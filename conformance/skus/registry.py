@@ -1,0 +1,128 @@
+"""A loaded registry: looks SKUs up, and says which of its entries apply where."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import TypeVar
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from conformance.catalogue import matches
+from conformance.errors import InputError, unknown
+from conformance.records import Environment
+from conformance.skus.schema import Arithmetic, Availability, RegistryFile, Rule, Scope, Versions
+from conformance.skus.source import Source
+
+AnyRule = TypeVar("AnyRule", bound=Rule)
+VERSION_KEYS = tuple(Versions.model_fields)
+
+
+@dataclass(frozen=True)
+class Sku:
+    """A compute-capability family. It prints as its id."""
+
+    id: str
+    capabilities: tuple[str, ...]
+    arithmetic: Mapping[str, Arithmetic]
+    max_splits: int
+    features: Mapping[str, Availability]
+
+    def __str__(self) -> str:
+        return self.id
+
+
+@dataclass(frozen=True, eq=False)
+class Registry:
+    file: RegistryFile
+    source: Source
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """Every id and alias, with the id that it stands for."""
+        skus = self.file.skus
+        return {name.lower(): sku_id for sku_id in skus for name in (sku_id, *skus[sku_id].aliases)}
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, str]:
+        return {_squeezed(name): sku_id for name, sku_id in self.names.items()}
+
+    @property
+    def gpu_skus(self) -> list[str]:
+        return [sku_id for sku_id, entry in self.file.skus.items() if entry.capabilities]
+
+    def sku_id(self, name: object) -> str:
+        """Takes an id or an alias in any letter case, with or without spaces and hyphens."""
+        if (spelling := _squeezed(str(name))) not in self._by_spelling:
+            raise InputError(unknown("SKU", str(name), self.names))
+        return self._by_spelling[spelling]
+
+    def sku(self, name: object) -> Sku:
+        sku_id = self.sku_id(name)
+        entry = self.file.skus[sku_id]
+        return Sku(
+            sku_id,
+            tuple(entry.capabilities),
+            {operand: self.file.arithmetic[name] for operand, name in entry.arithmetic.items()},
+            entry.max_splits,
+            {name: feature.default for name, feature in self.file.features.items()} | entry.features,
+        )
+
+    def sku_for(self, capability: str | None) -> str:
+        return next((key for key, sku in self.file.skus.items() if capability in sku.capabilities), "unknown")
+
+    def skus_in(self, scope: Scope) -> list[str]:
+        """The SKUs on which `scope` can hold."""
+        ids = [self.sku_id(name) for name in scope.skus] if scope.skus else list(self.file.skus)
+        if scope.capability:
+            skus, wanted = self.file.skus, scope.capability
+            ids = [key for key in ids if any(in_range(cc, wanted) for cc in skus[key].capabilities)]
+        return list(dict.fromkeys(ids))
+
+    def in_scope(self, scope: Scope, environment: Environment) -> bool:
+        """An unknown GPU inherits nothing: it matches only a scope that lists `unknown`."""
+        listed = environment.sku in map(self.sku_id, scope.skus or ())
+        if not listed and (scope.skus or environment.sku == "unknown"):
+            return False
+        if scope.gpu_name and not matches(scope.gpu_name, environment.name):
+            return False
+        facts = environment.versions | {"capability": environment.capability, "sm_count": environment.sm_count}
+        return all(in_range(facts.get(key), wanted) for key, wanted in ranges_of(scope).items())
+
+    def applying(self, rules: Mapping[str, AnyRule], environment: Environment, case_id: str) -> dict[str, AnyRule]:
+        return {
+            name: rule
+            for name, rule in rules.items()
+            if matches(rule.cases, case_id) and self.in_scope(rule.when, environment)
+        }
+
+
+def ranges_of(scope: Versions) -> dict[str, str]:
+    keys = (*VERSION_KEYS, "capability", "sm_count")
+    return {key: wanted for key in keys if (wanted := getattr(scope, key, None))}
+
+
+@cache
+def release_of(version: object) -> Version | None:
+    """Only the release number counts, so that nightly and NGC builds such as 2.13.0a0+git match."""
+    number = re.match(r"\d{1,9}(\.\d{1,9})*", str(version))
+    return Version(number[0]) if number else None
+
+
+@cache
+def in_range(version: object, wanted: str) -> bool:
+    release = release_of(version)
+    return release is not None and release in SpecifierSet(wanted)
+
+
+def is_final_release(version: str) -> bool:
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return False
+    return not parsed.is_prerelease and not re.search("git|nv", parsed.local or "")
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())

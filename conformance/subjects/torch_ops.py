@@ -1,0 +1,73 @@
+"""torch's own operators, or in an emulated run the model behind the same signatures."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from conformance import context, emulate
+from conformance.checks.calling import Subject
+from conformance.checks.snippets import with_source
+from conformance.formats import Format
+from conformance.tensors import torch_dtype
+
+
+def _emulated_sku() -> str | None:
+    environment = context.current().environment
+    return environment.sku if environment and environment.origin == "emulated" else None
+
+
+def cast(target: Format) -> Subject:
+    dtype = torch_dtype(target.name)
+    return with_source(lambda x: x.to(dtype), f"fn = lambda x: x.to({dtype})")
+
+
+def addmm(backend: str = "blas", reduced_reduction: object = False, **flags: bool) -> Subject:
+    """The flags matter only to the model; torch reads its own."""
+    if sku := _emulated_sku():
+        return partial(_emulated_addmm, sku, reduced_reduction is True, flags)
+    prefer = 'torch.backends.cuda.preferred_blas_library("cublaslt")\n' if backend == "cublaslt" else ""
+    return with_source(
+        lambda c, a, b, *, beta, alpha: torch.addmm(c, a, b, beta=beta, alpha=alpha), f"{prefer}fn = torch.addmm"
+    )
+
+
+def _emulated_addmm(sku: str, reduced: bool, flags: dict[str, Any], c: Any, a: Any, b: Any, **scalars: Any) -> Any:
+    """Where the flags allow it, a long K is split four ways with partials in the output type."""
+    plan: dict[str, Any] = {"splits": 4, "partials": "output"} if reduced and a.shape[1] >= 4096 else {}
+    return emulate.addmm(c, a, b, sku=sku, **scalars, **flags, **plan)
+
+
+def scaled_mm() -> Subject:
+    if sku := _emulated_sku():
+        return partial(emulate.scaled_mm, sku=sku)
+    return with_source(lambda *args, **kwargs: torch._scaled_mm(*args, **kwargs), "fn = torch._scaled_mm")
+
+
+@contextmanager
+def blas_backend(name: str, device: torch.device) -> Iterator[None]:
+    """Always set on CUDA, because the default has changed between releases."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.backends.cuda.preferred_blas_library()
+    torch.backends.cuda.preferred_blas_library("cublas" if name == "blas" else name)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.preferred_blas_library(before)
+
+
+def compiled(subject: Subject) -> Subject:
+    """Under `fullgraph`, a graph break or too many recompiles is an error, not a silent return to eager."""
+    torch.compiler.reset()
+    inner = torch.compile(subject, fullgraph=True)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return inner(*args, **kwargs)
+
+    source = getattr(subject, "conformance_source", "")
+    return with_source(call, f"{source}\nfn = torch.compile(fn, fullgraph=True)")

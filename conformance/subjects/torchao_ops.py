@@ -1,0 +1,134 @@
+"""torchao's MX and float8 entry points. Each imports torchao when asked for, since it is optional."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from conformance.checks.calling import Subject
+from conformance.checks.snippets import with_source
+from conformance.formats import MX_BLOCK, Format
+from conformance.tensors import torch_dtype
+
+_MX = "torchao.prototype.mx_formats"
+
+# What each kernel accepts and how it lays its results out, as keywords of `check_mx_cast`.
+MX_KERNELS: dict[str, dict[str, Any]] = {
+    "cuda-dim1": {"axis": 0, "multiple_of": 32, "scale_layout": "transposed", "column_major": (True, True)},
+    "triton-dim0": {"axis": -1, "column_major": (False, False)},
+    "triton-dim1": {"axis": 0, "multiple_of": 128, "scale_layout": "transposed", "column_major": (True, False)},
+    "to-mx-transposed": {"axis": 0, "scale_layout": "transposed", "column_major": (True, False)},
+}
+
+
+def to_mx(element: Format, scale_mode: str, swizzled: bool = False) -> Subject:
+    from torchao.prototype.mx_formats import mx_tensor
+
+    dtype, mode = torch_dtype(element.name), mx_tensor.ScaleCalculationMode[scale_mode.upper()]
+    options = {"is_swizzled_scales": True} if swizzled else {}
+
+    def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scales, data = mx_tensor.to_mx(x, dtype, MX_BLOCK, mode, **options)
+        return data, scales.view(torch.uint8)  # Inductor cannot return e8m0
+
+    call = f"to_mx(x, {dtype}, 32, ScaleCalculationMode.{mode.name}{', True' * swizzled})"
+    return with_source(
+        quantize, f"from {_MX}.mx_tensor import ScaleCalculationMode, to_mx\nfn = lambda x: {call}[::-1]"
+    )
+
+
+def to_dtype(element: Format, target: Format) -> Subject:
+    from torchao.prototype.mx_formats import mx_tensor
+
+    arguments = torch_dtype(element.name), MX_BLOCK, torch_dtype(target.name)
+    source = f"from {_MX}.mx_tensor import to_dtype\nfn = lambda x, scales: to_dtype(x, scales, *{arguments})"
+    return with_source(lambda x, scales: mx_tensor.to_dtype(x, scales, *arguments), source)
+
+
+def mx_kernel(kernel: str, element: Format, scale_mode: str) -> Subject:
+    from torchao.prototype.mx_formats import kernels
+
+    if kernel == "to-mx-transposed":
+        along_rows = to_mx(element, scale_mode)
+
+        def transposed(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            data, scales = along_rows(x.t().contiguous())
+            return data.t(), scales
+
+        source = along_rows.conformance_source.replace("to_mx(x,", "to_mx(x.t().contiguous(),")  # type: ignore[attr-defined]
+        return with_source(transposed, source)
+    name = {"cuda-dim1": "mxfp8_quantize_cuda"}.get(kernel, f"triton_to_mxfp8_{kernel[-4:]}")
+
+    def quantize(x: torch.Tensor) -> Any:
+        if x.dtype == torch.float16:
+            raise TypeError("fp16 would pass the CUDA operator's validation and then exit the process")
+        outputs = getattr(kernels, name)(x, scaling_mode=scale_mode)
+        return outputs[1::2] if kernel == "cuda-dim1" else outputs
+
+    return with_source(
+        quantize, f"from {_MX}.kernels import {name}\nfn = lambda x: {name}(x, scaling_mode={scale_mode!r})"
+    )
+
+
+def opcheck_mxfp8_quantize(x: torch.Tensor, scale_mode: str) -> dict[str, str]:
+    """Leaves out the AOT tests: they compare outputs with `assert_close`, which does not take e8m0."""
+    import torchao.prototype.mx_formats.kernels  # noqa: F401  (registers the operator)
+
+    arguments = (x, False, True, 1, MX_BLOCK, "e4m3", scale_mode)
+    tests = ("test_schema", "test_autograd_registration", "test_faketensor")
+    return torch.library.opcheck(torch.ops.torchao.mxfp8_quantize.default, arguments, test_utils=tests)
+
+
+def dynamic_cast(target: Format, axis: int | None, power_of_two: bool) -> Subject:
+    from torchao.float8 import ScalingGranularity
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+
+    dtype, granularity = (torch_dtype(target.name), ScalingGranularity["TENSORWISE" if axis is None else "AXISWISE"])
+    options = {"scaling_granularity": granularity, "axiswise_dim": axis, "round_scales_to_power_of_2": power_of_two}
+
+    def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        result = hp_tensor_to_float8_dynamic(x, dtype, LinearMMConfig(), **options)
+        return result._data, result._scale
+
+    source = (
+        "from torchao.float8 import ScalingGranularity\n"
+        "from torchao.float8.float8_scaling_utils import LinearMMConfig, hp_tensor_to_float8_dynamic\n"
+        f"fn = lambda x: vars(hp_tensor_to_float8_dynamic(x, {dtype}, LinearMMConfig(), "
+        f"{', '.join(f'{name}={value}' for name, value in options.items())}))"
+    )
+    return with_source(quantize, source)
+
+
+def float8_tensor() -> Subject:
+    from torchao.quantization import Float8Tensor
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        result = Float8Tensor.from_hp(x, kernel_preference=KernelPreference.TORCH)
+        return result.qdata, result.scale
+
+    return with_source(
+        quantize, "from torchao.quantization import Float8Tensor\nfn = lambda x: Float8Tensor.from_hp(x).dequantize()"
+    )
+
+
+def linear(recipe: str, dtypes: tuple[Format, ...] | None, emulate: bool) -> Subject:
+    from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
+
+    if dtypes:
+        roles = zip(("input", "weight", "grad_output"), dtypes, strict=True)
+        casts = {f"cast_config_{role}": CastConfig(target_dtype=torch_dtype(fmt.name)) for role, fmt in roles}
+        config = Float8LinearConfig(emulate=emulate, **casts)
+    else:
+        config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate)
+
+    def forward_and_backward(x: torch.Tensor, weight: torch.Tensor, grad_output: torch.Tensor) -> tuple[Any, ...]:
+        layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        layer.weight = torch.nn.Parameter(weight)
+        converted = convert_to_float8_training(layer, config=config)
+        with torch.enable_grad():
+            y = converted(x.requires_grad_())
+        return y, *torch.autograd.grad(y, (x, converted.weight), grad_output)
+
+    return forward_and_backward

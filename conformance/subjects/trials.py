@@ -1,0 +1,102 @@
+"""Small trial calls, for features and GEMM variants whose support only the installed stack can tell."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from conformance import context
+from conformance.cases.accepts import Accepts
+from conformance.checks import api, flags
+from conformance.checks.calling import require_live_device, synchronize
+from conformance.checks.witness import Witness
+from conformance.errors import Unsupported
+from conformance.formats import E4M3, E5M2, FP16
+from conformance.subjects import fbgemm_ops, torch_ops, torchao_ops
+
+
+def _why_it_fails(trial: Callable[[str], object], device: str) -> str | None:
+    try:
+        trial(device)
+        synchronize(device)
+    except Exception as error:  # libraries refuse with anything from OSError to AssertionError
+        require_live_device(device, "a trial call")
+        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return None
+
+
+def _scaled_mm(
+    device: str, scaling: str = "tensor", a_dtype: object = E4M3, b_dtype: object = E4M3, **options: Any
+) -> None:
+    out, fast, sku = (
+        options.get("out_dtype", "bfloat16"),
+        options.get("fast_accum", False),
+        context.current().sku("cpu"),
+    )
+    check = api.scaled_mm_check(a_dtype, b_dtype, out, scaling, fast, sku, Accepts((128, 128, 512)))
+    check.bias = options.get("bias", False)
+    call = Witness(check, check._cases.sample("sparse", (256, 256, 512)), device)
+    torch._scaled_mm(*call.args, **call.kwargs)
+
+
+def _matmul(dtype: torch.dtype, device: str) -> None:
+    ones = torch.ones(32, 32, dtype=dtype, device=device)
+    torch.addmm(ones, ones, ones)
+
+
+def _cublaslt(device: str) -> None:
+    with torch_ops.blas_backend("cublaslt", torch.device(device)):
+        _matmul(torch.float16, device)
+
+
+def _fp16_accumulation(device: str) -> None:
+    with flags.Flags(fp16_accumulation=True).applied(FP16):
+        _matmul(torch.float16, device)
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise Unsupported(otherwise)
+
+
+def _mx_kernel(kernel: str, device: str) -> None:
+    torchao_ops.mx_kernel(kernel, E4M3, "rceil")(torch.ones(128, 128, dtype=torch.bfloat16, device=device))
+
+
+def _compile(dtype: torch.dtype, device: str) -> None:
+    torch_ops.compiled(lambda x: (x + 1).to(dtype))(torch.ones(64, device=device))
+
+
+_TRIALS: dict[str, Callable[[str], object]] = {
+    "cublaslt": _cublaslt,
+    "tf32": lambda device: _require(torch.cuda.is_tf32_supported(), "torch reports no TF32"),
+    "fp16_accumulation": _fp16_accumulation,
+    "split_k_flag": lambda device: _require(flags.has_split_k_flag(), "this torch has no such form"),
+    "fp8_gemm": _scaled_mm,
+    "fp8_gemm_e5m2_pair": partial(_scaled_mm, a_dtype=E5M2, b_dtype=E5M2),
+    "fp8_rowwise_gemm": partial(_scaled_mm, scaling="row"),
+    "fp8_rowwise_gemm_e5m2": partial(_scaled_mm, scaling="row", b_dtype=E5M2),
+    "fp8_block_gemm": partial(_scaled_mm, scaling="1x128"),
+    "mxfp8_gemm": partial(_scaled_mm, scaling="mx"),
+    "mxfp8_cast": partial(_mx_kernel, "triton-dim0"),
+    "compile": partial(_compile, torch.bfloat16),
+    "compile_fp8": partial(_compile, torch.float8_e4m3fn),
+    "torchao": lambda device: import_module("torchao.prototype.mx_formats.mx_tensor"),
+    "torchao_cuda_op": partial(_mx_kernel, "cuda-dim1"),
+    "torchao_triton": partial(_mx_kernel, "triton-dim0"),
+    "fbgemm": lambda device: fbgemm_ops.hfp8_decode(4, 7),
+    "fbgemm_cuda": lambda device: fbgemm_ops.rowwise_quantize(True)(torch.ones(4, 4, device=device)),
+}
+
+
+@cache
+def feature(device: str, name: str) -> str | None:
+    """Why the feature is missing on `device`, or None."""
+    return _why_it_fails(_TRIALS[name], device) if name in _TRIALS else "no trial call is known for it"
+
+
+def scaled_mm_variant(device: str, params: Mapping[str, Any]) -> str | None:
+    reason = _why_it_fails(partial(_scaled_mm, **params), device)
+    return reason and f"a trial call was refused: {reason}"

@@ -1,0 +1,136 @@
+"""What a SKU and the precision flags allow a GEMM to do. cuBLAS's choice among these plans is not public."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from conformance.formats import BF16, FP16, FP32, MX_BLOCK, Format
+from conformance.skus.registry import Sku
+from conformance.skus.schema import Arithmetic
+from conformance.tensorcore.plans import Plan
+
+# A scalar fused multiply-add: a block of one product, aligned without loss.
+SCALAR_FMA = Arithmetic(block_length=1, alignment_bits=48, result_bits=23, rounding="nearest-even")
+
+
+@dataclass(frozen=True)
+class Allowance:
+    arithmetic: Arithmetic | None
+    max_splits: int
+    promotion: int | None = None
+    native_mx: bool = False
+    tf32: bool = False
+    output_partials: bool = False
+    fp16_accumulation: bool = False
+    rounds_twice: bool = False  # the result passes through the output type before its scales are applied
+
+    @staticmethod
+    def of(
+        sku: Sku,
+        operand: Format,
+        out: Format,
+        *,
+        scale_block: int = 0,
+        fast_accum: bool = False,
+        reduced_reduction: bool = False,
+        split_k: bool = True,
+        fp16_accumulation: bool = False,
+        tf32: bool = False,
+    ) -> "Allowance":
+        """Each flag counts only for the dtypes on which torch lets it act."""
+        tf32, known = tf32 and operand == FP32, sku.arithmetic
+        native_mx = scale_block == MX_BLOCK and "mxfp8" in known
+        if operand.bits == 8:
+            # Without fp8 tensor cores a kernel widens its operands to fp16.
+            arithmetic = known["mxfp8"] if native_mx else known.get("fp8", known.get("float16"))
+        else:
+            arithmetic = known.get("tf32" if tf32 else operand.name)
+        promotion = arithmetic.promotion if arithmetic and not fast_accum else None
+        # Software applies block scales between chains, unless it dequantises first.
+        promotion = scale_block if scale_block and not native_mx and "fp8" in known else promotion
+        return Allowance(
+            arithmetic,
+            sku.max_splits if split_k else 1,
+            promotion,
+            native_mx,
+            tf32,
+            output_partials=reduced_reduction and operand == out and out in (BF16, FP16),
+            fp16_accumulation=fp16_accumulation and operand == out == FP16,
+        )
+
+    @property
+    def sums_in_float32(self) -> bool:
+        return not (self.output_partials or self.fp16_accumulation)
+
+    @property
+    def precision(self) -> int:
+        """The fewest fraction bits that the float32 accumulator is sure to keep."""
+        if self.arithmetic is None:
+            return FP32.mantissa_bits
+        return min(self.arithmetic.alignment_bits, self.arithmetic.result_bits)
+
+    @property
+    def adders(self) -> list[Arithmetic]:
+        """The SKU's adder, and the same with instructions of half the length."""
+        if self.arithmetic is None:
+            return []
+        half = max(self.arithmetic.block_length // 2, 1)
+        return [self.arithmetic, self.arithmetic.model_copy(update={"block_length": half})]
+
+    @property
+    def native_plan(self) -> Plan:
+        """One chain on the SKU's own adder."""
+        plan = Plan(self.arithmetic, promotion=self.promotion, native_mx=self.native_mx)
+        if self.fp16_accumulation:
+            return replace(plan, arithmetic=self.arithmetic or SCALAR_FMA, accumulator=FP16)
+        return replace(plan, tf32="truncate" if self.tf32 else None)
+
+    def chains(self) -> Iterator[Plan]:
+        """Every unsplit plan."""
+        native = self.native_plan
+        ieee = Plan(None, tf32=native.tf32)
+        if self.fp16_accumulation:
+            yield from (replace(native, arithmetic=adder) for adder in [SCALAR_FMA, *self.adders])
+        yield from (replace(native, arithmetic=adder, accumulator=FP32) for adder in self.adders)
+        yield replace(ieee, scale_first=True)
+        yield ieee
+        if self.arithmetic and self.precision == FP32.mantissa_bits:
+            yield replace(native, scale_first=True)
+
+    def worst_plans(self, k: int) -> Iterator[Plan]:
+        """The plans that can have the largest error. Splitting in float32 only shortens chains."""
+        most = min(self.max_splits, max(k, 1))
+        if self.output_partials and not self.fp16_accumulation:
+            yield from self._narrow_splits(self.native_plan, most, k)
+        yield from self.chains()
+        # One-signed parts can round the same way every time, which makes some smaller counts worse.
+        for splits in range(most - 1, 1, -1) if self.output_partials else ():
+            yield next(self._narrow_splits(self.native_plan, splits, k))
+
+    def plans(self, k: int) -> Iterator[Plan]:
+        """A spread over everything allowed, for calibration."""
+        for plan in self.chains():
+            yield plan
+            if self.tf32:
+                yield replace(plan, tf32="nearest")
+            if plan.arithmetic and not plan.promotion:
+                yield replace(plan, promotion=128)
+            for splits in sorted({min(count, self.max_splits, max(k, 1)) for count in (2, 5, self.max_splits)}):
+                yield replace(plan, splits=splits)
+                yield replace(plan, splits=splits, split="interleaved", tile=64, partials="pairwise")
+                if not self.sums_in_float32:
+                    yield from self._narrow_splits(plan, splits, k)
+
+    @staticmethod
+    def _narrow_splits(plan: Plan, splits: int, k: int) -> Iterator[Plan]:
+        for partials in ("in-place", "output"):
+            yield replace(plan, splits=splits, tile=max(-(-k // splits), 1), partials=partials)
+
+    def describe(self) -> str:
+        adder = self.arithmetic.summary if self.arithmetic else "IEEE float32"
+        options = {
+            "operands cut to TF32": self.tf32,
+            f"promoted every {self.promotion}": bool(self.promotion and self.arithmetic),
+            f"up to {self.max_splits} partials in the output type": self.output_partials,
+            "fp16 accumulator": self.fp16_accumulation,
+        }
+        return ", ".join([adder, *(text for text, applies in options.items() if applies)])

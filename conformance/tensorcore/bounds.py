@@ -1,0 +1,100 @@
+"""The worst-case error of any allowed plan, in any k order. docs/tolerances.md has the derivation."""
+
+import numpy as np
+
+from conformance.formats import FP16, FP32, TF32, Format
+from conformance.reference.compiled import Array
+from conformance.reference.gemm import Gemm
+from conformance.reference.rounding import rounded
+from conformance.skus.schema import Arithmetic
+from conformance.tensorcore.allowance import Allowance
+
+_U32 = FP32.unit_roundoff
+# Forming alpha from two scales, applying it, scaling and adding the addend, and scale_result.
+_EPILOGUE_ROUNDINGS = 6
+
+
+def error_bound(gemm: Gemm, allowance: Allowance) -> Array:
+    """A bound on |value before the final cast - exact value|, for each output.
+
+    It assumes that nothing overflows, and is 0 where the exact value is not finite.
+    """
+    k, splits = gemm.k, min(allowance.max_splits, gemm.k)
+    relative = _compound(_U32, k + _EPILOGUE_ROUNDINGS)
+    underflow = (k + _EPILOGUE_ROUNDINGS) * FP32.min_positive
+    for adder in allowance.adders:
+        chains = -(-k // allowance.promotion) if allowance.promotion else 1
+        blocks = -(-min(allowance.promotion or k, k) // adder.block_length)
+        in_float32 = _compound(_U32, chains * (3 if gemm.scale_block else 1) + splits + _EPILOGUE_ROUNDINGS)
+        relative = max(relative, _combine(_chain_error(adder, blocks), in_float32))
+        underflow = max(underflow, (chains * blocks + splits) * _block_underflow(adder, FP32))
+    if allowance.tf32:
+        relative = _combine(relative, _compound(2 * TF32.unit_roundoff, 2))
+
+    if not allowance.sums_in_float32:
+        # Each partial, or with an fp16 accumulator each term, is one more rounding in the output type.
+        roundings = splits + 2 + (k if allowance.fp16_accumulation else 0)
+        relative = _combine(relative, _compound(gemm.out.unit_roundoff, roundings))
+        underflow += roundings * gemm.out.min_positive
+
+    with np.errstate(all="ignore"):
+        largest_scale, unscaled = _unscaled(gemm)
+        reach = abs(gemm.scale_result) * (1 + relative)
+        bound = (relative + k * 2.0**-52) * gemm.magnitude
+        bound += reach * underflow * np.maximum(1, abs(gemm.alpha) * largest_scale)
+        # A factor that is subnormal in the type it is formed in has an absolute error.
+        bound += reach * FP32.min_positive * unscaled
+        if allowance.fp16_accumulation:
+            addend = np.abs(gemm.scaled_addend) / (abs(gemm.beta) or 1)
+            bound += reach * (_fp16_error(gemm.alpha) * unscaled + _fp16_error(gemm.beta) * addend)
+        if allowance.rounds_twice:
+            bound += gemm.out.unit_roundoff * (np.abs(gemm.exact) + bound)
+    return np.where(np.isfinite(gemm.exact), bound, 0.0)
+
+
+def may_overflow(gemm: Gemm, allowance: Allowance) -> Array:
+    """Where a legitimate partial sum can pass the largest value of the type that holds it.
+
+    The sum of |a||b| would excuse NaN in most long fp16 GEMMs. So this takes twice the widest swing of the
+    running sum, for contiguous parts, plus eight standard deviations of a sum of terms, for scattered ones.
+    """
+    a, b = gemm.with_scales(gemm.a, gemm.b)
+    running, low, high = (np.zeros(gemm.shape) for _ in range(3))
+    with np.errstate(all="ignore"):
+        for k in np.array_split(np.arange(gemm.k), 64):
+            running = running + a[:, k] @ b[k]
+            low, high = np.minimum(low, running), np.maximum(high, running)
+        partial = np.minimum(2 * (high - low) + 8 * np.sqrt(a**2 @ b**2), 2 * gemm.product_magnitude)
+        largest = partial * max(1, abs(gemm.alpha)) + np.abs(gemm.scaled_addend)
+    return np.asarray(largest > (FP32 if allowance.sums_in_float32 else gemm.out).max)
+
+
+def _compound(unit: float, roundings: int) -> float:
+    return float(np.expm1(min(roundings * np.log1p(unit), 100)))
+
+
+def _combine(first: float, second: float) -> float:
+    return first + second + first * second
+
+
+def _chain_error(adder: Arithmetic, blocks: int) -> float:
+    """Each block loses under L cuts and one final rounding. Truncation never enlarges a partial sum."""
+    per_block = adder.block_length * 2.0**-adder.alignment_bits + 2.0**-adder.result_bits
+    return blocks * per_block if adder.rounding == "toward-zero" else _compound(per_block, blocks)
+
+
+def _block_underflow(adder: Arithmetic, accumulator: Format) -> float:
+    cuts = (adder.block_length + 1) * 2.0**-adder.alignment_bits
+    return accumulator.min_normal * (2.0**-adder.result_bits + cuts)
+
+
+def _fp16_error(scalar: float) -> float:
+    return abs(float(rounded(scalar, FP16)) - scalar)
+
+
+def _unscaled(gemm: Gemm) -> tuple[Array | float, Array | float]:
+    """The largest scale product of each output, and a bound on its sum of |a||b| without scales."""
+    if gemm.scale_a is None or gemm.scale_b is None:
+        return 1.0, gemm.product_magnitude
+    largest = np.outer(np.abs(gemm.scale_a).max(axis=1, initial=0), np.abs(gemm.scale_b).max(axis=0, initial=0))
+    return largest, gemm.k * gemm.a_format.max * gemm.b_format.max

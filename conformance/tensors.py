@@ -1,0 +1,48 @@
+"""Moves bit patterns between torch and NumPy. torch never rounds or decodes anything for us."""
+
+import numpy as np
+import torch
+
+from conformance.errors import InputError
+from conformance.formats import Format, format_of
+from conformance.reference.compiled import Array
+from conformance.reference.rounding import encode, values_of
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def words_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An integer view, on which comparisons and copies keep every bit."""
+    return tensor.detach().view(_WORDS[tensor.element_size()])
+
+
+def bits_of(tensor: torch.Tensor) -> Array:
+    """A C-ordered copy on the host, as unsigned integers."""
+    return words_of(tensor).cpu().numpy().copy().view(f"uint{8 * tensor.element_size()}")
+
+
+def from_bits(bits: Array, dtype: str, device: str | torch.device = "cpu") -> torch.Tensor:
+    words = np.asarray(bits, order="C").view("uint8" if bits.itemsize == 1 else f"int{8 * bits.itemsize}")
+    return torch.from_numpy(words).to(device).view(torch_dtype(dtype))
+
+
+def values(tensor: torch.Tensor) -> Array:
+    return values_of(bits_of(tensor), format_of(tensor.dtype))
+
+
+def from_values(array: Array, fmt: Format, device: str | torch.device = "cpu") -> torch.Tensor:
+    """NaN gets the pattern that NVIDIA's hardware returns."""
+    codes = encode(array, fmt)
+    codes[np.isnan(array)] = fmt.nan_code
+    return from_bits(codes, fmt.name, device)
+
+
+def require_tensors(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise InputError(f"{name} must be a tensor, got {type(tensor).__name__}")

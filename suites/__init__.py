@@ -1,0 +1,1 @@
+"""What `pytest -m sku` runs. `conformance/catalogue.py` lists the cases."""
