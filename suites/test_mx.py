@@ -6,7 +6,7 @@ import conformance as cf
 from conformance.catalogue import Case
 from conformance.checks.mx import MxDequantizeCheck
 from conformance.formats import E4M3
-from conformance.plugin.suite import each_case, run, scope, subject
+from conformance.plugin.suite import each_case, run, scope
 from conformance.subjects import torchao_ops
 from conformance.tensors import torch_dtype
 
@@ -15,9 +15,11 @@ from conformance.tensors import torch_dtype
 def test_to_mx(case: Case) -> None:
     params = case.params
     to_mx = torchao_ops.to_mx(params["element"], params["scale_mode"], swizzled="scale_layout" in params)
+    if case.compiled:
+        to_mx = torchao_ops.compiled_to_mx(params["element"], params["scale_mode"])
     options = scope(case)
     options["contiguous_only"] = True
-    cf.check_mx_cast(subject(case, to_mx), **params, **options)
+    cf.check_mx_cast(to_mx, **params, **options)
 
 
 @each_case("mx-dequantize")

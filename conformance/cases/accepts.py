@@ -19,7 +19,7 @@ VIEWS = {
     "view of padded rows": Layout(pad=3),
     "view of every second column": Layout(step=2),
 }
-_PRIMES = (8191, 2039, 509, 251, 61, 13, 7)
+_PRIMES = (8191, 2039, 509, 251, 241, 61, 13, 11, 7)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ class Accepts:
     def period(self, cols: int) -> Shape:
         """A prime number of row groups, so that no power-of-two wrap-around lands on the same values."""
         rows, cols = self.fit(1, cols)
-        return rows * next((prime for prime in _PRIMES if prime * rows * cols <= 1 << 19), _PRIMES[-1]), cols
+        wraps = [(1 << bits) // cols + more for bits in (31, 32) for more in (0, 1)]
+        primes = [prime for prime in _PRIMES if all(wrap % prime for wrap in wraps)]
+        return rows * next((prime for prime in primes if prime * rows * cols <= 1 << 19), primes[-1]), cols
 
 
 def filled(name: str, bits: Array, fmt: Format | None, shape: Shape, layout: Layout = PLAIN) -> Sample:

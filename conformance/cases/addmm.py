@@ -83,6 +83,7 @@ class AddmmCases:
         for layouts in _LAYOUTS[:1] if self.accepts.contiguous_only else _LAYOUTS:
             yield self.sample("sparse", (24, 40, 72), (2.0, 1.0), 2, layouts, name="sparse in each layout")
         yield self.sample("sparse", (64, 64, 512), (1.0, 1.0), 1, name="sparse with a fused bias")
+        yield self.sample("sparse", (24, 40, 72), (1.0, 1.0), 1, _LAYOUTS[3], name="sparse with a misaligned bias")
         for k in (64, 1024, 16_384) if self.dense_probe else ():
             yield self.sample("dense", (16, 16, k), (1.0, 2.0))
         for (fill, k), scalars in zip(fills.random_sizes(depth), cycle([(1.0, 0.0), (0.75, 0.5), (1.0, 1.0)])):

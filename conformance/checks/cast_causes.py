@@ -62,7 +62,9 @@ def rounding_faults(source: Format, target: Format) -> Iterator[tuple[str, Chang
         ("flushes subnormals among its inputs to zero", lambda x: np.abs(x) < source.min_normal),
         ("flushes values below the smallest subnormal to zero", lambda x: np.abs(x) < target.min_positive),
     ]
-    for phrase, where in flushes:
+    if target == E8M0:
+        yield "turns underflow into NaN", lambda x: np.where((np.abs(x) < E8M0.min_normal) & (x != 0), np.nan, x)
+    for phrase, where in flushes if target != E8M0 else ():
         yield phrase, partial(_zeroed, where, True)
         yield phrase, partial(_zeroed, where, False)
     yield "loses the sign of zero", partial(_zeroed, lambda x: rounded(x, target) == 0, False)

@@ -117,9 +117,10 @@ class CastCheck(Check):
                 return "follows " + " and ".join(
                     f"the {key} policy {variant.policies[key]!r}, not {self.policies[key]!r}" for key in changed
                 )
-        return next(
-            (phrase for variant in variants for phrase, behaviour in variant._behaviours() if fits(behaviour)), None
-        )
+        known = (phrase for variant in variants for phrase, behaviour in variant._behaviours() if fits(behaviour))
+        is_nan = np.isnan(values_of(codes, self.source))
+        loses_nan = np.array_equal(differ(self._cast(values_of(codes, self.source)), got), is_nan)
+        return next(known, "turns NaN into a number" if loses_nan else None)
 
     def cast_map(self, observation: Observation) -> str:
         if observation.sample.name != casts.EVERY_VALUE or 8 not in (self.source.bits, self.target.bits):

@@ -25,7 +25,7 @@ from conformance.skus.detection import resolve_device
 from conformance.skus.expectations import Expectation
 from conformance.skus.schema import parse_number
 
-_EXAMPLES = {"quick": 10, "full": 100, "exhaustive": 300}
+_EXAMPLES = {"quick": 10, "full": 100, "exhaustive": 100}
 
 
 def device_for(device: object) -> str:

@@ -15,11 +15,28 @@ from conformance.checks.calling import Caller, synchronize
 from conformance.checks.casts import CastCheck
 from conformance.checks.tally import Tally
 from conformance.formats import FP32
+from conformance.reference.compiled import Array, kernel
+from conformance.reference.rounding import value_table
 
 CHUNK = 1 << 22
 # Every tie of every target is a multiple of this many float32 patterns. So within such a run only the first
 # pattern can round differently from the rest, and two reference values decide all 4,096.
 _RUN = 1 << 12
+_FIRST_TWO = np.arange(2, dtype=np.uint32)
+
+
+@kernel
+def _runs_match(codes: Array, expected: Array, is_nan: Array) -> bool:
+    """Whether each run has one code for its first pattern and one for the rest, and both are right."""
+    for run in range(len(codes)):
+        rest, stray = codes[run, 1:], codes.dtype.type(0)
+        for i in range(len(rest)):
+            stray = codes.dtype.type(stray | (rest[i] ^ rest[0]))
+        for i in range(2):
+            got, want = codes[run, i], expected[run, i]
+            if stray or not (got == want or (is_nan[got] and is_nan[want])):
+                return False
+    return True
 
 
 def chunk_starts(finite_only: bool) -> list[int]:
@@ -33,18 +50,19 @@ def sweep(call: Caller, tally: Tally) -> Iterator[Observation]:
         return
     shape = check.accepts.fit(CHUNK)
     offsets = (torch.arange(math.prod(shape), dtype=torch.int32, device=call.device) % CHUNK).view(shape)
-    heads = np.arange(0, CHUNK, _RUN, dtype=np.uint32)[:, None] + np.arange(2, dtype=np.uint32)
+    patterns, heads = torch.empty_like(offsets), np.arange(0, CHUNK, _RUN, dtype=np.uint32)[:, None] + _FIRST_TWO
+    is_nan = np.isnan(value_table(check.target))
 
     def quickly_right(start: int) -> bool:
+        torch.add(offsets, int(np.uint32(start).view(np.int32)), out=patterns)
         try:
-            output = call.subject((offsets + int(np.uint32(start).view(np.int32))).view(torch.float32))
+            output = call.subject(patterns.view(torch.float32))
             synchronize(call.device)
             codes = tensors.words_of(output).cpu().numpy().reshape(-1)[:CHUNK].reshape(-1, _RUN)
         except Exception:
             return False  # the full path repeats the call and reports it
-        expected = check.expected(Operand(heads + np.uint32(start), FP32)).bits.view(codes.dtype)
-        rest = codes[:, 1:]
-        return all(map(np.array_equal, (codes[:, 0], rest.min(1), rest.max(1)), expected.T[[0, 1, 1]]))
+        expected = check.expected(Operand(heads + np.uint32(start), FP32)).bits
+        return codes.itemsize == expected.itemsize and _runs_match(codes.view(expected.dtype), expected, is_nan)
 
     with context.current().uncaptured(), torch.cuda.device(call.device if call.device != "cpu" else -1):
         title = f"float32 to {check.target.name}"

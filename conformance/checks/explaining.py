@@ -49,7 +49,7 @@ class Explainer:
         if failing[0].sample.repeats > 1:
             return f"The subject is {locating.first_wrong_row(self.check, failing[0])}."
         try:
-            if views := self._only_on_views(failing):
+            if views := self._only_on_views([*failing, smallest]):
                 return f"The subject is wrong only on {views} views: contiguous copies of the same values pass."
             with np.errstate(all="ignore"):
                 evidence = self.observations + ([smallest] if smallest.sample.name.endswith("shrunk") else [])

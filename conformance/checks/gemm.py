@@ -13,6 +13,7 @@ from conformance.checks.gemm_causes import GemmDiagnosis, Product
 from conformance.checks.gemm_layers import judge_gemm
 from conformance.checks.shrinking import windows
 from conformance.formats import Format
+from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import values_of
 from conformance.tensorcore.allowance import Allowance
@@ -55,26 +56,24 @@ class GemmCheck(Check):
         }
         return judge_gemm(gemm, self.allowance, outputs[0], sample.kind, context.current().claims.override, regions)
 
-    def _product(self, observation: Observation) -> Product:
-        got = values_of(observation.outputs[0], self.out)
-        return Product(self.gemm(observation.sample), got, observation.sample.kind, bool(observation.misses))
-
     def cause(self, observations: Sequence[Observation], observe: Observe | None) -> str | None:
-        unexcused = [each for each in observations if not any(np.any(one.excused) for one in each.comparisons)]
-        if sum(bool(each.misses) for each in unexcused) < sum(bool(each.misses) for each in observations):
-            return None
-        products = [self._product(each) for each in unexcused]
+        def product(observation: Observation, wrong: Array | None = None) -> Product:
+            gemm, got = self.gemm(observation.sample), values_of(observation.outputs[0], self.out)
+            wrong = got != round_output(gemm.exact, self.out) if wrong is None else wrong
+            return Product(gemm, got, observation.sample.kind, wrong)
 
-        def witnesses() -> list[Product]:
-            probes = [self._product(observe(sample)) for sample in self.accumulator_probes()] if observe else []
-            inexact = [
-                replace(each, wrong=True)
-                for each in probes
-                if (each.got != round_output(each.gemm.exact, self.out)).any()
-            ]
-            return inexact or [each for each in products if each.wrong]
+        def probes() -> list[Product]:
+            return [product(observe(sample)) for sample in self.accumulator_probes()] if observe else []
 
-        return GemmDiagnosis(self.allowance, products, witnesses).cause()
+        excused = [any(np.any(each.excused) for each in one.comparisons) for one in observations]
+        if any(one.misses for one, partly in zip(observations, excused, strict=True) if partly):
+            return None  # two faults in one output
+        products = [
+            product(one, np.logical_or.reduce([each.wrong for each in one.comparisons]))
+            for one, partly in zip(observations, excused, strict=True)
+            if not partly
+        ]
+        return GemmDiagnosis(self.allowance, products, probes).cause()
 
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
         (m, k), n, everything = sample["a"].shape, sample["b"].shape[1], slice(None)

@@ -1,8 +1,4 @@
-"""Known wrong ways to multiply matrices.
-
-A mistake of structure is another exact problem, and fits if every output is right for that problem. A narrow
-accumulator is a simulation, and fits only if it gives the subject's own wrong bits.
-"""
+"""Finds the known fault, if there is one, that explains all the results of a GEMM."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,18 +6,21 @@ from functools import partial
 
 import numpy as np
 
+from conformance.checks import gemm_mistakes
 from conformance.checks.gemm_layers import judge_gemm, within
 from conformance.checks.statistics import relative_errors
-from conformance.formats import BF16, FP16, FP32, MX_BLOCK, Format
+from conformance.formats import BF16, FP16, FP32, Format
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
-from conformance.reference.mx import swizzle_scales, unswizzle_scales
-from conformance.reference.rounding import encode, rounded, spacing, truncated
+from conformance.reference.rounding import encode, f32, rounded, truncated
 from conformance.tensorcore.allowance import SCALAR_FMA, Allowance
 from conformance.tensorcore.bounds import error_bound
-from conformance.tensorcore.plans import Plan, compute, round_output, to_tf32
+from conformance.tensorcore.plans import Plan, compute, round_output
 
-Rewrite = Callable[[Gemm], Gemm]
+# The plan for a given K.
+Planner = Callable[[int], Plan]
+# A simulation sums in its own order, so now and then it lands on the other side of a rounding.
+_AGREEMENT = 0.95
 
 
 @dataclass(frozen=True)
@@ -29,44 +28,66 @@ class Product:
     gemm: Gemm
     got: Array
     kind: str
-    wrong: bool
+    wrong: Array
+
+    def matches(self, simulated: Array) -> bool:
+        """Whether a simulation gives the same bits, on the wrong outputs in particular."""
+        same = (simulated == self.got) | (np.isnan(simulated) & np.isnan(self.got))
+        return all(part.mean() >= _AGREEMENT for part in (same, same[self.wrong]) if part.size)
 
 
 @dataclass(frozen=True)
 class GemmDiagnosis:
-    """`witnesses` are results on inputs chosen to tell accumulators apart."""
+    """`probes` gives results on inputs chosen to tell accumulators apart."""
 
     allowance: Allowance
     products: Sequence[Product]
-    witnesses: Callable[[], Sequence[Product]]
+    probes: Callable[[], Sequence[Product]]
 
     def cause(self) -> str | None:
-        products = sorted(self.products, key=lambda each: (not each.wrong, each.gemm.a.size * each.gemm.shape[1]))
+        products = sorted(self.products, key=lambda each: (not each.wrong.any(), each.gemm.a.size * each.got.shape[1]))
         # Under a loose allowance a small fault would pass as any other small fault.
         strict = replace(self.allowance, output_partials=False, fp16_accumulation=False)
-        for allowance, rewrites in ((self.allowance, _structural()), (strict, _narrowed_operands())):
-            for phrase, rewrite in rewrites:
-                if all(_right_for(rewrite(each.gemm), allowance, each) for each in products):
+        for allowance, mistakes in (
+            (self.allowance, gemm_mistakes.structural()),
+            (strict, gemm_mistakes.narrowed_operands()),
+        ):
+            for phrase, mistake in mistakes:
+                if _explains(mistake, allowance, products):
                     return phrase
-        if any(_mostly_truncated(each) for each in products) and all(_truncates(each, strict) for each in products):
+        if any(map(_mostly_truncated, products)) and all(_may_be_truncated(each, strict) for each in products):
             return "truncates its output instead of rounding it"
-        witnesses = [each for each in self.witnesses() if each.wrong]
-        for phrase, plan in _narrow_sums(self.allowance, products[0].gemm.out) if witnesses else ():
-            if all(_same_bits(each, plan) for each in witnesses) and all(_as_wrong(each, plan) for each in products):
+        for phrase, epilogue in _early_roundings():
+            # A result that cancels shows the product's last bits, which only the subject's own order gives.
+            if all(each.matches(epilogue(each.gemm)) for each in products if each.got.size >= 64) and any(
+                each.wrong.any() and each.got.size >= 64 for each in products
+            ):
+                return phrase
+        return self._narrow_sum(products)
+
+    def _narrow_sum(self, products: list[Product]) -> str | None:
+        telling = [each for each in self.probes() if each.wrong.any()] or [p for p in products if p.wrong.any()]
+        for phrase, planner in _narrow_sums(self.allowance, products[0].gemm.out):
+            if all(each.matches(compute(each.gemm, planner(each.gemm.k))) for each in telling) and all(
+                _errs_alike(each, planner) for each in products
+            ):
                 return phrase
         return None
 
 
-def _right_for(gemm: Gemm, allowance: Allowance, product: Product) -> bool:
-    layers = judge_gemm(gemm, allowance, encode(product.got, gemm.out), product.kind)
-    return not any(each.wrong.any() for each in layers)
-
-
-def _truncates(product: Product, allowance: Allowance) -> bool:
-    gemm = product.gemm
-    bound = error_bound(gemm, allowance)
-    right = within(gemm, allowance, product.got, bound, lambda x, out: round_output(truncated(x, out), out))
-    return bool(right.all())
+def _explains(mistake: Callable[[Gemm], Gemm], allowance: Allowance, products: Sequence[Product]) -> bool:
+    """Outputs whose scales would come from unknown memory are left out, but most wrong ones must not be."""
+    explained = []
+    for product in products:
+        gemm, got, wrong = mistake(product.gemm), product.got, product.wrong
+        if gemm.scale_a is not None and gemm.scale_b is not None:
+            rows, cols = ~np.isnan(gemm.scale_a).any(axis=1), ~np.isnan(gemm.scale_b).any(axis=0)
+            gemm, got, wrong = gemm.select(rows, cols), got[rows][:, cols], wrong[rows][:, cols]
+        layers = judge_gemm(gemm, allowance, encode(got, gemm.out), product.kind) if got.size else ()
+        if any(each.wrong.any() for each in layers):
+            return False
+        explained.append(wrong.any() and wrong.sum() >= product.wrong.sum() / 2)
+    return any(explained)
 
 
 def _mostly_truncated(product: Product) -> bool:
@@ -76,31 +97,43 @@ def _mostly_truncated(product: Product) -> bool:
     return bool(telling.sum() >= 16 and np.mean((product.got == truncated(exact, out))[telling]) >= 0.9)
 
 
-def _same_bits(product: Product, plan: Callable[[int], Plan]) -> bool:
-    return bool(np.mean(compute(product.gemm, plan(product.gemm.k)) == product.got) >= 0.98)
+def _may_be_truncated(product: Product, allowance: Allowance) -> bool:
+    bound = error_bound(product.gemm, allowance)
+    right = within(product.gemm, allowance, product.got, bound, lambda x, out: round_output(truncated(x, out), out))
+    return bool(right.all())
 
 
-def _as_wrong(product: Product, plan: Callable[[int], Plan]) -> bool:
+def _early_roundings() -> Iterator[tuple[str, Callable[[Gemm], Array]]]:
+    def epilogue(product: bool, scaled: bool, addend: bool, gemm: Gemm) -> Array:
+        def step(narrow: bool, values: Array) -> Array:
+            return rounded(values, gemm.out if narrow else FP32)
+
+        total = step(scaled, gemm.alpha * step(product, gemm.product)) + step(addend, gemm.scaled_addend)
+        return round_output(f32(total) * gemm.scale_result, gemm.out)
+
+    for steps in ((True, False, False), (False, True, False), (True, True, True), (False, True, True)):
+        yield "rounds the product to the output type before it adds the addend", partial(epilogue, *steps)
+
+
+def _errs_alike(product: Product, planner: Planner) -> bool:
     """On rounded data one early difference changes later bits, so there only the error's size must agree."""
-    if not product.wrong:
-        return True
-    gemm, simulated = product.gemm, compute(product.gemm, plan(product.gemm.k))
-    if np.mean(np.isfinite(simulated) != np.isfinite(product.got)) > 0.02:
-        return False
+    gemm, simulated = product.gemm, compute(product.gemm, planner(product.gemm.k))
     # The epilogue may work in the narrow type too, which is worth up to three more roundings.
     epilogue = 3 * gemm.out.unit_roundoff * (np.abs(gemm.alpha * gemm.product) + np.abs(gemm.scaled_addend))
-    slack = np.linalg.norm(relative_errors(gemm, gemm.exact + epilogue))
-    return bool(
-        np.linalg.norm(relative_errors(gemm, product.got))
-        <= 3 * np.linalg.norm(relative_errors(gemm, simulated)) + slack
+    slack, *sizes = (
+        float(np.linalg.norm(relative_errors(gemm, values)))
+        for values in (gemm.exact + epilogue, product.got, simulated)
     )
+    same_overflows = np.mean(np.isfinite(simulated) == np.isfinite(product.got)) >= _AGREEMENT
+    return bool(same_overflows and (max(sizes) <= 3 * min(sizes) + slack or product.got.size < 16))
 
 
-def _narrow_sums(allowance: Allowance, out: Format) -> Iterator[tuple[str, Callable[[int], Plan]]]:
-    native = replace(allowance.native_plan, accumulator=FP32)
+def _narrow_sums(allowance: Allowance, out: Format) -> Iterator[tuple[str, Planner]]:
+    """Only behaviours that the flags do not allow."""
+    native = replace(allowance.native_plan, accumulator=FP32, scalars=FP32)
 
-    def constant(plan: Plan) -> Callable[[int], Plan]:
-        return lambda k: plan
+    def always(plan: Plan, k: int) -> Plan:
+        return plan
 
     def split(count: int, partials: str, tile: int, k: int) -> Plan:
         return replace(native, splits=count, partials=partials, tile=tile or max(-(-k // count), 1))
@@ -109,136 +142,16 @@ def _narrow_sums(allowance: Allowance, out: Format) -> Iterator[tuple[str, Calla
         return replace(native, splits=max(-(-k // length), 1), partials="output", tile=length)
 
     if allowance.promotion:
-        yield ("never moves its sum to float32, as with fast accumulation", constant(replace(native, promotion=None)))
-    if out != FP32:
-        yield (
-            "rounds the product to the output type before it adds the addend",
-            constant(replace(native, partials="output")),
-        )
-    for name, accumulator in (("bf16", BF16), ("fp16", FP16)):
+        phrase = "never moves its sum to float32, as with fast accumulation"
+        yield phrase, partial(always, replace(native, promotion=None))
+    for name, accumulator in [("bf16", BF16)] + [("fp16", FP16)] * (not allowance.fp16_accumulation):
         for length in (1, 2, 4, 8, 16, 32, 64, 128, 256):
-            adder = SCALAR_FMA.model_copy(update={"block_length": length})
-            plan = Plan(adder, accumulator, native_mx=True)
-            yield f"accumulates in {name}", constant(plan)
-            if length >= 16:
-                yield f"accumulates in {name}", constant(replace(plan, scale_first=True))
-    phrase = f"keeps split-K partial sums in the output type, {out.name}"
-    for count in range(2, 33) if out != FP32 else ():
-        for partials in ("output", "in-place"):
-            yield from ((phrase, partial(split, count, partials, tile)) for tile in (0, 128))
-    yield from ((phrase, partial(chunked, length)) for length in (32, 64, 128, 256, 512) if out != FP32)
-
-
-def _narrowed_operands() -> Iterator[tuple[str, Rewrite]]:
-    def convert(change: Callable[[Array], Array], gemm: Gemm) -> Gemm:
-        return replace(gemm, a=change(gemm.a), b=change(gemm.b))
-
-    def dequantized(fmt: Format, gemm: Gemm) -> Gemm:
-        a, b = (rounded(each, fmt) for each in gemm.with_scales(gemm.a, gemm.b))
-        return replace(gemm, a=a, b=b, a_format=fmt, b_format=fmt, scale_a=None, scale_b=None, scale_block=0)
-
-    for rule in ("truncate", "nearest"):
-        yield "cuts its operands to TF32", partial(convert, partial(to_tf32, rule=rule))
-    yield (
-        "cuts its operands to TF32",
-        partial(convert, lambda x: np.rint(x / spacing(x, FP32) / 2**13) * spacing(x, FP32) * 2**13),
-    )
-    for name, fmt in (("bf16", BF16), ("fp16", FP16)):
-        yield f"rounds its operands to {name}", partial(dequantized, fmt)
-    yield (
-        "flushes subnormals among its operands to zero",
-        lambda g: replace(
-            g, a=g.a * (np.abs(g.a) >= g.a_format.min_normal), b=g.b * (np.abs(g.b) >= g.b_format.min_normal)
-        ),
-    )
-    for name, fmt in (("fp16", FP16), ("bf16", BF16)):
-        yield (
-            f"rounds alpha and beta to {name}",
-            partial(
-                lambda fmt, g: replace(g, alpha=float(rounded(g.alpha, fmt)), beta=float(rounded(g.beta, fmt))), fmt
-            ),
-        )
-
-
-def _structural() -> Iterator[tuple[str, Rewrite]]:
-    def keep_terms(count: Callable[[int], int], gemm: Gemm) -> Gemm:
-        kept = max(count(gemm.k), 0)
-        return replace(gemm, a=gemm.a[:, :kept], b=gemm.b[:kept])
-
-    yield "ignores alpha", lambda g: replace(g, alpha=1.0)
-    yield "ignores the addend", lambda g: replace(g, addend=None)
-    yield "ignores beta", lambda g: replace(g, beta=1.0)
-    yield "ignores beta", lambda g: replace(g, beta=float(g.beta != 0))
-    yield "ignores alpha and beta", lambda g: replace(g, alpha=1.0, beta=1.0)
-    yield "ignores alpha and beta", lambda g: replace(g, alpha=1.0, beta=float(g.beta != 0))
-    yield "swaps alpha and beta", lambda g: replace(g, alpha=g.beta, beta=g.alpha)
-    yield "applies alpha to the addend too", lambda g: replace(g, beta=g.alpha * g.beta)
-    yield (
-        "reads the addend when beta is 0, so NaN gets through",
-        lambda g: g if g.addend is None else replace(g, addend=g.beta * g.addend, beta=1.0),
-    )
-    yield "ignores scale_result", lambda g: replace(g, scale_result=1.0)
-    yield (
-        "divides by scale_result instead of multiplying",
-        lambda g: replace(g, scale_result=1 / (g.scale_result or 1)),
-    )
-    yield "drops the last term", partial(keep_terms, lambda k: k - 1)
-    for width in (64, 32, 16, 128, 8, 256, 4, 2, 512):
-        yield (f"drops the last K mod {width} terms", partial(keep_terms, partial(lambda w, k: k - k % w, width)))
-    for phrase, change in _scale_mistakes():
-        for sides in ((0, 1), (0,), (1,)):
-            only = "" if len(sides) == 2 else f" (scale_{'ab'[sides[0]]} only)"
-            yield phrase + only, partial(_with_scales, change, sides)
-
-
-def _with_scales(change: Callable[[Array], Array], sides: tuple[int, ...], gemm: Gemm) -> Gemm:
-    """`change` sees either operand's scales as [rows, blocks]."""
-    if gemm.scale_a is None or gemm.scale_b is None:
-        return gemm
-    a, b = (change(scale) if side in sides else scale for side, scale in enumerate((gemm.scale_a, gemm.scale_b.T)))
-    return replace(gemm, scale_a=a, scale_b=b.T) if gemm.scale_block == MX_BLOCK or change not in _MX_ONLY else gemm
-
-
-def _as_if_swizzled(scale: Array) -> Array:
-    """Linear memory, read through the swizzled index. Past its end the scales are taken to be code 0."""
-    flat = np.full(swizzle_scales(scale).size, 2.0**-127)
-    flat[: scale.size] = scale.ravel()
-    return unswizzle_scales(flat, *scale.shape)
-
-
-def _as_if_swizzled_padded(scale: Array) -> Array:
-    padding = [(0, -size % tile) for size, tile in zip(scale.shape, (128, 4), strict=True)]
-    return unswizzle_scales(np.pad(scale, padding, constant_values=2.0**-127), *scale.shape)
-
-
-def _as_if_swizzled_wrapping(scale: Array) -> Array:
-    return unswizzle_scales(np.resize(scale, swizzle_scales(scale).size), *scale.shape)
-
-
-def _as_if_linear(scale: Array) -> Array:
-    return np.asarray(np.maximum(swizzle_scales(scale), 2.0**-127)[: scale.size].reshape(scale.shape))
-
-
-def _as_if_linear_padded(scale: Array) -> Array:
-    memory = np.maximum(swizzle_scales(scale), 2.0**-127).reshape(-1, -(-scale.shape[1] // 4) * 4)
-    return np.asarray(memory[: len(scale), : scale.shape[1]])
-
-
-_MX_ONLY = {
-    _as_if_swizzled: "reads linear scales as swizzled",
-    _as_if_swizzled_padded: "reads linear scales as swizzled",
-    _as_if_swizzled_wrapping: "reads linear scales as swizzled",
-    _as_if_linear: "reads swizzled scales as linear",
-    _as_if_linear_padded: "reads swizzled scales as linear",
-}
-
-
-def _scale_mistakes() -> Iterator[tuple[str, Callable[[Array], Array]]]:
-    yield "ignores the scales", np.ones_like
-    yield "divides by the scales instead of multiplying", np.reciprocal
-    yield "keeps only the exponent of each scale", lambda scale: np.ldexp(0.5, np.frexp(scale)[1])
-    yield "uses the first row's scales for every row", lambda scale: np.broadcast_to(scale[:1], scale.shape)
-    yield ("uses the first block's scales for all of K", lambda scale: np.broadcast_to(scale[:, :1], scale.shape))
-    yield "reads its block scales transposed", lambda scale: scale.T.reshape(scale.shape)
-    yield "reads its block scales transposed", lambda scale: scale.reshape(scale.shape[::-1]).T
-    yield from ((phrase, change) for change, phrase in _MX_ONLY.items())
+            plan = Plan(SCALAR_FMA.model_copy(update={"block_length": length}), accumulator, native_mx=True)
+            yield f"accumulates in {name}", partial(always, plan)
+            yield f"accumulates in {name}", partial(always, replace(plan, scale_first=True))
+    if out != FP32 and allowance.sums_in_float32:
+        phrase = f"keeps split-K partial sums in the output type, {out.name}"
+        for count in range(2, 33):
+            for partials in ("output", "in-place"):
+                yield from ((phrase, partial(split, count, partials, tile)) for tile in (0, 128))
+        yield from ((phrase, partial(chunked, length)) for length in (32, 64, 128, 256, 512))

@@ -35,17 +35,17 @@ def _values(misses: list[Comparison]) -> Iterator[str]:
         return
     values = np.concatenate(inputs)
     finite = np.abs(values[np.isfinite(values)])
-    kinds = [f"of magnitude {finite.min():.6g} to {finite.max():.6g}"] if finite.size else []
+    ends = dict.fromkeys(f"{end:.6g}" for end in (finite.min(), finite.max())) if finite.size else {}
+    kinds = [f"of magnitude {' to '.join(ends)}"] if ends else []
     kinds += [name for name, found in (("Inf", np.isinf(values)), ("NaN", np.isnan(values))) if found.any()]
-    negative = np.signbit(values)
-    sign = "negative " if negative.all() else "positive " if not negative.any() and len(values) >= _ENOUGH else ""
+    sign = "negative " if np.signbit(values).all() and len(values) >= _ENOUGH else ""
     yield f"at {sign}inputs {' or '.join(kinds)}"
 
 
 def _depths(observations: Sequence[Observation]) -> Iterator[str]:
     depths = [each.sample["a"].shape[1] for each in observations if each.misses and "a" in each.sample.operands]
     if depths:
-        yield (f"at K = {depths[0]:,}" if len(set(depths)) == 1 else f"at K from {min(depths):,} to {max(depths):,}")
+        yield f"at K = {depths[0]:,}" if len(set(depths)) == 1 else f"at K from {min(depths):,} to {max(depths):,}"
 
 
 def _flat(miss: Comparison) -> Array:
@@ -57,33 +57,33 @@ def _along(miss: Comparison, axis: int) -> Array:
 
 
 def _tail(misses: list[Comparison]) -> Iterator[str]:
-    if sum(len(_flat(miss)) for miss in misses) < 8:
-        return
+    views = {
+        "(columns mod {}) columns": [
+            (_along(miss, -1), miss.wrong.shape[-1]) for miss in misses if miss.wrong.ndim > 1
+        ],
+        "(rows mod {}) rows": [(_along(miss, 0), miss.wrong.shape[0]) for miss in misses if miss.wrong.ndim > 1],
+        "(size mod {}) elements": [(_flat(miss), miss.wrong.size) for miss in misses],
+    }
     for width in (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024):
-        if all(_flat(m).min() >= m.wrong.size // width * width for m in misses) and any(
-            m.wrong.size > 2 * width for m in misses
-        ):
-            yield f"only in the last (size mod {width}) elements"
-        for axis, name in ((-1, "columns"), (0, "rows")):
-            sizes = [m.wrong.shape[axis] for m in misses]
-            if max(sizes) > width and all(
-                _along(m, axis).min() >= n // width * width for m, n in zip(misses, sizes, strict=True)
-            ):
-                yield f"only in the last ({name} mod {width}) {name}"
+        for name, spans in views.items():
+            # In a short array everything is tail.
+            telling = len(spans) == len(misses) and any(size > 4 * width for _, size in spans)
+            if telling and all(places.min() >= size // width * width for places, size in spans):
+                yield f"only in the last {name.format(width)}"
 
 
 def _lanes(misses: list[Comparison]) -> Iterator[str]:
     for name, index in (("lanes", _flat), ("columns", lambda miss: _along(miss, -1))):
         places = np.concatenate([index(miss) for miss in misses])
-        for width in (2, 4, 8, 16, 32, 64):
-            lanes = np.unique(places % width)
-            if len(np.unique(places)) >= 4 and len(places) >= _ENOUGH and len(lanes) <= min(width // 2, 8):
+        for width in (2, 4, 8, 16, 32, 64) if len(np.unique(places)) >= 4 and len(places) >= _ENOUGH else ():
+            # One sample's own arrangement of hard values can look like a lane.
+            if len(misses) > 1 and len(lanes := np.unique(places % width)) <= min(width // 2, 8):
                 yield f"only in {name} {', '.join(map(str, lanes))} of every {width}"
                 return
 
 
 def _tiles(misses: list[Comparison]) -> Iterator[str]:
-    if any(miss.wrong.ndim != 2 for miss in misses):
+    if any(miss.wrong.ndim != 2 or miss.wrong.shape[1] == 1 for miss in misses):
         return
     for axis, name in ((0, "row"), (1, "column")):
         places = np.concatenate([_along(miss, axis) for miss in misses])

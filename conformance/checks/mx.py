@@ -126,7 +126,13 @@ class MxCastCheck(Check):
             other = replace(self, policies=self.policies | {"nonfinite": policy})
             if not any(each.wrong.any() for one in observations for each in other.compare(one.sample, one.outputs)):
                 return f"follows the nonfinite policy {policy!r}, not {self.policies['nonfinite']!r}"
-        return MxDiagnosis(self.source, self.element, self.scale_mode, self.policies, calls).cause()
+        known = MxDiagnosis(self.source, self.element, self.scale_mode, self.policies, calls).cause()
+        misses = [miss for each in observations for miss in each.misses]
+        only_nan_blocks = all((miss.regions["nan-block"]() | ~miss.wrong).all() for miss in misses)
+        lost = np.concatenate([(call.element_counts & ~np.isnan(call.elements))[np.isnan(call.x)] for call in calls])
+        return known or (
+            "loses NaN: it decodes to a number" if only_nan_blocks and 2 * lost.sum() > lost.size else None
+        )
 
     def _blocks(self, observation: Observation) -> Blocks:
         turn, (scales, elements) = self._turned, observation.comparisons

@@ -22,7 +22,7 @@ def reproduction(check: Check, sample: Sample, call: Caller | None, path: Path |
     saved = f"# The input is saved; conformance.replay({str(path)!r}, fn) judges it again." if path else ""
     if call is None:
         return saved
-    lines = ["# To reproduce:", "import torch", _definition(call.subject), *check.settings_source()]
+    lines = ["# To reproduce:", "import torch", source_of(call.subject), *check.settings_source()]
     operands = check.arguments(sample)
     if sample.size <= _INLINE_LIMIT and all(
         each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values()
@@ -37,7 +37,7 @@ def reproduction(check: Check, sample: Sample, call: Caller | None, path: Path |
     return "\n".join(filter(None, [*lines, saved]))
 
 
-def _definition(subject: Any) -> str:
+def source_of(subject: Any) -> str:
     if source := getattr(subject, "conformance_source", None):
         return str(source)
     module, name = getattr(subject, "__module__", None), getattr(subject, "__name__", "")

@@ -1,6 +1,6 @@
 """Two addmm tests from PyTorch's own suite, with their original inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from conformance import context
 from conformance.cases.samples import Operand, Sample, Shape, seeded
 from conformance.checks.addmm import AddmmCheck
-from conformance.checks.base import Comparison, Outputs
+from conformance.checks.base import Comparison, Observation, Observe, Outputs
 from conformance.checks.gemm_layers import judge_gemm, override_allowance, with_override
 from conformance.formats import BF16, FP16, Format
 from conformance.records import Tolerance
@@ -41,7 +41,21 @@ def fixed_tolerance_errors(gemm: Gemm, got: Array) -> tuple[Array, Array]:
 
 
 @dataclass(kw_only=True)
-class UpstreamAddmmCheck(AddmmCheck):
+class _OneInput(AddmmCheck):
+    """The input is upstream's and stays whole. The addmm cases are the ones that diagnose."""
+
+    def generated(self) -> st.SearchStrategy[Sample] | None:
+        return None
+
+    def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
+        return iter(())
+
+    def cause(self, observations: Sequence[Observation], observe: Observe | None) -> str | None:
+        return None
+
+
+@dataclass(kw_only=True)
+class UpstreamAddmmCheck(_OneInput):
     """The derived tolerance decides. A miss of the fixed one is a warning, and an override replaces that one."""
 
     kind = "addmm-upstream"
@@ -51,12 +65,6 @@ class UpstreamAddmmCheck(AddmmCheck):
 
     def directed(self, depth: str) -> Iterator[Sample]:
         yield upstream_sample(self.out, self.size, self.slab)
-
-    def generated(self) -> st.SearchStrategy[Sample] | None:
-        return None
-
-    def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
-        return iter(())
 
     def compare(self, sample: Sample, outputs: Outputs) -> Iterator[Comparison]:
         whole, override = self.gemm(sample), context.current().claims.override
@@ -88,7 +96,7 @@ class UpstreamAddmmCheck(AddmmCheck):
 
 
 @dataclass(kw_only=True)
-class SplitKDetector(AddmmCheck):
+class SplitKDetector(_OneInput):
     """Halves of K that cancel, each far beyond fp16's range: a partial kept in fp16 gives Inf or NaN."""
 
     kind = "split-k-detector"
@@ -102,12 +110,10 @@ class SplitKDetector(AddmmCheck):
         operands = {name: Operand.of(each, FP16) for name, each in values.items()}
         yield Sample("halves that cancel", operands, {"beta": 1.0, "alpha": 1.0}, "directed")
 
-    def generated(self) -> st.SearchStrategy[Sample] | None:
-        return None
-
-    def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
-        return iter(())
-
     def compare(self, sample: Sample, outputs: Outputs) -> Iterator[Comparison]:
         got = Operand(outputs[0], FP16)
         yield Comparison("probes", got.values != 0, got, Operand(np.zeros_like(got.bits), FP16))
+
+    def cause(self, observations: Sequence[Observation], observe: Observe | None) -> str | None:
+        overflowed = not np.isfinite(Operand(observations[0].outputs[0], FP16).values).any()
+        return "holds a partial sum in fp16, where it overflows" if overflowed else None

@@ -25,6 +25,20 @@ def inlined(function: _Function) -> _Function:
     return cast(_Function, numba.njit(inline="always")(function))
 
 
+def _bitcast(_: Any, source: Any) -> Any:
+    target = {numba.float32: numba.int32, numba.float64: numba.int64}
+    target |= {word: real for real, word in target.items()}
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+    return target[source](source), generate
+
+
+# Inside a kernel: a float's bits as a signed integer of the same width, or the reverse.
+bitcast: Callable[[Any], Any] = numba.extending.intrinsic(_bitcast)
+
+
 @cache
 def _pool(process_id: int) -> ThreadPoolExecutor:
     """Keyed by process, because a forked child inherits the pool but not its threads."""

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from conformance.errors import InputError, one_of
 from conformance.formats import E8M0, MX_BLOCK, OCP_FP8, SCALE_MODES, Format, format_of
-from conformance.reference.compiled import Array, in_parallel, inlined, kernel
+from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 from conformance.reference.rounding import as_floats, encode_one, encoder, values_of
 
 _NAN_SCALE, _MAX_SCALE, _SCALE_BIAS = E8M0.nan_code, E8M0.max_code, E8M0.bias
@@ -21,18 +21,17 @@ def mx_cast(x: ArrayLike, element: object, scale_mode: str = "rceil", axis: int 
     NaN elements.
     """
     fmt = format_of(element, OCP_FP8, "element")
-    rule, spec = _scale_rule(fmt, scale_mode), encoder(fmt, "saturate")
-    values = np.asarray(x)
+    rule, values = _scale_rule(fmt, scale_mode), np.asarray(x)
     if not -values.ndim <= axis < values.ndim or values.shape[axis] % MX_BLOCK:
         raise InputError(f"axis {axis} of shape {values.shape} does not divide into blocks of {MX_BLOCK}")
     values = as_floats(np.moveaxis(values, axis, -1))
-    blocks = values.reshape(-1, MX_BLOCK)
-    words = blocks.view(f"uint{8 * blocks.itemsize}")
+    blocks, spec = values.reshape(-1, MX_BLOCK), encoder(fmt, "saturate", values.dtype)
+    words = blocks.view(f"int{8 * blocks.itemsize}")
     codes, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.uint8)
 
     def quantise(part: slice) -> None:
         largest = np.empty(len(scales[part]), words.dtype)
-        _largest_magnitudes(words[part], words.dtype.type(np.iinfo(words.dtype).max >> 1), largest)
+        _largest_magnitudes(words[part], words.dtype.type(np.iinfo(words.dtype).max), largest)
         _choose_scales(largest.view(blocks.dtype), rule, scales[part])
         _encode_blocks(blocks[part], scales[part], spec, codes[part])
 
@@ -68,9 +67,9 @@ def _scale_rule(element: Format, scale_mode: str) -> tuple[int, int]:
 def _largest_magnitudes(words: Array, magnitude_mask: Any, largest: Array) -> None:
     """Compares bit patterns, which vectorises and ranks NaN above Inf."""
     for block in range(len(words)):
-        top = magnitude_mask ^ magnitude_mask
-        for lane in range(MX_BLOCK):
-            top = max(top, words[block, lane] & magnitude_mask)
+        row, top = words[block], words.dtype.type(0)
+        for lane in range(len(row)):
+            top = max(top, words.dtype.type(row[lane] & magnitude_mask))
         largest[block] = top
 
 
@@ -79,22 +78,23 @@ def _choose_scales(amax: Array, rule: Any, scales: Array) -> None:
     carry, rebias = rule
     for block in range(len(amax)):
         value = np.float64(amax[block])
-        code = ((np.float64(value).view(np.int64) + carry) >> 52) - rebias
+        code = ((bitcast(value) + carry) >> 52) - rebias
         scales[block] = min(max(code, 0), _MAX_SCALE) if value < np.inf else _NAN_SCALE
 
 
 @inlined
 def _reciprocal(scale: Any) -> Any:
-    power = np.int64((1023 + _SCALE_BIAS - np.int64(scale)) << 52).view(np.float64)
+    power = bitcast((1023 + _SCALE_BIAS - np.int64(scale)) << 52)
     return power if scale != _NAN_SCALE else np.nan
 
 
 @kernel
 def _encode_blocks(blocks: Array, scales: Array, spec: Any, codes: Array) -> None:
+    """The product is exact, unless it underflows to something that rounds to zero anyway."""
     for block in range(len(blocks)):
-        factor, values, out = _reciprocal(scales[block]), blocks[block], codes[block]
+        factor, values, out = blocks.dtype.type(_reciprocal(scales[block])), blocks[block], codes[block]
         for lane in range(len(values)):
-            out[lane] = encode_one(np.float64(values[lane]) * factor, spec)
+            out[lane] = encode_one(values[lane] * factor, spec)
 
 
 def swizzled_tiles(rows: int, cols: int) -> tuple[int, int]:

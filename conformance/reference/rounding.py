@@ -8,9 +8,8 @@ from numpy.typing import ArrayLike
 
 from conformance.errors import InputError, one_of
 from conformance.formats import BF16, E8M0, FP8, FP16, FP32, FP64, OVERFLOW_POLICIES, Format, format_of
-from conformance.reference.compiled import Array, in_parallel, inlined, kernel
+from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 
-EXPONENT_MASK = 0x7FF << 52
 NARROW = (*FP8, BF16, FP16)
 
 
@@ -45,36 +44,43 @@ def as_floats(x: ArrayLike) -> Array:
         return np.asarray(x, np.float32 if x.dtype == np.float32 else np.float64, order="C")
 
 
-def encoder(fmt: Format, overflow: str) -> tuple[int, float, float, int, int, int, int]:
-    """A format as run-time arguments of `encode_one`, so that one compiled kernel serves them all."""
+def encoder(fmt: Format, overflow: str, carrier: np.dtype[Any]) -> tuple[Any, ...]:
+    """A format as run-time arguments of `encode_one`, so that one compiled kernel serves them all.
+
+    `carrier` is the inputs' own type. A float32 input rounds exactly as its float64 value does, and twice as
+    many of them fit a vector.
+    """
+    wide, real, word = format_of(carrier), carrier.type, np.dtype(f"int{8 * carrier.itemsize}").type
     saturates = overflow == "saturate" or fmt.specials == "none"
     clamp = fmt.max if saturates else fmt.max + 2.0 ** (fmt.emax - fmt.mantissa_bits)
-    zero_sign = 0 if fmt.specials == "fnuz" else fmt.sign_bit
-    subtract = (fmt.emin + 1023) << fmt.mantissa_bits
-    return 52 - fmt.mantissa_bits, fmt.min_normal, clamp, subtract, fmt.nan_code, fmt.sign_bit, zero_sign
+    dropped, zero_sign = wide.mantissa_bits - fmt.mantissa_bits, 0 if fmt.specials == "fnuz" else fmt.sign_bit
+    rebias = (fmt.emin + wide.bias) << fmt.mantissa_bits
+    words = wide.max_code + 1, dropped << wide.mantissa_bits, dropped, rebias, fmt.nan_code, fmt.sign_bit, zero_sign
+    return real(fmt.min_normal), real(clamp), *map(word, words)
 
 
 @inlined
 def encode_one(value: Any, spec: Any) -> Any:
-    dropped, min_normal, clamp, subtract, nan_code, sign_bit, zero_sign = spec
+    min_normal, clamp, exponent_mask, magic_offset, dropped, rebias, nan_code, sign_bit, zero_sign = spec
+    word = type(dropped)  # Numba would widen every integer result to 64 bits
     magnitude = abs(value)
     # The step past the largest finite value has the code of Inf or NaN, so clamping is the overflow policy.
     magnitude = magnitude if magnitude < clamp else clamp
-    floored = magnitude if magnitude > min_normal else min_normal
-    binade = np.float64(floored).view(np.int64) & EXPONENT_MASK
+    binade = word(bitcast(magnitude if magnitude > min_normal else min_normal) & exponent_mask)
     # One unit in the last place of `magic` is the target's spacing, so the addition does the rounding.
-    magic = binade + (dropped << 52)
-    steps = np.float64(magnitude + np.int64(magic).view(np.float64)).view(np.int64) - magic
-    code = steps + np.int64(np.uint64(binade) >> np.uint64(dropped)) - subtract
+    magic = word(binade + magic_offset)
+    steps = word(bitcast(magnitude + bitcast(magic)) - magic)
+    # The mask changes nothing, but lets the compiler shift in the narrow lanes.
+    code = word(steps + word(binade >> (dropped & (np.iinfo(dropped).bits - 1))) - rebias)
     code = code if value == value else nan_code
     sign = sign_bit if code != 0 else zero_sign
-    return code | (sign if np.float64(value).view(np.int64) < 0 else 0)
+    return word(code | sign) if bitcast(value) < 0 else code
 
 
 @kernel
 def _encode_all(values: Array, codes: Array, spec: Any) -> None:
     for i in range(values.size):
-        codes[i] = encode_one(np.float64(values[i]), spec)
+        codes[i] = encode_one(values[i], spec)
 
 
 def encode(x: ArrayLike, fmt: Format, overflow: str = "nonfinite") -> Array:
@@ -85,7 +91,10 @@ def encode(x: ArrayLike, fmt: Format, overflow: str = "nonfinite") -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
             clamped = np.clip(values, -fmt.max, fmt.max) if overflow == "saturate" else values
             return np.asarray(clamped, fmt.name).view(code_dtype(fmt))
-    flat, spec = values.reshape(-1), encoder(fmt, overflow)
+    # bf16 shares float32's range, which leaves no room above it for the rounding addition.
+    with np.errstate(invalid="ignore"):
+        flat = values.astype(np.float64 if fmt == BF16 else values.dtype, copy=False).reshape(-1)
+    spec = encoder(fmt, overflow, flat.dtype)
     codes = np.empty(flat.size, code_dtype(fmt))
     in_parallel(lambda part: _encode_all(flat[part], codes[part], spec), flat.size, flat.size)
     return codes.reshape(values.shape)
@@ -121,9 +130,17 @@ def value_table(fmt: Format) -> Array:
     return table
 
 
+@kernel
+def _look_up(table: Array, codes: Array, values: Array) -> None:
+    for i in range(codes.size):
+        values[i] = table[codes[i]]
+
+
 def values_of(codes: Array, fmt: Format) -> Array:
     if fmt.bits <= 16:
-        return np.asarray(value_table(fmt).take(codes))
+        values = np.empty(codes.shape)
+        _look_up(value_table(fmt), np.require(codes, code_dtype(fmt), "CW").reshape(-1), values.reshape(-1))
+        return values
     with np.errstate(invalid="ignore"):
         return codes.view(fmt.name).astype(np.float64)
 

@@ -9,7 +9,7 @@ import torch
 
 from conformance import context, emulate
 from conformance.checks.calling import Subject
-from conformance.checks.snippets import with_source
+from conformance.checks.snippets import source_of, with_source
 from conformance.formats import Format
 from conformance.tensors import torch_dtype
 
@@ -69,5 +69,4 @@ def compiled(subject: Subject) -> Subject:
         with torch._dynamo.config.patch(recompile_limit=256):
             return inner(*args, **kwargs)
 
-    source = getattr(subject, "conformance_source", "")
-    return with_source(call, f"{source}\nfn = torch.compile(fn, fullgraph=True)")
+    return with_source(call, f"{source_of(subject)}\nfn = torch.compile(fn, fullgraph=True)")

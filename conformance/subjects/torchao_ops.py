@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from conformance.checks.calling import Subject
-from conformance.checks.snippets import with_source
+from conformance.checks.snippets import source_of, with_source
 from conformance.formats import MX_BLOCK, Format
+from conformance.subjects.torch_ops import compiled
 from conformance.tensors import torch_dtype
 
 _MX = "torchao.prototype.mx_formats"
@@ -29,12 +30,20 @@ def to_mx(element: Format, scale_mode: str, swizzled: bool = False) -> Subject:
 
     def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scales, data = mx_tensor.to_mx(x, dtype, MX_BLOCK, mode, **options)
-        return data, scales.view(torch.uint8)  # Inductor cannot return e8m0
+        return data, scales
 
     call = f"to_mx(x, {dtype}, 32, ScaleCalculationMode.{mode.name}{', True' * swizzled})"
     return with_source(
         quantize, f"from {_MX}.mx_tensor import ScaleCalculationMode, to_mx\nfn = lambda x: {call}[::-1]"
     )
+
+
+def compiled_to_mx(element: Format, scale_mode: str) -> Subject:
+    """Inductor has no e8m0 on a CPU, so the compiled elements are judged against the eager scales."""
+    eager = to_mx(element, scale_mode)
+    elements = compiled(lambda x: eager(x)[0])
+    source = f"{source_of(eager)}\nfn = torch.compile(lambda x, eager=fn: eager(x)[0], fullgraph=True)"
+    return with_source(lambda x: (elements(x), eager(x)[1]), source)
 
 
 def to_dtype(element: Format, target: Format) -> Subject:
@@ -55,8 +64,7 @@ def mx_kernel(kernel: str, element: Format, scale_mode: str) -> Subject:
             data, scales = along_rows(x.t().contiguous())
             return data.t(), scales
 
-        source = along_rows.conformance_source.replace("to_mx(x,", "to_mx(x.t().contiguous(),")  # type: ignore[attr-defined]
-        return with_source(transposed, source)
+        return with_source(transposed, source_of(along_rows).replace("to_mx(x,", "to_mx(x.t().contiguous(),"))
     name = {"cuda-dim1": "mxfp8_quantize_cuda"}.get(kernel, f"triton_to_mxfp8_{kernel[-4:]}")
 
     def quantize(x: torch.Tensor) -> Any:

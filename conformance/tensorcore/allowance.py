@@ -81,7 +81,7 @@ class Allowance:
         """One chain on the SKU's own adder."""
         plan = Plan(self.arithmetic, promotion=self.promotion, native_mx=self.native_mx)
         if self.fp16_accumulation:
-            return replace(plan, arithmetic=self.arithmetic or SCALAR_FMA, accumulator=FP16)
+            return replace(plan, arithmetic=self.arithmetic or SCALAR_FMA, accumulator=FP16, scalars=FP16)
         return replace(plan, tf32="truncate" if self.tf32 else None)
 
     def chains(self) -> Iterator[Plan]:

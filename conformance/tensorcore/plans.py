@@ -28,6 +28,7 @@ class Plan:
 
     arithmetic: Arithmetic | None  # None: IEEE float32, no tensor core
     accumulator: Format = FP32
+    scalars: Format = FP32  # the type to which alpha and beta are rounded
     promotion: int | None = None
     splits: int = 1
     split: str = "contiguous"
@@ -61,10 +62,10 @@ def unrounded(gemm: Gemm, plan: Plan) -> Array:
         if plan.scale_first:
             gemm = _dequantized(gemm)
         parts = _partial_sums(gemm, plan)
-        alpha = rounded(gemm.alpha, plan.accumulator)
+        alpha = rounded(gemm.alpha, plan.scalars)
         if gemm.scale_a is not None and gemm.scale_b is not None and not gemm.scale_block:
             alpha = f32(alpha * f32(gemm.scale_a * gemm.scale_b))
-        result = f32(replace(gemm, beta=float(rounded(gemm.beta, plan.accumulator))).scaled_addend) + 0.0
+        result = f32(replace(gemm, beta=float(rounded(gemm.beta, plan.scalars))).scaled_addend) + 0.0
         if plan.partials == "in-place":
             for part in parts:
                 result = rounded(fma32(part, alpha, result), gemm.out)

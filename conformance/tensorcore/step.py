@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from conformance.formats import FP16, FP32, Format
-from conformance.reference.compiled import Array, in_parallel, inlined, kernel
-from conformance.reference.rounding import EXPONENT_MASK, rounded
+from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
+from conformance.reference.rounding import rounded
 from conformance.skus.schema import Arithmetic
 
 _ZERO_EXPONENT = -8000  # so low that a zero never sets a block's exponent; two of them still fit int16
+_EXPONENT_MASK = 0x7FF << 52
 _PANEL = 256
 _UNROLL = 4
 
@@ -117,32 +118,22 @@ def _ieee_loop(a: Array, b: Array, d: Array) -> None:
 @kernel
 def _exponents(values: Array, emin: int, exponents: Array) -> None:
     for i in range(values.size):
-        exponent = ((np.float64(values[i]).view(np.int64) >> 52) & 0x7FF) - 1023
+        exponent = ((bitcast(values[i]) >> 52) & 0x7FF) - 1023
         # The exponent of Inf and NaN is irrelevant, but must not push the cut out of float64's range.
         exponents[i] = min(max(exponent, emin), 128) if values[i] != 0 else _ZERO_EXPONENT
 
 
 @inlined
-def _bits(value: Any) -> Any:
-    return np.float64(value).view(np.int64)
-
-
-@inlined
-def _float(bits: Any) -> Any:
-    return np.int64(bits).view(np.float64)
-
-
-@inlined
 def _binade(value: Any, min_normal: Any) -> Any:
     """The power of two at or below |value|, as a float, clamped to the accumulator's normal range."""
-    power = _float(_bits(value) & EXPONENT_MASK)
+    power = bitcast(bitcast(value) & _EXPONENT_MASK)
     power = power if power > min_normal else min_normal
     return power if power < 2.0**600 else 2.0**600
 
 
 @inlined
 def _reciprocal(power: Any) -> Any:
-    return _float((2046 << 52) - _bits(power))
+    return bitcast((2046 << 52) - bitcast(power))
 
 
 @kernel
@@ -167,7 +158,7 @@ def _chain(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, spec: Any) 
                         second = max(np.int16(e2 + f2[j]), np.int16(e3 + f3[j]))
                         largest[j] = max(largest[j], max(first, second))
                 for j in range(width):
-                    top = _float((np.int64(largest[j]) + 1023) << 52)
+                    top = bitcast((np.int64(largest[j]) + 1023) << 52)
                     own = _binade(c[j], min_normal) if c[j] != 0 else 0.0
                     cut[j] = alignment * _reciprocal(top if top > own else own)
                     total[j] = np.trunc(c[j] * cut[j])

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("ours", derandomize=True, deadline=None, max_examples=60, suppress_health_check=HealthCheck)
+settings.load_profile("ours")
+
+
+def _outside_data(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} is not set; docs/evidence.md says where the data is published")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    return _outside_data("CONFORMANCE_RECORDINGS")
+
+
+@pytest.fixture(scope="session")
+def gpu_table():
+    return _outside_data("CONFORMANCE_GPU_TABLE")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs `conformance` in this process, and returns (status, stdout, stderr)."""
+    from conformance.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["conformance", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code, *capsys.readouterr())
+
+    return run

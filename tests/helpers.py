@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from conformance import context
+from conformance.catalogue import cases
+from conformance.plugin import outcomes
+from conformance.records import CaseRecord, Environment
+from conformance.reporting.store import ReportWriter, read_report
+from conformance.skus import detection
+from conformance.skus.expectations import claims_for
+from conformance.skus.loading import load_registry, shipped_registry
+
+ROOT = Path(__file__).resolve().parents[1]
+CAPABILITIES = {"hopper": "9.0", "blackwell-datacenter": "10.0", "blackwell-rtx": "12.0", "thor": "11.0", "ada": "8.9"}
+
+
+def python(*arguments, cwd=ROOT, env=None, timeout=600):
+    """The tests describe a machine without a GPU, so any that is there is hidden."""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
+    environment = {name: value for name, value in environment.items() if not name.startswith("PYTEST_")}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment, text=True, capture_output=True, timeout=timeout)
+
+
+def only_report(folder):
+    (path,) = Path(folder).glob("*.json")
+    return read_report(path)
+
+
+def outcomes_of(report):
+    return {record.id: record.outcome for record in report.cases}
+
+
+def overlay(folder, text):
+    path = Path(folder) / "mine.yaml"
+    path.write_text(text)
+    return load_registry([path])
+
+
+def gpu(sku="hopper", name=None, origin="measured", sm_count=132, **versions):
+    """A made-up environment."""
+    versions = {"torch": "2.13.0", "cuda": "13.0", "torchao": "0.18.0"} | versions
+    facts = {"capability": CAPABILITIES.get(sku), "sm_count": sm_count, "versions": versions}
+    return Environment(origin=origin, sku=sku, device="cpu" if sku == "cpu" else "cuda:0", name=name or sku, **facts)
+
+
+def write_report(path, environment, records, complete=True, depth="quick"):
+    writer = ReportWriter(Path(path), environment, depth)
+    for record in records:
+        writer.add(record if isinstance(record, CaseRecord) else CaseRecord(**record))
+    writer.save(complete)
+    return path
+
+
+@cache
+def suite_tests():
+    """The test function of each built-in operation."""
+    from suites import test_addmm, test_casts, test_fbgemm, test_float8_training, test_mx, test_scaled_mm
+
+    modules = (test_addmm, test_casts, test_fbgemm, test_float8_training, test_mx, test_scaled_mm)
+    functions = [each for module in modules for name, each in vars(module).items() if name.startswith("test_")]
+    return {function.pytestmark[0].args[1][0].values[0].operation: function for function in functions}
+
+
+@contextmanager
+def running(case_id, registry=None, environment=None, witnesses=None):
+    registry = registry or shipped_registry()
+    environment = environment or detection.detect(registry, "cpu")
+    claims = claims_for(registry, environment, case_id)
+    with context.activated(context.Context(registry, environment, "quick", claims, witnesses)) as now:
+        yield now
+
+
+def call_suite(case, sku="cpu"):
+    test = suite_tests()[case.operation]
+    wanted = test.__code__.co_varnames[: test.__code__.co_argcount]
+    test(**{name: {"case": case, "device": torch.device("cpu"), "sku": sku}[name] for name in wanted})
+
+
+def run_case(case_id, registry=None, environment=None):
+    """A built-in case's record, as the plugin would make it, without starting pytest."""
+    with running(case_id, registry, environment) as now:
+        try:
+            call_suite(cases()[case_id], now.environment.sku)
+        except (Exception, pytest.skip.Exception) as error:
+            return outcomes.finished(case_id, now.records, error)
+    return outcomes.finished(case_id, now.records, None)

@@ -1,0 +1,67 @@
+"""Seeded GEMMs computed by a plan that their flags allow. None may be flagged.
+
+benchmarks/false_alarms.py runs many more of these than the tests do.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from conformance.cases.accepts import Accepts
+from conformance.cases.scaled_mm import SCALINGS
+from conformance.checks import api
+from conformance.checks.flags import Flags
+from conformance.checks.gemm_layers import judge_gemm
+from conformance.reference.rounding import encode
+from conformance.skus.loading import shipped_registry
+from conformance.tensorcore.plans import PARTIALS, SPLITS, compute
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def draw_check(rng):
+    sku = shipped_registry().sku(pick(rng, list(shipped_registry().file.skus)))
+    if rng.random() < 0.5:
+        flags = Flags(pick(rng, [True, False, (False, False)]), rng.random() < 0.25, rng.random() < 0.5)
+        return api.addmm_check(pick(rng, ["bf16", "fp16", "fp32"]), sku, flags, Accepts())
+    a, b, out = (pick(rng, ["e4m3", "e5m2"] + ["bf16", "bf16", "fp16", "fp32", "fp32"] * wide) for wide in (0, 0, 1))
+    check = api.scaled_mm_check(a, b, out, pick(rng, list(SCALINGS)), rng.random() < 0.5, sku, Accepts())
+    return replace(check, bias=rng.random() < 0.3)
+
+
+def draw_plan(rng, allowance, k):
+    """Any allowed chain, split in any way: not only the few plans that the verdicts model."""
+    plan = pick(rng, list(allowance.chains()))
+    splits = int(rng.integers(1, allowance.max_splits + 1)) if rng.random() < 0.6 else 1
+    return replace(
+        plan,
+        splits=splits,
+        split=pick(rng, SPLITS),
+        tile=pick(rng, [32, 64, 128, max(-(-k // splits), 1)]),
+        partials=pick(rng, PARTIALS[:2] if allowance.sums_in_float32 else PARTIALS),
+        promotion=pick(rng, [plan.promotion, plan.promotion, 64, 128]) if plan.arithmetic else None,
+        tf32=plan.tf32 and pick(rng, ["truncate", "nearest"]),
+    )
+
+
+def alarms(seed):
+    """What was flagged for this seed, and the layers that applied."""
+    rng = np.random.default_rng(seed)
+    check = draw_check(rng)
+    fill = pick(rng, ["normal", "normal", "uniform", "uniform", "sparse", "subnormal", "wide", "absorbed", "dense"])
+    fill = "sparse" if fill == "dense" and not check.dense_probe_is_exact else fill
+    k = int(np.exp2(rng.uniform(0, 14 if rng.random() < 0.1 else 11)))
+    shape = (64, 64, k) if rng.random() < 0.6 else (int(rng.integers(1, 70)), int(rng.integers(1, 70)), k)
+    scalars = {"scalars": pick(rng, [(1.0, 0.0), (1.0, 1.0), (2.0, -3.0)])} if check.kind == "addmm" else {}
+    sample = check._cases.sample(fill, shape, seed=seed, **scalars)
+    gemm = check.gemm(sample)
+    plan = draw_plan(rng, check.allowance, gemm.k)
+    with np.errstate(all="ignore"):
+        got = encode(compute(gemm.reordered(rng) if rng.random() < 0.5 else gemm, plan), gemm.out)
+        layers = [each for kind in (sample.kind, "given") for each in judge_gemm(gemm, check.allowance, got, kind)]
+    setting = (
+        f"seed {seed}: {sample.name} {gemm.a_format.short}->{gemm.out.short} [{check.allowance.describe()}] {plan}"
+    )
+    return [f"{setting}: {each.layer} {each.note}" for each in layers if each.wrong.any()], {e.layer for e in layers}
