@@ -18,4 +18,4 @@ if Path(conformance.__file__).resolve().parents[1] != _CLONE:
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """The main job must not need the test extras."""
-    return (config.option.markexpr == "sku" and collection_path == _CLONE / "tests") or None
+    return (config.option.markexpr == "sku" and collection_path.is_relative_to(_CLONE / "tests")) or None

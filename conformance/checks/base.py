@@ -170,5 +170,9 @@ class Check(ABC):
         if list(sample.operands) == ["x"] and len(position) == sample["x"].bits.ndim:
             yield from shrinking.smaller_arrays(sample, position, self.accepts.multiples(len(position)))
 
+    def parts(self, observation: Observation) -> Iterator[tuple[Sample, Outputs]]:
+        """Where the subject cannot be run again: parts of the input with their outputs, the smallest first."""
+        return iter(())
+
     def cast_map(self, observation: Observation) -> str:
         return ""

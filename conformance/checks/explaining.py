@@ -72,7 +72,10 @@ class Explainer:
         return " and ".join(sorted(set.intersection(*traits))) or " or ".join(sorted(set.union(*traits)))
 
     def _shrunk(self, current: Observation) -> Observation:
-        calls = _SHRINK_CALLS if self.call and current.sample.repeats == 1 else 0
+        if self.call is None:
+            parts = (self.tally.judge(*part) for part in self.check.parts(current))
+            return next((part for part in parts if part.misses), current)
+        calls = _SHRINK_CALLS if current.sample.repeats == 1 else 0
         while calls:
             miss = current.misses[0]
             for candidate in self.check.smaller(current.sample, miss.position(miss.plainest_miss(miss.wrong))):

@@ -30,10 +30,18 @@ class Product:
     kind: str
     wrong: Array
 
-    def matches(self, simulated: Array) -> bool:
+    def corner(self) -> tuple[Array, Array]:
+        """A few rows and columns with the most wrong outputs. A candidate is tried there first, and most fail."""
+        rows = np.argsort(-self.wrong.sum(axis=1), kind="stable")[:8]
+        return rows, np.argsort(-self.wrong[rows].sum(axis=0), kind="stable")[:8]
+
+    def select(self, rows: Array, cols: Array) -> "Product":
+        return Product(self.gemm.select(rows, cols), self.got[rows][:, cols], self.kind, self.wrong[rows][:, cols])
+
+    def matches(self, simulated: Array, agreement: float = _AGREEMENT) -> bool:
         """Whether a simulation gives the same bits, on the wrong outputs in particular."""
         same = (simulated == self.got) | (np.isnan(simulated) & np.isnan(self.got))
-        return all(part.mean() >= _AGREEMENT for part in (same, same[self.wrong]) if part.size)
+        return all(part.mean() >= agreement for part in (same, same[self.wrong]) if part.size)
 
 
 @dataclass(frozen=True)
@@ -48,12 +56,14 @@ class GemmDiagnosis:
         products = sorted(self.products, key=lambda each: (not each.wrong.any(), each.gemm.a.size * each.got.shape[1]))
         # Under a loose allowance a small fault would pass as any other small fault.
         strict = replace(self.allowance, output_partials=False, fp16_accumulation=False)
+        where = products[0].corner()
+        corner = products[0].select(*where)
         for allowance, mistakes in (
             (self.allowance, gemm_mistakes.structural()),
             (strict, gemm_mistakes.narrowed_operands()),
         ):
             for phrase, mistake in mistakes:
-                if _explains(mistake, allowance, products):
+                if _brings_nearer(mistake(products[0].gemm).select(*where), corner) and _explains(mistake, allowance, products):
                     return phrase
         if any(map(_mostly_truncated, products)) and all(_may_be_truncated(each, strict) for each in products):
             return "truncates its output instead of rounding it"
@@ -67,7 +77,10 @@ class GemmDiagnosis:
 
     def _narrow_sum(self, products: list[Product]) -> str | None:
         telling = [each for each in self.probes() if each.wrong.any()] or [p for p in products if p.wrong.any()]
-        for phrase, planner in _narrow_sums(self.allowance, products[0].gemm.out):
+        corner = telling[0].select(*telling[0].corner())
+        for phrase, planner in _narrow_sums(self.allowance, corner.gemm.out):
+            if not corner.matches(compute(corner.gemm, planner(corner.gemm.k)), _AGREEMENT / 2):
+                continue
             if all(each.matches(compute(each.gemm, planner(each.gemm.k))) for each in telling) and all(
                 _errs_alike(each, planner) for each in products
             ):
@@ -75,18 +88,23 @@ class GemmDiagnosis:
         return None
 
 
+def _brings_nearer(mistaken: Gemm, product: Product) -> bool:
+    before, after = (np.abs(product.got - gemm.exact)[product.wrong] for gemm in (product.gemm, mistaken))
+    unchanged = np.array_equal(mistaken.exact, product.gemm.exact, equal_nan=True)
+    return not unchanged and not after.sum() > 0.9 * before.sum()
+
+
 def _explains(mistake: Callable[[Gemm], Gemm], allowance: Allowance, products: Sequence[Product]) -> bool:
     """Outputs whose scales would come from unknown memory are left out, but most wrong ones must not be."""
     explained = []
     for product in products:
-        gemm, got, wrong = mistake(product.gemm), product.got, product.wrong
+        known = replace(product, gemm=(gemm := mistake(product.gemm)))
         if gemm.scale_a is not None and gemm.scale_b is not None:
-            rows, cols = ~np.isnan(gemm.scale_a).any(axis=1), ~np.isnan(gemm.scale_b).any(axis=0)
-            gemm, got, wrong = gemm.select(rows, cols), got[rows][:, cols], wrong[rows][:, cols]
-        layers = judge_gemm(gemm, allowance, encode(got, gemm.out), product.kind) if got.size else ()
+            known = known.select(~np.isnan(gemm.scale_a).any(axis=1), ~np.isnan(gemm.scale_b).any(axis=0))
+        layers = judge_gemm(known.gemm, allowance, encode(known.got, gemm.out), known.kind) if known.got.size else ()
         if any(each.wrong.any() for each in layers):
             return False
-        explained.append(wrong.any() and wrong.sum() >= product.wrong.sum() / 2)
+        explained.append(known.wrong.any() and known.wrong.sum() >= product.wrong.sum() / 2)
     return any(explained)
 
 

@@ -1,11 +1,15 @@
 """A GEMM that the user has already run, on their own tensors."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from conformance.cases.samples import Operand, Sample
 from conformance.checks.gemm import GemmCheck
+from conformance.checks.base import Observation, Outputs
+from conformance.checks.statistics import suspects
 from conformance.formats import FP64, Format
 from conformance.reference.gemm import Gemm
 
@@ -31,6 +35,12 @@ class GivenGemmCheck(GemmCheck):
 
     def directed(self, depth: str) -> Iterable[Sample]:
         return ()
+
+    def parts(self, observation: Observation) -> Iterator[tuple[Sample, Outputs]]:
+        gemm, (output,), miss = self.gemm(observation.sample), observation.outputs, observation.misses[0]
+        one_output = np.array(miss.plainest_miss(miss.wrong))[:, None]
+        for rows, cols in (one_output, suspects(gemm, miss.got.values)):
+            yield replace(self.sample_of(gemm.select(rows, cols)), name="part of the given tensors"), [output[rows][:, cols]]
 
     def gemm(self, sample: Sample) -> Gemm:
         values, scalars = {name: operand.values for name, operand in sample.operands.items()}, sample.scalars

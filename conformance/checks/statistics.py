@@ -56,7 +56,7 @@ def statistic(gemm: Gemm, allowance: Allowance, got: Array, kind: str, factor: f
     if not sharp and kind != "given":
         return None
     if not sharp:
-        rows, cols = _suspects(gemm, got)
+        rows, cols = suspects(gemm, got)
         gemm, got = gemm.select(rows, cols), got[rows][:, cols]
     if got.size < FEWEST_EFFECTIVE_OUTPUTS:
         return None
@@ -101,7 +101,7 @@ def _model_errors(gemm: Gemm, allowance: Allowance, shuffled: bool) -> Iterator[
             yield relative_errors(gemm, compute(reordered, plan))
 
 
-def _suspects(gemm: Gemm, got: Array) -> tuple[Array, Array]:
+def suspects(gemm: Gemm, got: Array) -> tuple[Array, Array]:
     """The distinct rows and columns with the largest errors. Repeats would pose as independent evidence."""
     squares = relative_errors(gemm, got) ** 2
 

@@ -111,8 +111,11 @@ class SplitKDetector(_OneInput):
         yield Sample("halves that cancel", operands, {"beta": 1.0, "alpha": 1.0}, "directed")
 
     def compare(self, sample: Sample, outputs: Outputs) -> Iterator[Comparison]:
-        got = Operand(outputs[0], FP16)
-        yield Comparison("probes", got.values != 0, got, Operand(np.zeros_like(got.bits), FP16))
+        got, zero = Operand(outputs[0], FP16), Operand(np.zeros_like(outputs[0]), FP16)
+        yield Comparison("overflow", ~np.isfinite(got.values), got, zero)
+        note = "are not the 0 that PyTorch's test expects, as happens when float32 sums of uneven parts round"
+        inexact = np.isfinite(got.values) & (got.values != 0)
+        yield Comparison("zero", inexact, got, zero, note=note, advisory=True, counted=False)
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None) -> str | None:
         overflowed = not np.isfinite(Operand(observations[0].outputs[0], FP16).values).any()

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from conformance import catalogue
 from conformance.errors import InputError, unknown
 from conformance.resources import shipped
-from conformance.skus.registry import Registry
+from conformance.skus.registry import Registry, squeezed
 from conformance.skus.schema import SCHEMA_VERSION, FindingKind, OperandKind, RegistryFile, Rule
 from conformance.skus.source import KeyPath, Source, read_source
 
@@ -48,7 +48,8 @@ def _resolve_sku_keys(overlay: Source, base: Source) -> None:
         return
     for sku_id, entry in base.data["skus"].items():
         aliases = entry.get("aliases") if isinstance(entry, dict) else None
-        for alias in [name for name in skus if isinstance(aliases, list) and name in aliases]:
+        spellings = {squeezed(str(name)) for name in [sku_id, *(aliases if isinstance(aliases, list) else ())]}
+        for alias in [name for name in skus if name != sku_id and squeezed(name) in spellings]:
             if sku_id in skus:
                 raise overlay.error(("skus", alias), f"duplicate key: {alias!r} is SKU {sku_id!r}")
             skus[sku_id] = skus.pop(alias)

@@ -46,7 +46,7 @@ class Registry:
 
     @cached_property
     def _by_spelling(self) -> dict[str, str]:
-        return {_squeezed(name): sku_id for name, sku_id in self.names.items()}
+        return {squeezed(name): sku_id for name, sku_id in self.names.items()}
 
     @property
     def gpu_skus(self) -> list[str]:
@@ -54,7 +54,7 @@ class Registry:
 
     def sku_id(self, name: object) -> str:
         """Takes an id or an alias in any letter case, with or without spaces and hyphens."""
-        if (spelling := _squeezed(str(name))) not in self._by_spelling:
+        if (spelling := squeezed(str(name))) not in self._by_spelling:
             raise InputError(unknown("SKU", str(name), self.names))
         return self._by_spelling[spelling]
 
@@ -124,5 +124,5 @@ def is_final_release(version: str) -> bool:
     return not parsed.is_prerelease and not re.search("git|nv", parsed.local or "")
 
 
-def _squeezed(name: str) -> str:
+def squeezed(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())

@@ -1,0 +1,38 @@
+"""Every faulty kernel is caught and rightly named, and no correct one is flagged."""
+
+import pytest
+
+import conformance as cf
+from tests.kernels import all_kernels
+from tests.kernels.sources import LEFT_OUT, REPORTS
+
+KERNELS = all_kernels()
+
+
+def where(faulty):
+    chosen = [each for each in KERNELS if bool(each.cause) == faulty]
+    return pytest.mark.parametrize("kernel", chosen, ids=lambda each: each.name)
+
+
+@where(faulty=False)
+def test_a_correct_kernel_passes(kernel):
+    verdict = kernel.verdict()
+    assert verdict.passed and verdict.checked > 10_000 and verdict.witness is None, verdict
+
+
+@where(faulty=True)
+def test_a_faulty_kernel_is_caught_and_named(kernel):
+    try:
+        verdict = kernel.verdict()
+    except cf.Unsupported as reason:
+        pytest.skip(str(reason))
+    assert not verdict.passed
+    assert kernel.cause in verdict.diagnosis
+    if "index" not in kernel.options.get("sizes", ()):
+        assert not cf.replay(verdict.witness.path, kernel.fn, raises=False).passed
+
+
+def test_every_public_report_is_imitated_or_left_out_for_a_reason():
+    imitated = {report for kernel in KERNELS for report in kernel.reports.split()}
+    assert imitated | LEFT_OUT.keys() == REPORTS.keys()
+    assert not imitated & LEFT_OUT.keys()

@@ -1,0 +1,208 @@
+"""The CUDA calls are right before anyone has run them.
+
+Fake tensors check shapes, layouts and devices. They accept dtype and bias combinations that CUDA refuses, so
+`refusal` restates those rules, from PyTorch's ScaledBlas.cpp and CUDABlas.cpp and not from our catalogue.
+"""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import given, settings
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from conformance import catalogue
+from conformance.cases.samples import PLAIN
+from conformance.checks import driver
+from conformance.checks.calling import split_arguments
+from conformance.skus.loading import shipped_registry
+from conformance.skus.support import why_unsupported
+from conformance.subjects import torch_ops, torchao_ops, trials
+from conformance.tensors import torch_dtype
+from tests.helpers import call_suite, gpu, running
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+CAPABILITY = {
+    "ampere": 8.0,
+    "ada": 8.9,
+    "hopper": 9.0,
+    "blackwell-datacenter": 10.0,
+    "blackwell-rtx": 12.0,
+    "thor": 11.0,
+}
+GEMM_CASES = [case for case in catalogue.cases().values() if case.operation in catalogue.EMULATED_OPERATIONS]
+
+
+def planned(case, sku, cuda):
+    return why_unsupported(shipped_registry(), gpu(sku, cuda=cuda), case.requires, lambda feature: None) is None
+
+
+def captured(case, monkeypatch):
+    """The check and the subject that the suite hands to the driver."""
+    calls = []
+    monkeypatch.setattr(driver, "run", lambda check, subject, **options: calls.append((check, subject)))
+    monkeypatch.setattr("conformance.plugin.suite.compiled", lambda subject: subject)
+    with running(case.id):
+        call_suite(case)
+    return calls[0]
+
+
+def on_fake_cuda(check, sample):
+    tensors = {
+        name: torch.empty_strided(
+            each.shape, each.layout.strides(each.shape), dtype=torch_dtype(each.dtype), device="cuda"
+        )
+        for name, each in check.arguments(sample).items()
+    }
+    return split_arguments(check, sample, tensors)
+
+
+def recipe(a, b, scale_a, scale_b):
+    (m, k), n = a.shape, b.shape[1]
+    if scale_a.dtype == torch.float8_e8m0fnu:
+        return "mx"
+    if scale_a.numel() == scale_b.numel() == 1:
+        return "tensor"
+    if (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)):
+        return "row" if k > 128 or m % 4 or n % 128 else "row or block"
+    strides = [
+        size == 1 or stride == wanted
+        for size, stride, wanted in zip(scale_a.shape, scale_a.stride(), (1, m), strict=True)
+    ]
+    if scale_b.shape[1] == n:
+        return "block" if all(strides) and scale_b.is_contiguous() else "bad block strides"
+    return "block" if all(strides) and scale_b.t().is_contiguous() and len(scale_b) % 4 == 0 else "bad block strides"
+
+
+def refusal(capability, cuda, a, b, scale_a, scale_b, *, out_dtype, bias=None, trial=False, **others):
+    scaling, cublas_rowwise = recipe(a, b, scale_a, scale_b), capability == 9.0 and cuda >= 12.9
+    rules = {
+        "no fp8 before 8.9": capability < 8.9,
+        "K and N are multiples of 16": a.shape[1] % 16 or b.shape[1] % 16,
+        "row-major times column-major": a.stride(1) != 1 or b.stride(0) != 1,
+        "leading dimensions are multiples of 16": a.stride(0) % 16 or b.stride(1) % 16,
+        "no e5m2 times e5m2": a.dtype == b.dtype == E5M2,
+        "no e5m2 output from e4m3 inputs": a.dtype == b.dtype == E4M3 and out_dtype == E5M2,
+        "no bias with float32 output": bias is not None and out_dtype == torch.float32,
+        "bias is 16-bit": bias is not None and bias.dtype not in (torch.bfloat16, torch.float16),
+        "bias matches a 16-bit output": bias is not None and out_dtype.itemsize == 2 and bias.dtype != out_dtype,
+        "CUTLASS rowwise needs B in e4m3": "row" in scaling and b.dtype != E4M3 and not cublas_rowwise,
+        "rowwise has no fp8 output": "row" in scaling and out_dtype.itemsize == 1,
+        "rowwise float32 output needs a trial": "row" in scaling
+        and out_dtype == torch.float32
+        and not (trial or cublas_rowwise),
+        "128-blocks only on 9.0 with CUDA 12.9": scaling == "block" and not cublas_rowwise,
+        "block scale strides": scaling == "bad block strides",
+        "MXFP8 from 10.0": scaling == "mx" and capability < 10,
+    }
+    return next((rule for rule, broken in rules.items() if broken), None)
+
+
+@pytest.mark.parametrize(
+    "case", [each for each in GEMM_CASES if each.params.get("size", 0) < 10_000], ids=lambda case: case.id
+)
+def test_every_planned_gemm_call_is_one_that_cuda_takes(case, monkeypatch):
+    check, subject = captured(case, monkeypatch)
+    machines = [
+        (CAPABILITY[sku], float(cuda)) for sku in CAPABILITY for cuda in ("12.8", "13.0") if planned(case, sku, cuda)
+    ]
+    assert machines or "fp8_gemm_e5m2_pair" in case.requires
+    if case.params.get("reduced_reduction") == (False, False):
+        assert case.params["backend"] == "cublaslt"
+
+    def build(sample):
+        with FakeTensorMode():
+            args, kwargs = on_fake_cuda(check, sample)
+            out, (expected,) = subject(*args, **kwargs), check.returns(sample)
+        assert (out.device.type, tuple(out.shape), out.dtype) == (
+            "cuda",
+            expected.shape,
+            torch_dtype(expected.fmt.name),
+        )
+        for machine in machines if case.operation == "scaled-mm" else ():
+            assert refusal(*machine, *args, **kwargs, trial=case.trial) is None, (machine, sample.name)
+
+    for sample in check.directed("quick") if case.size == "corpus" else [check.period(144)]:
+        build(sample)
+    if check.generated() is not None:
+        settings(max_examples=4)(given(check.generated())(lambda sample: build(sample)))()
+
+
+def test_both_guards_can_fail(monkeypatch):
+    check, subject = captured(catalogue.cases()["scaled-mm/row/e4m3fn-e5m2/bfloat16/slow"], monkeypatch)
+    sample = next(iter(check.directed("quick")))
+    with FakeTensorMode():
+        args, kwargs = on_fake_cuda(check, sample)
+        assert refusal(8.9, 13.0, *args, **kwargs) == "CUTLASS rowwise needs B in e4m3"
+        args, kwargs = on_fake_cuda(check, sample.with_operands(b=sample["b"].laid_out(PLAIN)))
+        with pytest.raises(RuntimeError, match="col_major"):
+            subject(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "case_id",
+    catalogue.matching(
+        ["cast/*float32", "cast/float32/*", "mx-cast/*/rceil", "mx-dequantize/*16", "float8-cast/float32/*"]
+    ),
+)
+def test_cast_calls_build_on_fake_cuda(case_id, monkeypatch):
+    check, subject = captured(catalogue.cases()[case_id], monkeypatch)
+    for sample in list(check.directed("quick"))[-3:]:
+        with FakeTensorMode():
+            args, kwargs = on_fake_cuda(check, sample)
+            results = subject(*args, **kwargs)
+        results = results if isinstance(results, tuple) else [results]
+        assert [(each.device.type, tuple(each.shape)) for each in results] == [
+            ("cuda", each.shape) for each in check.returns(sample)
+        ]
+
+
+def test_no_native_linear_multiplies_two_e5m2_tensors_on_a_gpu():
+    native = [
+        case for case in catalogue.cases().values() if case.operation == "float8-linear" and not case.params["emulate"]
+    ]
+    for case in native:
+        pair = [each.short for each in case.params["dtypes"] or ()].count("e5m2") > 1
+        assert planned(case, "hopper", "13.0") != pair
+
+
+def test_the_mx_kernels_are_gated_and_never_get_fp16():
+    for case in (
+        each
+        for each in catalogue.cases().values()
+        if "torchao_cuda_op" in each.requires or "torchao_triton" in each.requires
+    ):
+        assert case.params["source"].name != "float16"
+        assert [sku for sku in CAPABILITY if planned(case, sku, "13.0")] == [
+            "blackwell-datacenter",
+            "blackwell-rtx",
+            "thor",
+        ]
+        assert not planned(case, "blackwell-datacenter", "12.6")
+    with pytest.raises(TypeError, match="exit the process"):
+        torchao_ops.mx_kernel("cuda-dim1", catalogue.E4M3, "floor")(torch.ones(32, 32).half())
+
+
+def test_a_trial_call_decides():
+    assert trials.feature("cpu", "fp8_rowwise_gemm") is None
+    assert trials.feature("cpu", "fp8_block_gemm") and trials.feature("cpu", "torchao_cuda_op")
+    assert trials.scaled_mm_variant("cpu", catalogue.cases()["scaled-mm/row/e4m3fn-e4m3fn/float32/slow"].params) is None
+    assert "refused" in trials.scaled_mm_variant(
+        "cpu", catalogue.cases()["scaled-mm/1x128/e4m3fn-e4m3fn/bfloat16/slow/bias"].params
+    )
+    probed = {
+        name
+        for sku in shipped_registry().file.skus
+        for name, how in shipped_registry().sku(sku).features.items()
+        if how == "probe"
+    }
+    assert probed == trials._TRIALS.keys()
+
+
+def test_the_blas_back_end_is_restored(monkeypatch):
+    state = ["before"]
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda *new: state.extend(new) or state[-1])
+    for backend, context in (("blas", nullcontext()), ("cublaslt", pytest.raises(ZeroDivisionError))):
+        with context, torch_ops.blas_backend(backend, torch.device("cuda")):
+            assert 1 / (backend == "blas")
+    assert state == ["before", "cublas", "before", "cublaslt", "before"]
