@@ -46,6 +46,7 @@ features:
   compile: {description: torch.compile works, default: probe}
   compile_fp8: {description: torch.compile handles e4m3fn, default: probe}
   torchao: {description: torchao imports, default: probe}
+  torchao_recent: {description: "the float8 and MX entry points as they are now", default: {torchao: ">=0.15"}}
   torchao_cuda_op: {description: "torchao's MXFP8 CUDA extension loaded", default: probe}
   torchao_triton: {description: "torchao's Triton MXFP8 casts run", default: probe}
   fbgemm: {description: FBGEMM imports, default: probe}
@@ -62,7 +63,7 @@ skus:
       fp16_accumulation: false
       fp8_gemm: true
       fp8_gemm_e5m2_pair: true
-      fp8_rowwise_gemm: true
+      fp8_rowwise_gemm: {torch: ">=2.12"}
       fp8_rowwise_gemm_e5m2: true
   ampere:
     description: No fp8 tensor cores.
@@ -203,7 +204,7 @@ expected_failures:
     reason: to_dtype narrows the scale to fp16 before it multiplies, so the scale underflows or overflows.
     link: https://github.com/pytorch/ao/blob/main/torchao/prototype/mx_formats/mx_tensor.py
     cases: ["mx-dequantize/*/float16"]
-    when: {torchao: ">=0.16"}
+    when: {torchao: ">=0.15"}
     region: scale-outside-output-range
     evidence: measured
     measured_on: [cpu]
@@ -213,7 +214,7 @@ expected_failures:
     reason: Under torch.compile, to_mx skips its clamp, and the CPU's e5m2 cast does not saturate.
     link: https://github.com/pytorch/ao/issues/1912
     cases: ["mx-cast/*/e5m2/floor/compiled"]
-    when: {skus: [cpu], torchao: ">=0.18"}
+    when: {skus: [cpu], torchao: ">=0.15"}
     region: clipped-element
     evidence: measured
     measured_on: [cpu]
@@ -223,7 +224,7 @@ expected_failures:
     reason: Under torch.compile, to_mx skips its clamp, and before torch 2.13 the CPU's e4m3fn cast gives NaN.
     link: https://github.com/pytorch/ao/issues/1912
     cases: ["mx-cast/*/e4m3fn/floor/compiled"]
-    when: {skus: [cpu], torchao: ">=0.18", torch: "<2.13"}
+    when: {skus: [cpu], torchao: ">=0.15", torch: "<2.13"}
     region: clipped-element
     evidence: measured
     measured_on: [cpu]
@@ -260,7 +261,7 @@ expected_failures:
     reason: A float32 log2 rounds onto an integer, so a scale just below a power of two rounds up, not down.
     link: https://github.com/pytorch/ao/blob/main/torchao/float8/float8_utils.py
     cases: ["float8-cast/float32/*/power-of-two"]
-    when: {torchao: ">=0.18"}
+    when: {torchao: ">=0.15"}
     region: scale-just-below-power-of-two
     evidence: measured
     measured_on: [cpu]
@@ -270,7 +271,7 @@ expected_failures:
     reason: Float8Tensor puts no floor under a row's scale, and divides by zero.
     link: https://github.com/pytorch/ao/issues/4713
     cases: ["float8-tensor/*"]
-    when: {torchao: ">=0.18"}
+    when: {torchao: ">=0.15"}
     region: vanishing-row
     evidence: measured
     measured_on: [cpu]

@@ -39,7 +39,7 @@ def sweep(dtype: torch.dtype) -> None:
         chunk.to(dtype)
         bare += time.perf_counter() - began
     began = time.perf_counter()
-    options = {"target": dtype, "depth": "exhaustive", "sizes": ["corpus"], "device": "cpu"}
+    options = {"target": dtype, "depth": "exhaustive", "device": "cpu"}
     peak = large.peak_bytes("cpu", lambda: cf.check_cast(lambda x: x.to(dtype), **options))
     whole = time.perf_counter() - began
     print(f"| {dtype} | {whole:.1f} s | {bare:.1f} s | {whole / bare:.1f} | {peak / 2**20:.0f} MiB |")

@@ -30,6 +30,7 @@ from conformance.formats import (
 DEPTHS = ("quick", "full", "exhaustive")
 USER_PREFIX = "user/"
 EMULATED_OPERATIONS = ("addmm", "addmm-upstream", "split-k-detector", "scaled-mm")
+_RECENT_TORCHAO = ("torchao", "torchao_recent")
 LARGE_SIZES = {"grid": "past-grid-limit", "index": "past-int32-index"}
 
 REGIONS = {
@@ -112,10 +113,10 @@ def _mx() -> Iterator[Case]:
         if source == BF16 and mode in ("floor", "rceil"):
             yield case.as_compiled("compile_fp8")
         if (source, element, mode) == (BF16, E4M3, "rceil"):
-            yield Case(f"{case.id}/swizzled", params | {"scale_layout": "swizzled"}, case.requires)
+            yield Case(f"{case.id}/swizzled", params | {"scale_layout": "swizzled"}, _RECENT_TORCHAO)
             yield from case.as_large()
     for element, target in product(OCP_FP8, GEMM_FLOATS):
-        case = Case(_id("mx-dequantize", element, target), {"element": element, "target": target}, ("torchao",))
+        case = Case(_id("mx-dequantize", element, target), {"element": element, "target": target}, _RECENT_TORCHAO)
         yield case
         if (element, target) == (E4M3, BF16):
             yield from case.as_large()
@@ -220,17 +221,17 @@ def _float8_training() -> Iterator[Case]:
         params = {"source": source, "target": target, "axis": axis, "power_of_two": power_of_two}
         case_id = _id("float8-cast", source, target, name, "power-of-two" if power_of_two else "free")
         quick = source == FP32 or (source, target) == (BF16, E4M3)
-        yield (case := Case(case_id, params, ("torchao",), "quick" if quick else "full"))
+        yield (case := Case(case_id, params, _RECENT_TORCHAO, "quick" if quick else "full"))
         if (source, target, power_of_two) == (BF16, E4M3, False):
             yield from case.as_large()
     for source in GEMM_FLOATS:
-        yield Case(_id("float8-tensor", source), {"source": source}, ("torchao",))
+        yield Case(_id("float8-tensor", source), {"source": source}, _RECENT_TORCHAO)
 
     assignments = {"-".join(fmt.short for fmt in dtypes): dtypes for dtypes in product(OCP_FP8, repeat=3)}
     recipes = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
     for name, dtype, emulate in product([*assignments, *recipes], (BF16, FP32), (True, False)):
         dtypes = assignments.get(name)
-        requires = ["torchao"] + ([] if emulate else ["fp8_rowwise_gemm" if "row" in name else "fp8_gemm"])
+        requires = [*_RECENT_TORCHAO] + ([] if emulate else ["fp8_rowwise_gemm" if "row" in name else "fp8_gemm"])
         if dtypes and dtypes.count(E5M2) > 1 and not emulate:
             requires.append("fp8_gemm_e5m2_pair")
         params = {"recipe": "tensorwise" if dtypes else name, "dtypes": dtypes, "dtype": dtype, "emulate": emulate}

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 
 from conformance.records import CaseRecord, Environment
-from conformance.skus.expectations import Claims
+from conformance.skus.detection import detect
+from conformance.skus.expectations import Claims, claims_for
 from conformance.skus.loading import shipped_registry
 from conformance.skus.registry import Registry, Sku
 
@@ -15,16 +17,33 @@ from conformance.skus.registry import Registry, Sku
 class Context:
     registry: Registry
     environment: Environment | None = None
+    case_id: str = ""
     depth: str = "quick"
-    claims: Claims = field(default_factory=Claims)
     witness_folder: Path | None = None
     uncaptured: Callable[[], AbstractContextManager[object]] = nullcontext
     records: list[CaseRecord] = field(default_factory=list)
+    ran_on: dict[str, Environment] = field(default_factory=dict)
+
+    @cached_property
+    def claims(self) -> Claims:
+        return claims_for(self.registry, self.environment, self.case_id) if self.environment else Claims()
+
+    def environment_of(self, device: str) -> Environment:
+        own = self.environment
+        return own if own and own.device == device else _detected(self.registry, device)
+
+    def on(self, device: str) -> "Context":
+        """A result belongs to the device that its tensors ran on, which a test may choose for itself."""
+        if self.environment is None:
+            return self
+        self.ran_on[device] = self.environment_of(device)
+        return replace(self, environment=self.ran_on[device])
 
     def sku(self, name: object) -> Sku:
         return name if isinstance(name, Sku) else self.registry.sku(name)
 
 
+_detected = cache(detect)
 # Not a ContextVar: a test may call a check from another thread.
 _active: list[Context] = []
 

@@ -14,7 +14,6 @@ from conformance.plugin import outcomes
 from conformance.records import CaseRecord, Environment
 from conformance.reporting.store import ReportWriter, read_report
 from conformance.skus import detection
-from conformance.skus.expectations import claims_for
 from conformance.skus.loading import load_registry, shipped_registry
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -70,11 +69,10 @@ def suite_tests():
 
 
 @contextmanager
-def running(case_id, registry=None, environment=None, witnesses=None):
+def running(case_id, registry=None, environment=None):
     registry = registry or shipped_registry()
     environment = environment or detection.detect(registry, "cpu")
-    claims = claims_for(registry, environment, case_id)
-    with context.activated(context.Context(registry, environment, "quick", claims, witnesses)) as now:
+    with context.activated(context.Context(registry, environment, case_id)) as now:
         yield now
 
 

@@ -50,6 +50,7 @@ class AddmmCases:
     addend_ranks: tuple[int, ...]
     allow_empty: bool
     dense_probe: bool
+    fp16_scalars: bool
 
     def sample(
         self,
@@ -93,7 +94,8 @@ class AddmmCases:
         yield self.sample("absorbed", (8, 8, 16_384))
         yield self.sample("subnormal", (16, 16, 32))
         yield self.sample("wide", (32, 32, 64))
-        yield self._tiny_alpha()
+        if not self.fp16_scalars:
+            yield self._tiny_alpha()
         yield from (self._cancelling(rank) for rank in self.addend_ranks)
         if not self.accepts.finite_only:
             yield self.sample("nonfinite", (16, 24, 40), (1.0, 1.0))

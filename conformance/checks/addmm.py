@@ -28,7 +28,8 @@ class AddmmCheck(GemmCheck):
 
     @property
     def _cases(self) -> AddmmCases:
-        return AddmmCases(self.out, self.accepts, self.addend_ranks, self.allow_empty, self.dense_probe_is_exact)
+        limits = self.allow_empty, self.dense_probe_is_exact, self.allowance.fp16_accumulation
+        return AddmmCases(self.out, self.accepts, self.addend_ranks, *limits)
 
     @property
     def tiled_operands(self) -> tuple[str, ...]:  # type: ignore[override]

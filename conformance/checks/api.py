@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from os import PathLike
 from typing import Any
 
-import numpy as np
 import torch
 
 from conformance import context, tensors
@@ -17,36 +15,25 @@ from conformance.checks import driver
 from conformance.checks.addmm import AddmmCheck
 from conformance.checks.calling import Subject
 from conformance.checks.casts import CastCheck
-from conformance.checks.explaining import Explainer
 from conformance.checks.flags import Flags, Reduction
 from conformance.checks.given import GivenGemmCheck
 from conformance.checks.mx import SCALE_LAYOUTS, MxCastCheck
 from conformance.checks.scaled_mm import ScaledMmCheck
-from conformance.checks.tally import Tally
 from conformance.checks.witness import Witness
 from conformance.errors import InputError, one_of
 from conformance.formats import BF16, E8M0, FP8, FP16, GEMM_FLOATS, OCP_FP8, SCALE_MODES, WIDE, format_of
 from conformance.records import Verdict
 from conformance.signatures import read_gemm
-from conformance.skus.detection import detect
-from conformance.skus.registry import Registry, Sku
+from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 
 Multiples = int | Sequence[int]
 
 
-@cache
-def _detected(registry: Registry, device: str) -> str:
-    return detect(registry, device).sku
-
-
 def sku_of(sku: object, device: object) -> Sku:
-    """The SKU whose tolerance applies: the one named, else that of the run or of the device."""
-    now, device = context.current(), driver.device_for(device)
-    if sku is None:
-        running = now.environment
-        sku = running.sku if running and running.device == device else _detected(now.registry, device)
-    return now.sku(sku)
+    """The SKU whose tolerance applies: the one named, else that of the device."""
+    now = context.current()
+    return now.sku(now.environment_of(driver.device_for(device)).sku if sku is None else sku)
 
 
 def _named(**policies: str | None) -> dict[str, str]:
@@ -261,19 +248,13 @@ def assert_gemm_close(
     if tuple(out.shape) != gemm.shape or not out.numel():
         problem = "is empty, so nothing can be checked" if tuple(out.shape) == gemm.shape else f"should be {gemm.shape}"
         raise InputError(f"out has shape {tuple(out.shape)} and {problem}")
-    target = context.current().sku(sku) if sku is not None else sku_of(None, out.device)
     flags = Flags(reduced_reduction, fp16_accumulation, tf32)
-    allowance = flags.allowance(target, gemm.a_format, gemm.out, gemm.scale_block, fast_accum)
+    allowance = flags.allowance(sku_of(sku, out.device), gemm.a_format, gemm.out, gemm.scale_block, fast_accum)
     check = GivenGemmCheck(
         a=gemm.a_format, b=gemm.b_format, out=gemm.out, scale_block=gemm.scale_block, allowance=allowance
     )
 
-    tally = Tally(check, context.current().claims.expectations)
-    with np.errstate(all="ignore"):
-        observation = tally.measure(tally.count(tally.judge(check.sample_of(gemm), [tensors.bits_of(out)])))
-    explainer = Explainer(tally, None)
-    explainer.observations.append(observation)
-    return driver.conclude(tally, explainer.mismatch() if observation.misses else None, raises)
+    return driver.judge_given(check, check.sample_of(gemm), tensors.bits_of(out), out.device, raises)
 
 
 def replay(

@@ -21,6 +21,7 @@ from conformance.checks.explaining import Explainer
 from conformance.checks.tally import Tally
 from conformance.errors import InputError, Unsupported, one_of, unknown
 from conformance.records import Failure, Mismatch, Verdict
+from conformance.reference.compiled import Array
 from conformance.skus.detection import resolve_device
 from conformance.skus.expectations import Expectation
 from conformance.skus.schema import parse_number
@@ -48,12 +49,13 @@ def run(
         raise InputError(f"the subject must be a function, got {type(subject).__name__}")
     depth = one_of("depth", depth or context.current().depth, DEPTHS)
     if sizes is None:
-        sizes = ["corpus", *(LARGE_SIZES if depth != "quick" else ())]
+        sizes = ["corpus", *(LARGE_SIZES if depth == "full" else ())]
     sizes = [one_of("size", size, ["corpus", *LARGE_SIZES]) for size in ([sizes] if isinstance(sizes, str) else sizes)]
     if not sizes:
         raise InputError("sizes is empty, so nothing would be checked")
-    inspection = _Inspection(check, subject, device_for(device), depth)
-    with check.settings():
+    device = device_for(device)
+    with context.activated(context.current().on(device)), check.settings():
+        inspection = _Inspection(check, subject, device, depth)
         try:
             if only:
                 inspection.sample(only)
@@ -61,11 +63,21 @@ def run(
                 inspection.everything(sizes)
             explained = inspection.explainer.mismatch() if inspection.failed else None
         except SubjectFault as fault:
-            return conclude(inspection.tally, inspection.explainer.fault(fault), raises, crashed=fault.crashed)
-    return conclude(inspection.tally, explained, raises, cast_map=inspection.cast_map())
+            return _conclude(inspection.tally, inspection.explainer.fault(fault), raises, crashed=fault.crashed)
+    return _conclude(inspection.tally, explained, raises, cast_map=inspection.cast_map())
 
 
-def conclude(
+def judge_given(check: Check, sample: Sample, output: Array, device: object, raises: bool) -> Verdict:
+    """For a result that the caller already has."""
+    __tracebackhide__ = True
+    with context.activated(context.current().on(device_for(device))) as now:
+        tally = Tally(check, now.claims.expectations)
+        explainer, observation = Explainer(tally, None), tally.measure(tally.count(tally.judge(sample, [output])))
+        explainer.observations.append(observation)
+        return _conclude(tally, explainer.mismatch() if observation.misses else None, raises)
+
+
+def _conclude(
     tally: Tally, explained: tuple[Failure, object] | None, raises: bool, crashed: bool = False, cast_map: str = ""
 ) -> Verdict:
     __tracebackhide__ = True

@@ -63,7 +63,9 @@ class GemmDiagnosis:
             (strict, gemm_mistakes.narrowed_operands()),
         ):
             for phrase, mistake in mistakes:
-                if _brings_nearer(mistake(products[0].gemm).select(*where), corner) and _explains(mistake, allowance, products):
+                if _brings_nearer(mistake(products[0].gemm).select(*where), corner) and _explains(
+                    mistake, allowance, products
+                ):
                     return phrase
         if any(map(_mostly_truncated, products)) and all(_may_be_truncated(each, strict) for each in products):
             return "truncates its output instead of rounding it"
@@ -100,7 +102,7 @@ def _explains(mistake: Callable[[Gemm], Gemm], allowance: Allowance, products: S
     for product in products:
         known = replace(product, gemm=(gemm := mistake(product.gemm)))
         if gemm.scale_a is not None and gemm.scale_b is not None:
-            known = known.select(~np.isnan(gemm.scale_a).any(axis=1), ~np.isnan(gemm.scale_b).any(axis=0))
+            known = known.select(~np.isnan(gemm.scale_a.sum(axis=1)), ~np.isnan(gemm.scale_b.sum(axis=0)))
         layers = judge_gemm(known.gemm, allowance, encode(known.got, gemm.out), known.kind) if known.got.size else ()
         if any(each.wrong.any() for each in layers):
             return False

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from conformance.cases.samples import Operand, Sample
-from conformance.checks.gemm import GemmCheck
 from conformance.checks.base import Observation, Outputs
+from conformance.checks.gemm import GemmCheck
 from conformance.checks.statistics import suspects
 from conformance.formats import FP64, Format
 from conformance.reference.gemm import Gemm
@@ -40,7 +40,10 @@ class GivenGemmCheck(GemmCheck):
         gemm, (output,), miss = self.gemm(observation.sample), observation.outputs, observation.misses[0]
         one_output = np.array(miss.plainest_miss(miss.wrong))[:, None]
         for rows, cols in (one_output, suspects(gemm, miss.got.values)):
-            yield replace(self.sample_of(gemm.select(rows, cols)), name="part of the given tensors"), [output[rows][:, cols]]
+            yield (
+                replace(self.sample_of(gemm.select(rows, cols)), name="part of the given tensors"),
+                [output[rows][:, cols]],
+            )
 
     def gemm(self, sample: Sample) -> Gemm:
         values, scalars = {name: operand.values for name, operand in sample.operands.items()}, sample.scalars

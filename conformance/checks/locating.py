@@ -56,6 +56,11 @@ def _along(miss: Comparison, axis: int) -> Array:
     return np.nonzero(miss.wrong)[axis]
 
 
+def _needed(misses: list[Comparison]) -> int:
+    """A cast's corpus is arranged by value, so a place means something only if several samples share it."""
+    return 1 if misses[0].inputs is None else 3
+
+
 def _tail(misses: list[Comparison]) -> Iterator[str]:
     views = {
         "(columns mod {}) columns": [
@@ -67,7 +72,7 @@ def _tail(misses: list[Comparison]) -> Iterator[str]:
     for width in (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024):
         for name, spans in views.items():
             # In a short array everything is tail.
-            telling = len(spans) == len(misses) and any(size > 4 * width for _, size in spans)
+            telling = len(spans) == len(misses) and sum(size > 4 * width for _, size in spans) >= _needed(misses)
             if telling and all(places.min() >= size // width * width for places, size in spans):
                 yield f"only in the last {name.format(width)}"
 
@@ -76,14 +81,13 @@ def _lanes(misses: list[Comparison]) -> Iterator[str]:
     for name, index in (("lanes", _flat), ("columns", lambda miss: _along(miss, -1))):
         places = np.concatenate([index(miss) for miss in misses])
         for width in (2, 4, 8, 16, 32, 64) if len(np.unique(places)) >= 4 and len(places) >= _ENOUGH else ():
-            # One sample's own arrangement of hard values can look like a lane.
-            if len(misses) > 1 and len(lanes := np.unique(places % width)) <= min(width // 2, 8):
+            if len(misses) >= _needed(misses) and len(lanes := np.unique(places % width)) <= min(width // 2, 8):
                 yield f"only in {name} {', '.join(map(str, lanes))} of every {width}"
                 return
 
 
 def _tiles(misses: list[Comparison]) -> Iterator[str]:
-    if any(miss.wrong.ndim != 2 or miss.wrong.shape[1] == 1 for miss in misses):
+    if len(misses) < _needed(misses) or any(miss.wrong.ndim != 2 for miss in misses):
         return
     for axis, name in ((0, "row"), (1, "column")):
         places = np.concatenate([_along(miss, axis) for miss in misses])

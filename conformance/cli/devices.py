@@ -41,7 +41,7 @@ def probe(
     emulate: Annotated[str | None, typer.Option(metavar="SKU", help="Probe the model of this SKU instead.")] = None,
     skus: SkuFiles = None,
 ) -> None:
-    """Infer a device's tensor-core arithmetic, and print it as a registry file. Exits 1 if it departs from its entry."""
+    """Infer a device's tensor-core arithmetic, as a registry file. Exits 1 if it departs from its entry."""
     from conformance import context
     from conformance.skus import detection
     from conformance.subjects.survey import survey

@@ -49,13 +49,16 @@ def run(
         *(f"--sku-file={path.resolve()}" for path in skus or ()),
         *([f"--sku-require={require}"] if require else []),
         # xdist replaces a worker that dies. The timeout kills a hung one, and faulthandler one that holds the GIL.
-        *("-n", "1", "--max-worker-restart=10000", f"--timeout={seconds}", "--timeout-method=thread"),
+        *(("-n", "logical", "--maxprocesses=4") if emulate else ("-n", "1")),
+        *("--max-worker-restart=10000", f"--timeout={seconds}", "--timeout-method=thread"),
         *("-o", f"faulthandler_timeout={seconds + 10}", "-o", "faulthandler_exit_on_timeout=true"),
     ]
     statuses = []
     with tempfile.TemporaryDirectory() as scratch:
         # Nothing in the current folder may shadow a module, and nothing but reports is left there.
         environment = os.environ | {"PYTHONSAFEPATH": "1", "HYPOTHESIS_STORAGE_DIRECTORY": scratch}
+        if emulate:  # its many small products go faster on one thread in each of several workers
+            environment |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
         for target in targets:
             statuses.append(_wait(subprocess.Popen([*command, *target, *(pytest_arguments or ())], env=environment)))
             if statuses[-1] in (_USAGE_ERROR, _INTERRUPTED):

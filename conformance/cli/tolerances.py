@@ -90,11 +90,14 @@ def tolerance(
             results[allowance] = rows[each.id] = results.get(allowance) or advice.advise(gemm, allowance, outputs)
 
     assumptions = [
-        f"Every figure is emulated. {gemm.a_format.name} x {gemm.b_format.name} -> {gemm.out.name}, K = {gemm.k:,}, {outputs:,} outputs.",
+        f"Every figure is emulated. {gemm.a_format.name} x {gemm.b_format.name} -> {gemm.out.name}, "
+        f"K = {gemm.k:,}, {outputs:,} outputs.",
         f"Inputs: {source}.",
         f"Flags on: {', '.join(name for name, value in flags.items() if value) or 'none'}.",
-        "Compare as |result - reference| <= atol + rtol * |reference|, with a float64 reference from the same rounded operands.",
-        f"atol is 3 times the largest error of any allowed plan on {gemm.shape[0]} x {gemm.shape[1]} outputs, raised for more outputs.",
+        "Compare as |result - reference| <= atol + rtol * |reference|, "
+        "with a float64 reference from the same rounded operands.",
+        f"atol is 3 times the largest error of any allowed plan on {gemm.shape[0]} x {gemm.shape[1]} outputs, "
+        "raised for more outputs.",
     ]
     if as_json:
         print_json(

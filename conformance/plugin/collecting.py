@@ -33,10 +33,11 @@ class Collector:
         if self.refusal:
             return
         writer = self._writer(message)
+        if began := self.running.pop(report.nodeid, None):
+            began[0].discard(began[1])  # its checks may have chosen another device than the run's
         writer.add(message.record or CaseRecord(id=message.case_id, outcome="crashed", reason=_DIED))
-        self.running[report.nodeid] = writer, message.case_id
-        if message.record:
-            del self.running[report.nodeid]
+        if not message.record:
+            self.running[report.nodeid] = writer, message.case_id
         self._save(writer, complete=False)
 
     def _writer(self, message: Message) -> ReportWriter:

@@ -19,7 +19,6 @@ from conformance.plugin.messages import Message, Refusal, report_folder
 from conformance.records import CaseRecord, Environment, Mismatch
 from conformance.reporting.terminal import header_lines
 from conformance.skus import detection
-from conformance.skus.expectations import claims_for
 from conformance.skus.loading import load_registry
 from conformance.skus.support import why_unsupported
 from conformance.subjects import trials
@@ -123,8 +122,8 @@ class Runner:
         item.stash[_CONTEXT] = context.Context(
             self.registry,
             self.environment,
+            item.stash[_CASE].id,
             self.options.sku_depth,
-            claims_for(self.registry, self.environment, item.stash[_CASE].id),
             report_folder(self.config) / "witnesses",
             self._uncaptured,
         )
@@ -177,9 +176,10 @@ class Runner:
         report = yield
         if _CASE in item.stash and (call.when != "teardown" or call.excinfo):
             ended = (call.when == "call" or call.excinfo) and not self.refusal
+            ran_on = [] if self.refusal else list(item.stash[_CONTEXT].ran_on.values())
             message = Message(
                 case_id=item.stash[_CASE].id,
-                environment=self.environment,
+                environment=ran_on[0] if len(ran_on) == 1 else self.environment,
                 selected=self.selected,
                 sku_run=self.sku_run,
                 refusal=self.refusal,
@@ -198,6 +198,8 @@ class Runner:
                 error = lost
         self.device_lost |= isinstance(error, DeviceLost)
         record = outcomes.finished(case.id, item.stash[_CONTEXT].records, error)
+        if len(devices := item.stash[_CONTEXT].ran_on) > 1:
+            record.warnings += (f"its checks ran on several devices: {', '.join(devices)}",)
 
         if record.outcome in ("crashed", "xpassed"):
             vars(report).pop("wasxfail", None)

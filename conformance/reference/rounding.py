@@ -139,7 +139,7 @@ def _look_up(table: Array, codes: Array, values: Array) -> None:
 def values_of(codes: Array, fmt: Format) -> Array:
     if fmt.bits <= 16:
         values = np.empty(codes.shape)
-        _look_up(value_table(fmt), np.require(codes, code_dtype(fmt), "CW").reshape(-1), values.reshape(-1))
+        _look_up(value_table(fmt), np.require(codes, code_dtype(fmt), ["C", "W"]).reshape(-1), values.reshape(-1))
         return values
     with np.errstate(invalid="ignore"):
         return codes.view(fmt.name).astype(np.float64)

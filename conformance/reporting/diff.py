@@ -71,9 +71,7 @@ def _paired(
     """Two lone reports are a pair. Otherwise by device, and where a device has several, by torch version too."""
     if len(old) == len(new) == 1:
         if old[0].environment.origin != new[0].environment.origin:
-            raise InputError(
-                f"{old[0].path} and {new[0].path}: one is measured and one emulated, so a difference means nothing"
-            )
+            raise InputError(f"{old[0].path} and {new[0].path}: one is measured and one emulated")
         return [(old[0], new[0])], [], []
     keys: list[Callable[[Environment], Hashable]] = [
         lambda each: (each.origin, each.sku, each.name, each.device, each.versions.get("torch")),
@@ -92,9 +90,8 @@ def _paired(
                 left[0].remove(before[0])
                 left[1].remove(after[0])
             elif before and after and key is keys[-1]:
-                raise InputError(
-                    f"cannot tell which of {', '.join(str(each.path) for each in before + after)} to compare; name two files"
-                )
+                paths = ", ".join(str(each.path) for each in before + after)
+                raise InputError(f"cannot tell which of {paths} to compare; name two files")
     return pairs, left[0], left[1]
 
 

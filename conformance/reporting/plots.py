@@ -1,6 +1,7 @@
 """Error against K, as inline SVG whose colours follow the page's theme."""
 
 import io
+import math
 import re
 from collections.abc import Sequence
 
@@ -45,6 +46,8 @@ def error_against_k(points: Sequence[ErrorPoint]) -> str:
                 color=_COLOURS[inputs],
                 markersize=4,
             )
+        if shown := [value for point in points for value in (point.max, point.bound) if value]:
+            axes.set_ylim(10 ** math.floor(math.log10(min(shown) / 1.2)), 10 ** math.ceil(math.log10(max(shown) * 1.2)))
         ks = sorted({point.k for point in points if point.k > 0})
         axes.set_xticks(ks, [f"{k:,}" for k in ks])
         axes.xaxis.set_minor_locator(NullLocator())

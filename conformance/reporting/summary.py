@@ -158,7 +158,7 @@ class Device:
     def plotted(self) -> dict[str, list[ErrorPoint]]:
         """One case for each arithmetic and output type; the others would repeat its curve."""
         chosen: dict[tuple[str, str, str], CaseRecord] = {}
-        for record in sorted(self.records, key=lambda each: (len(each.id), each.id)):
+        for record in sorted(self.records, key=lambda each: ("e5m2" in each.id, "/row/" in each.id, len(each.id))):
             if record.tolerance and len({point.k for point in record.errors}) > 1:
                 out = next((part for part in record.id.split("/") if "float" in part), record.id)
                 if record.operation != "scaled-mm" or out in ("float32", "bfloat16"):

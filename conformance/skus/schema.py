@@ -120,7 +120,7 @@ Availability = StrictBool | Literal["probe"] | Versions
 
 class Feature(Entry):
     description: str = ""
-    default: StrictBool | Literal["probe"] = False
+    default: Availability = False
 
 
 class SkuEntry(Entry):

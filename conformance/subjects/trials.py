@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -83,7 +82,7 @@ _TRIALS: dict[str, Callable[[str], object]] = {
     "mxfp8_cast": partial(_mx_kernel, "triton-dim0"),
     "compile": partial(_compile, torch.bfloat16),
     "compile_fp8": partial(_compile, torch.float8_e4m3fn),
-    "torchao": lambda device: import_module("torchao.prototype.mx_formats.mx_tensor"),
+    "torchao": lambda device: torchao_ops.to_mx(E4M3, "rceil"),
     "torchao_cuda_op": partial(_mx_kernel, "cuda-dim1"),
     "torchao_triton": partial(_mx_kernel, "triton-dim0"),
     "fbgemm": lambda device: fbgemm_ops.hfp8_decode(4, 7),

@@ -49,7 +49,7 @@ def test_a_large_gemm_needs_no_large_float64_product(monkeypatch):
 
 
 def test_the_exhaustive_depth_takes_every_float32(capsys):
-    verdict = cf.check_cast(to_e5m2, target="e5m2", depth="exhaustive", sizes=["corpus"])
+    verdict = cf.check_cast(to_e5m2, target="e5m2", depth="exhaustive")
     assert 2**32 < verdict.checked < 2**32 + 2**21 and "100%" in capsys.readouterr().err
 
 
@@ -60,5 +60,5 @@ def test_the_exhaustive_depth_finds_a_single_wrong_input(monkeypatch, pattern):
 
     monkeypatch.setattr(exhaustive, "chunk_starts", lambda finite_only: [0, 0x3F80_0000])
     assert cf.check_cast(one_wrong)
-    verdict = cf.check_cast(one_wrong, depth="exhaustive", sizes=["corpus"], raises=False)
+    verdict = cf.check_cast(one_wrong, depth="exhaustive", raises=False)
     assert verdict.mismatched == 1 and verdict.witness.args[0].view(torch.int32).tolist() == [pattern]

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+import conformance as cf
 from conformance import catalogue
 from conformance.checks import calling
 from conformance.skus import detection
 from conformance.skus.expectations import claims_for
 from conformance.skus.loading import shipped_registry
 from conformance.subjects import torch_ops, trials
-from tests.helpers import overlay, run_case
+from tests.helpers import gpu, overlay, run_case, running
 
 REGISTRY = shipped_registry()
 MEASURED = [name for name, entry in REGISTRY.file.expected_failures.items() if entry.evidence == "measured"]
@@ -74,6 +75,14 @@ def test_a_crash_inside_a_region_is_never_excused(monkeypatch, tmp_path):
     monkeypatch.setattr(torch_ops, "cast", lambda target: lambda x: x.reshape(-2))
     registry = overlay(tmp_path, "expected_failures: {torch-float64-rounds-twice: {region: everywhere}}")
     assert run_case("cast/float64/e4m3fn", registry).outcome == "crashed"
+
+
+def test_a_check_on_another_device_gets_that_device_s_claims_and_report():
+    with running("scaled-mm/tensor/e4m3fn-e4m3fn/e4m3fn/slow/scale-result", environment=gpu("hopper")) as now:
+        cf.check_scaled_mm(torch._scaled_mm, out_dtype="e4m3", scale_result=True, device="cpu")
+    assert [each.id for each in now.claims.expectations] == ["torch-cuda-drops-scale-result"]
+    assert [each.id for each in now.records[0].expectations] == ["torch-cpu-divides-by-scale-result"]
+    assert [each.sku for each in now.ran_on.values()] == ["cpu"]
 
 
 def test_the_registry_holds_torch_to_its_overflow_policy(monkeypatch):

@@ -87,7 +87,8 @@ def audit_junit(files: Sequence[tuple[str, Path]]) -> Iterator[Finding]:
         others = {outcome: skus for outcome, skus in by_outcome.items() if outcome in ("passed", "failed")}
         if (xfailed := by_outcome.get("xfailed")) and others:
             elsewhere = "; ".join(f"{outcome} on {', '.join(skus)}" for outcome, skus in others.items())
-            fix = f"make the xfail strict, with a condition that holds on just {', '.join([*xfailed, *others.get('failed', ())])}"
+            failing = ", ".join([*xfailed, *others.get("failed", ())])
+            fix = f"make the xfail strict, with a condition that holds on just {failing}"
             yield Finding(
                 "xfail-differs",
                 test,

@@ -72,7 +72,8 @@ def _uncovered(evidence: Evidence) -> Iterator[Finding]:
         ]
         fix = "mend the kernel; no entry can excuse a crash or a fault that no check located"
         if regions and record.outcome != "crashed":
-            fix = f'mend the kernel, or add an entry with cases: ["{case}"], when: {{skus: [{skus}]}}, region: {regions[-1]}'
+            entry = f'cases: ["{case}"], when: {{skus: [{skus}]}}, region: {regions[-1]}'
+            fix = f"mend the kernel, or add an entry with {entry}"
         what = "failed under an entry that no longer applies" if record.outcome == "xfailed" else record.outcome
         place = Place(each.stored_path, _line_of(Path(each.stored_path), case))
         yield Finding("uncovered-failure", case, place, f"{what} on {skus}: {record.explanation}", fix)

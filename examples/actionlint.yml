@@ -1,0 +1,3 @@
+# The labels of your own runners.
+self-hosted-runner:
+  labels: [l40s, h100, b200, rtx5090]

@@ -1,0 +1,79 @@
+"""Every command, program and registry file in the docs runs."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from conformance import catalogue
+from conformance.skus.schema import FindingKind
+from tests.helpers import ROOT, overlay
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+@pages_with("python")
+def test_programs(page):
+    exec("\n".join(blocks(page, "python")), {})
+
+
+@pages_with("yaml")
+def test_registry_files(page, tmp_path):
+    for text in blocks(page, "yaml"):
+        assert overlay(tmp_path, text).file != overlay(tmp_path, "").file
+
+
+@pages_with("sh")
+def test_commands(page, tmp_path):
+    """The README's two set-up lines make environments of their own, so the next test stands in for them."""
+    for name in ("examples", "reports/baselines", "suites"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment |= {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("actionlint") and not shutil.which("actionlint"):
+            pytest.skip("actionlint is not on PATH")
+        if not line.startswith("python3 -m venv"):
+            # The date is pinned, so that this test does not expire with the registry's review dates.
+            line = line.replace("audit reports", "audit --today 2027-01-01 reports")
+            line = line.replace("pytest -m sku --sku-device", "pytest suites -m sku --sku-device")
+            result = subprocess.run(line, shell=True, cwd=tmp_path, env=environment, text=True, capture_output=True)
+            assert result.returncode == line.endswith("# exits 1"), result.stdout + result.stderr
+            assert "Traceback" not in result.stderr
+
+
+def test_ci_runs_the_readme_s_test_command_and_its_main_job():
+    (main_job, tests), script = blocks(PAGES[0], "sh")[:2], (ROOT / ".ci" / "run").read_text()
+    assert tests in script and main_job.endswith("pytest -m sku\n") and "pytest -m sku" in script
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_the_manual_lists_every_operation_policy_and_finding():
+    manual = "".join(page.read_text() for page in PAGES)
+    words = [f"{case.operation}/" for case in catalogue.cases().values()] + [*catalogue.POLICIES, *FindingKind.__args__]
+    assert [word for word in words if f"`{word}" not in manual] == []
