@@ -1,7 +1,7 @@
 """How many of the tests' faulty and correct kernels each gate flags.
 
 The usual gates get what a usual test gives them: one contiguous call on Gaussian inputs, with the result
-compared to the float64 reference rounded to the same type. NaN or an exception counts as flagged.
+compared to the float64 reference rounded to the same type.
 """
 
 import sys
@@ -58,11 +58,11 @@ def gaussian_sample(check: Check) -> Sample:
     )
 
 
-def usual_test(kernel: Kernel) -> tuple[torch.Tensor, torch.Tensor]:
+def usual_test(kernel: Kernel, policies: dict[str, str]) -> tuple[torch.Tensor, torch.Tensor]:
     """The kernel's result and the reference's. Quantised data is compared after decoding."""
     with mock.patch.object(driver, "run", lambda check, fn, **options: check):
         check = kernel.check(kernel.fn, **kernel.options)
-    check.policies = {name: choices[0] for name, choices in check.freedoms().items()} | check.policies
+    check.policies = policies
     sample = gaussian_sample(check)
     with check.settings(), np.errstate(all="ignore"):
         outputs = Caller(check, kernel.fn, "cpu")(sample)
@@ -92,9 +92,10 @@ def flagged_by(kernel: Kernel) -> list[str]:
     flagged += ["misnamed"] * (
         not verdict and UNKNOWN not in verdict.diagnosis and (kernel.cause or "") not in verdict.diagnosis
     )
+    results = usual_test(kernel, verdict.policies)
     for name, gate in GATES.items():
         try:
-            gate(*usual_test(kernel))
+            gate(*results)
         except AssertionError:
             flagged.append(name)
     return flagged
