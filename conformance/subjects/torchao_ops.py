@@ -79,12 +79,10 @@ def mx_kernel(kernel: str, element: Format, scale_mode: str) -> Subject:
 
 
 def opcheck_mxfp8_quantize(x: torch.Tensor, scale_mode: str) -> dict[str, str]:
-    """Leaves out the AOT tests: they compare outputs with `assert_close`, which does not take e8m0."""
     import torchao.prototype.mx_formats.kernels  # noqa: F401  (registers the operator)
 
     arguments = (x, False, True, 1, MX_BLOCK, "e4m3", scale_mode)
-    tests = ("test_schema", "test_autograd_registration", "test_faketensor")
-    return torch.library.opcheck(torch.ops.torchao.mxfp8_quantize.default, arguments, test_utils=tests)
+    return torch.library.opcheck(torch.ops.torchao.mxfp8_quantize.default, arguments)
 
 
 def dynamic_cast(target: Format, axis: int | None, power_of_two: bool) -> Subject:

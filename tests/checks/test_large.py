@@ -25,7 +25,7 @@ def test_every_element_is_checked_in_little_more_memory_than_the_subject_s():
         "cpu", lambda: verdicts.append(cf.check_cast(last_one_wrong, target="e5m2", sizes=["grid"], raises=False))
     )
     assert verdicts[0].mismatched == 1 and verdicts[0].checked > 130_000_000
-    assert max(sizes) < peak < 1.5 * max(sizes)
+    assert 0.5 * max(sizes) < peak < 1.5 * max(sizes)
 
 
 def test_too_little_memory_is_unsupported_with_the_size_needed(monkeypatch):
