@@ -208,6 +208,8 @@ class Runner:
             report.outcome, report.wasxfail = "skipped", record.reason
         elif report.skipped and hasattr(report, "wasxfail"):
             record = record.model_copy(update={"outcome": "xfailed", "reason": f"pytest xfail: {report.wasxfail}"})
+        elif isinstance(report.longrepr, tuple):  # a skip belongs to the test's line, not to ours
+            report.longrepr = str(item.path), (item.location[1] or 0) + 1, report.longrepr[2]
         elif report.failed and not error:
             record = record.model_copy(update={"outcome": "xpassed", "reason": str(report.longrepr)})
         if isinstance(error, Mismatch) and case.operation != "user":
