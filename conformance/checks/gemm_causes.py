@@ -158,8 +158,8 @@ def _narrow_sums(allowance: Allowance, out: Format) -> Iterator[tuple[str, Plann
     def split(count: int, partials: str, tile: int, k: int) -> Plan:
         return replace(native, splits=count, partials=partials, tile=tile or max(-(-k // count), 1))
 
-    def chunked(length: int, k: int) -> Plan:
-        return replace(native, splits=max(-(-k // length), 1), partials="output", tile=length)
+    def chunked(length: int, k: int, partials: str = "output") -> Plan:
+        return replace(native, splits=max(-(-k // length), 1), partials=partials, tile=length)
 
     if allowance.promotion:
         phrase = "never moves its sum to float32, as with fast accumulation"
@@ -169,6 +169,8 @@ def _narrow_sums(allowance: Allowance, out: Format) -> Iterator[tuple[str, Plann
             plan = Plan(SCALAR_FMA.model_copy(update={"block_length": length}), accumulator, native_mx=True)
             yield f"accumulates in {name}", partial(always, plan)
             yield f"accumulates in {name}", partial(always, replace(plan, scale_first=True))
+        for length in (8, 16, 32, 64, 128, 256) if accumulator == out else ():
+            yield f"accumulates in {name}", partial(chunked, length, partials="all-output")
     if out != FP32 and allowance.sums_in_float32:
         phrase = f"keeps split-K partial sums in the output type, {out.name}"
         for count in range(2, 33):

@@ -21,7 +21,7 @@ def first_wrong_row(check: Check, observation: Observation) -> str:
 def describe(observations: Sequence[Observation]) -> str:
     failing = [each for each in observations if each.misses]
     misses = [miss for each in failing for miss in each.misses]
-    layers = " and ".join(dict.fromkeys(miss.layer for miss in misses))
+    layers = ", ".join(dict.fromkeys(miss.layer for miss in misses))
     facts = [f"in {len(failing)} of {len(observations)} samples ({layers})", *_values(misses), *_depths(observations)]
     positional = [miss for miss in misses if miss.counted and miss.wrong.ndim]
     if len(positional) == len(misses):
@@ -80,7 +80,8 @@ def _tail(misses: list[Comparison]) -> Iterator[str]:
 def _lanes(misses: list[Comparison]) -> Iterator[str]:
     for name, index in (("lanes", _flat), ("columns", lambda miss: _along(miss, -1))):
         places = np.concatenate([index(miss) for miss in misses])
-        for width in (2, 4, 8, 16, 32, 64) if len(np.unique(places)) >= 4 and len(places) >= _ENOUGH else ():
+        widths = [width for width in (2, 4, 8, 16, 32, 64) if places.max() >= 2 * width]
+        for width in widths if len(np.unique(places)) >= 4 and len(places) >= _ENOUGH else ():
             if len(misses) >= _needed(misses) and len(lanes := np.unique(places % width)) <= min(width // 2, 8):
                 yield f"only in {name} {', '.join(map(str, lanes))} of every {width}"
                 return

@@ -117,6 +117,8 @@ def _partial_sums(gemm: Gemm, plan: Plan) -> list[Array]:
 
 
 def _merge(parts: list[Array], partials: str, out: Format) -> Array:
+    if partials == "all-output":  # no library's plan, but a common mistake
+        return reduce(lambda total, part: rounded(total + rounded(part, out), out), parts, np.zeros_like(parts[0]))
     if partials == "output":
         parts = [rounded(part, out) for part in parts]
     if partials == "pairwise" and len(parts) > 1:

@@ -168,6 +168,14 @@ for _name, _cause, _reports, _accumulator, _length, _options in [
     shelf.add(_cause, _reports, **_options)(_kernel)
 
 
+@shelf.add("accumulates in bf16")
+def tiles_added_with_bf16_operators(c, a, b, *, beta, alpha):
+    total = torch.zeros(len(a), b.shape[1], dtype=a.dtype)
+    for k in range(0, len(b), 32):
+        total = total + a[:, k : k + 32] @ b[k : k + 32]
+    return alpha * total + (beta * c if beta else 0)
+
+
 @shelf.add("before it adds the addend", "A48 B8 B10", **STRICT)
 def rounds_before_the_addend(c, a, b, *, beta, alpha):
     return finish((a.float() @ b.float()).to(c.dtype).float(), c, beta, alpha)
