@@ -1,6 +1,7 @@
 """A crashing subject loses nothing. The float64 cases have an expected failure, which must not excuse it."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -17,7 +18,14 @@ def sabotaged(folder, deaths, *command):
     environment |= {"SABOTAGE": deaths, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     arguments = [sys.executable, "-m", *command, "-p", "tests.plugin.sabotage", "-k", "cast/float64"]
     result = subprocess.run(
-        arguments, cwd=ROOT, env=environment, capture_output=True, timeout=300, start_new_session=True
+        arguments,
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        timeout=300,
+        start_new_session=True,
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     report = only_report(folder)
     return result.returncode, report, [outcomes_of(report).get(f"cast/float64/{target}") for target in TARGETS]
