@@ -110,6 +110,7 @@ class Check(ABC):
     """A check's fields are plain data, so that a witness can store them.
 
     `policies` holds those that the caller named, and once calibrated, those that the subject follows.
+    `required_policies` then says which of them were named.
     """
 
     kind: ClassVar[str]
@@ -118,6 +119,7 @@ class Check(ABC):
 
     accepts: Accepts = field(default_factory=Accepts)
     policies: dict[str, str] = field(default_factory=dict)
+    required_policies: tuple[str, ...] = field(default=(), repr=False)
 
     @abstractmethod
     def directed(self, depth: str) -> Iterable[Sample]: ...

@@ -39,6 +39,18 @@ def _parity_ties(odd: bool, x: Array) -> Array:
     return np.where((np.abs(x) == 1.5 * step) & (np.frexp(step)[1] % 2 == odd), np.copysign(step, x), x)
 
 
+def _without_carry(fmt: Format, odd_only: bool, x: Array) -> Array:
+    """A carry that is ORed into the exponent, not added, is lost only where that is odd."""
+    result, exponent = np.rint(x / spacing(x, fmt)) * spacing(x, fmt), np.frexp(x)[1]
+    lost = (np.frexp(result)[1] > exponent) & (np.abs(x) >= fmt.min_normal)
+    return np.where(lost & (((exponent - 1 + fmt.bias) % 2 == 1) | (not odd_only)), result / 2, x)
+
+
+def _lowest_binade_up(x: Array) -> Array:
+    """These are float32 subnormals, whose bits a cast written for normal numbers misreads."""
+    return np.where((np.abs(x) > E8M0.min_normal) & (np.abs(x) < FP32.min_normal), np.copysign(FP32.min_normal, x), x)
+
+
 def _zeroed(where: Callable[[Array], Array], keep_sign: bool, x: Array) -> Array:
     return np.where(where(x), np.copysign(0.0, x) if keep_sign else 0.0, x)
 
@@ -48,6 +60,8 @@ def rounding_faults(source: Format, target: Format) -> Iterator[tuple[str, Chang
         yield rule, partial(_by_rule, rule, target)
     for odd in (False, True) if target == E8M0 else ():
         yield "breaks ties by the parity of the exponent", partial(_parity_ties, odd)
+    for odd_only in (False, True) if target != E8M0 else ():
+        yield "loses the carry into the exponent when it rounds up", partial(_without_carry, target, odd_only)
     for name, middle in (("fp16", FP16), ("bf16", BF16), ("float32", FP32)):
         if middle != target:
             yield f"rounds twice, through {name}", partial(rounded, fmt=middle)
@@ -64,7 +78,9 @@ def rounding_faults(source: Format, target: Format) -> Iterator[tuple[str, Chang
     ]
     if target == E8M0:
         yield "turns underflow into NaN", lambda x: np.where((np.abs(x) < E8M0.min_normal) & (x != 0), np.nan, x)
-    for phrase, where in flushes if target != E8M0 else ():
+        yield "rounds everything between 2^-127 and 2^-126 up", _lowest_binade_up
+        flushes = [flush for flush in flushes if "its inputs" in flush[0]]
+    for phrase, where in flushes:
         yield phrase, partial(_zeroed, where, True)
         yield phrase, partial(_zeroed, where, False)
     yield "loses the sign of zero", partial(_zeroed, lambda x: rounded(x, target) == 0, False)

@@ -15,6 +15,7 @@ from conformance.castmap import MAX_RUNS, CastMap, Run
 from conformance.catalogue import POLICIES
 from conformance.checks.base import Check, Comparison, Observation, Observe, Outputs, Returned, differ, exactly
 from conformance.checks.cast_causes import SIBLINGS, Change, decoding_faults, rounding_faults
+from conformance.checks.combining import combined_faults
 from conformance.formats import E8M0, FP32, OVERFLOW_POLICIES, Format
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, encode_e8m0, f32, values_of
@@ -51,6 +52,9 @@ class CastCheck(Check):
 
     def policy_sample(self) -> Sample:
         hard = casts.hard_values(self.source, self.target, self.accepts.finite_only)
+        if self.target == E8M0:
+            # Far from any tie, so that a fault at the ties cannot pass for another rounding policy.
+            hard = np.append(hard, np.resize(encode([1.25, 1.75], self.source), 2 * len(hard)))
         return filled("hard values", hard, self.source, self.accepts.fit(len(hard)))
 
     def returns(self, sample: Sample) -> list[Returned]:
@@ -96,31 +100,48 @@ class CastCheck(Check):
                 lambda codes: values_of(other._encode(values_of(codes, self.source)), self.target),
             )
 
+    def _variants(self) -> list["CastCheck"]:
+        """Under every policy, its own first. A fault can lead the search for the policy astray."""
+        options = [POLICIES[key] for key in self.policies]
+        choices = [dict(zip(self.policies, each, strict=True)) for each in product(*options)]
+        return [replace(self, policies=choice) for choice in sorted(choices, key=lambda each: each != self.policies)]
+
+    def _departures(self, variant: "CastCheck", keys: Iterable[str]) -> list[str]:
+        return [
+            f"follows the {key} policy {variant.policies[key]!r}, not {self.policies[key]!r}"
+            for key in keys
+            if variant.policies[key] != self.policies[key]
+        ]
+
     def cause(self, observations: Sequence[Observation], observe: Observe | None) -> str | None:
         judged = [each.comparisons[0] for each in observations]
         keep = np.concatenate([~np.broadcast_to(each.excused, each.wrong.shape).ravel() for each in judged])
-        codes = np.concatenate([each.sample["x"].bits.ravel() for each in observations])[keep]
-        got = np.concatenate([each.got.values.ravel() for each in judged])[keep]
-        wrong = np.flatnonzero(np.concatenate([each.wrong.ravel() for each in judged])[keep])[:2000]
+        all_codes = np.concatenate([each.sample["x"].bits.ravel() for each in observations])[keep]
+        all_got = np.concatenate([each.got.values.ravel() for each in judged])[keep]
+        codes, first, inverse = np.unique(all_codes, return_index=True, return_inverse=True)
+        x, got = values_of(codes, self.source), all_got[first]
+        if differ(got[inverse], all_got).any():
+            return None  # equal inputs gave different outputs, so it depends on the place
+        wrong, variants = np.flatnonzero(differ(self._cast(x), got)), self._variants()
 
         def fits(behaviour: Change) -> bool:
-            return not any(differ(behaviour(codes[part]), got[part]).any() for part in (wrong, slice(None)))
+            return not any(differ(behaviour(codes[part]), got[part]).any() for part in (wrong[:2000], slice(None)))
 
-        options = [POLICIES[key] for key in self.policies]
-        choices = [dict(zip(self.policies, each, strict=True)) for each in product(*options)]
-        variants = [
-            replace(self, policies=choice) for choice in sorted(choices, key=lambda each: each != self.policies)
-        ]
-        for variant in variants:
-            if fits(partial(variant._after, lambda values: values)):
-                changed = [key for key in self.policies if variant.policies[key] != self.policies[key]]
-                return "follows " + " and ".join(
-                    f"the {key} policy {variant.policies[key]!r}, not {self.policies[key]!r}" for key in changed
-                )
-        known = (phrase for variant in variants for phrase, behaviour in variant._behaviours() if fits(behaviour))
-        is_nan = np.isnan(values_of(codes, self.source))
-        loses_nan = np.array_equal(differ(self._cast(values_of(codes, self.source)), got), is_nan)
-        return next(known, "turns NaN into a number" if loses_nan else None)
+        def explanations() -> Iterator[list[str]]:
+            for variant in variants:
+                if fits(partial(variant._after, lambda values: values)):
+                    yield self._departures(variant, self.policies)
+            for variant in variants:
+                for phrase, behaviour in variant._behaviours():
+                    if fits(behaviour):
+                        yield [phrase, *self._departures(variant, self.required_policies)]
+            if np.array_equal(wrong, np.flatnonzero(np.isnan(x))):
+                yield ["turns NaN into a number"]
+            for variant in variants:
+                if phrases := combined_faults(list(rounding_faults(self.source, self.target)), variant._cast, x, got):
+                    yield [*phrases, *self._departures(variant, self.required_policies)]
+
+        return ", and ".join(next(explanations(), ())) or None
 
     def cast_map(self, observation: Observation) -> str:
         if observation.sample.name != casts.EVERY_VALUE or 8 not in (self.source.bits, self.target.bits):

@@ -54,7 +54,8 @@ def run(
     if not sizes:
         raise InputError("sizes is empty, so nothing would be checked")
     device = device_for(device)
-    with context.activated(context.current().on(device)), check.settings():
+    # Overflow and NaN are what the corpus is for, whatever the caller has told NumPy to do about them.
+    with context.activated(context.current().on(device)), check.settings(), np.errstate(all="ignore"):
         inspection = _Inspection(check, subject, device, depth)
         try:
             if only:
@@ -70,7 +71,7 @@ def run(
 def judge_given(check: Check, sample: Sample, output: Array, device: object, raises: bool) -> Verdict:
     """For a result that the caller already has."""
     __tracebackhide__ = True
-    with context.activated(context.current().on(device_for(device))) as now:
+    with context.activated(context.current().on(device_for(device))) as now, np.errstate(all="ignore"):
         tally = Tally(check, now.claims.expectations)
         explainer, observation = Explainer(tally, None), tally.measure(tally.count(tally.judge(sample, [output])))
         explainer.observations.append(observation)
@@ -157,7 +158,7 @@ class _Inspection:
         named = {key: value for key, value in self.claims.policies.items() if key in freedoms} | self.check.policies
         options = [[named[key]] if key in named else candidates for key, candidates in freedoms.items()]
         choices = [dict(zip(freedoms, choice, strict=True)) for choice in product(*options)]
-        self.check.policies = choices[0]
+        self.check.policies, self.check.required_policies = choices[0], tuple(key for key in freedoms if key in named)
         if len(choices) > 1:
             sample = self.check.policy_sample()
             outputs = self.call(sample)

@@ -51,9 +51,8 @@ class Explainer:
         try:
             if views := self._only_on_views([*failing, smallest]):
                 return f"The subject is wrong only on {views} views: contiguous copies of the same values pass."
-            with np.errstate(all="ignore"):
-                evidence = self.observations + ([smallest] if smallest.sample.name.endswith("shrunk") else [])
-                cause = self.check.cause(evidence, self._observe if self.call else None)
+            evidence = self.observations + ([smallest] if smallest.sample.name.endswith("shrunk") else [])
+            cause = self.check.cause(evidence, self._observe if self.call else None)
         except SubjectFault:
             cause = None
         if cause:

@@ -40,10 +40,9 @@ class GivenGemmCheck(GemmCheck):
         gemm, (output,), miss = self.gemm(observation.sample), observation.outputs, observation.misses[0]
         one_output = np.array(miss.plainest_miss(miss.wrong))[:, None]
         for rows, cols in (one_output, suspects(gemm, miss.got.values)):
-            yield (
-                replace(self.sample_of(gemm.select(rows, cols)), name="part of the given tensors"),
-                [output[rows][:, cols]],
-            )
+            if len(rows) * len(cols) < output.size:
+                part = replace(self.sample_of(gemm.select(rows, cols)), name="part of the given tensors")
+                yield part, [output[rows][:, cols]]
 
     def gemm(self, sample: Sample) -> Gemm:
         values, scalars = {name: operand.values for name, operand in sample.operands.items()}, sample.scalars

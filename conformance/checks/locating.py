@@ -9,6 +9,7 @@ from conformance.reference.compiled import Array
 
 # Fewer failures than this can share a lane or a tile by chance.
 _ENOUGH = 24
+_GAP_IN_BINADES = 8
 
 
 def first_wrong_row(check: Check, observation: Observation) -> str:
@@ -30,16 +31,28 @@ def describe(observations: Sequence[Observation]) -> str:
 
 
 def _values(misses: list[Comparison]) -> Iterator[str]:
-    inputs = [miss.inputs.values[miss.wrong] for miss in misses if miss.inputs is not None and miss.inputs.fmt]
-    if len(inputs) < len(misses):
-        return
-    values = np.concatenate(inputs)
-    finite = np.abs(values[np.isfinite(values)])
-    ends = dict.fromkeys(f"{end:.6g}" for end in (finite.min(), finite.max())) if finite.size else {}
-    kinds = [f"of magnitude {' to '.join(ends)}"] if ends else []
-    kinds += [name for name, found in (("Inf", np.isinf(values)), ("NaN", np.isnan(values))) if found.any()]
-    sign = "negative " if np.signbit(values).all() and len(values) >= _ENOUGH else ""
-    yield f"at {sign}inputs {' or '.join(kinds)}"
+    """By layer, since a wrong scale and a wrong element seldom have one cause."""
+    inputs: dict[str, list[Array]] = {}
+    for miss in misses:
+        if miss.inputs is None or not miss.inputs.fmt:
+            return
+        inputs.setdefault(miss.layer, []).append(miss.inputs.values[miss.wrong])
+    for layer, parts in inputs.items():
+        values = np.concatenate(parts)
+        finite = np.unique(np.abs(values[np.isfinite(values)]))
+        kinds = [f"of magnitude {' or '.join(_ranges(finite))}"] if finite.size else []
+        kinds += [name for name, found in (("Inf", np.isinf(values)), ("NaN", np.isnan(values))) if found.any()]
+        sign = "negative " if np.signbit(values).all() and len(values) >= _ENOUGH else ""
+        yield f"{f'for {layer} ' * (len(inputs) > 1)}at {sign}inputs {' or '.join(kinds)}"
+
+
+def _ranges(magnitudes: Array) -> Iterator[str]:
+    """Sorted magnitudes, parted at the two widest gaps. Faults at both ends would otherwise span everything."""
+    with np.errstate(divide="ignore"):
+        gaps = np.diff(np.log2(magnitudes))
+    cuts = sorted(i + 1 for i in np.argsort(gaps)[-2:] if gaps[i] > _GAP_IN_BINADES)
+    for part in np.split(magnitudes, cuts):
+        yield " to ".join(dict.fromkeys(f"{end:.6g}" for end in (part[0], part[-1])))
 
 
 def _depths(observations: Sequence[Observation]) -> Iterator[str]:

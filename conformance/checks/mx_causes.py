@@ -9,10 +9,10 @@ import numpy as np
 from conformance.checks import mx_policies as rules
 from conformance.checks.base import differ
 from conformance.checks.cast_causes import rounding_faults
-from conformance.formats import BF16, E4M3, E5M2, E8M0, FP16, MX_BLOCK, SCALE_MODES, Format
+from conformance.formats import BF16, E4M3, E5M2, E8M0, FP16, FP32, MX_BLOCK, SCALE_MODES, Format
 from conformance.reference.compiled import Array
 from conformance.reference.mx import scale_codes, swizzle_scales, unswizzle_scales
-from conformance.reference.rounding import encode_e8m0, f32, rounded, values_of
+from conformance.reference.rounding import encode_e8m0, rounded, values_of
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,12 @@ class MxDiagnosis:
         def with_mode(fmt: Format, other: str, x: Array) -> Array:
             return scale_codes(amax(x), fmt, other)
 
+        def by_log2(fmt: Format, x: Array) -> Array:
+            if mode == "rceil":
+                return from_exponent(np.ceil(rounded(np.log2(rounded(amax(x) / element.max, fmt)), fmt)))
+            step = np.ceil if mode == "ceil" else np.floor
+            return from_exponent(step(rounded(np.log2(amax(x)), fmt)) - element.emax)
+
         for other in SCALE_MODES:
             yield f"uses {other} scales, not {mode}", partial(with_mode, element, other)
         other_element = E5M2 if element == E4M3 else E4M3
@@ -93,11 +99,8 @@ class MxDiagnosis:
                 f"rounds the block maximum to {name} before it takes the exponent",
                 partial(lambda narrow, x: self._by_amax(np.minimum(rounded(amax(x), narrow), 2.0**128)), narrow),
             )
-        phrase = "takes the exponent from a float32 log2, which rounds onto an integer"
-        if mode == "rceil":
-            yield phrase, lambda x: from_exponent(np.ceil(f32(np.log2(f32(amax(x) / element.max)))))
-        step = np.ceil if mode == "ceil" else np.floor
-        yield phrase, lambda x: from_exponent(step(f32(np.log2(amax(x)))) - element.emax)
+        for fmt in dict.fromkeys((FP32, self.source)):
+            yield f"takes the exponent from a {fmt.name} log2, which rounds onto an integer", partial(by_log2, fmt)
         for shift in (*range(-element.emax, 0), *range(1, element.emax + 1)):
             phrase = f"gives scales that are 2^{abs(shift)} times too {'large' if shift > 0 else 'small'}"
             yield phrase, partial(lambda shift, x: self._by_amax(amax(x) * 2.0**shift), shift)

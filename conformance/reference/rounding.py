@@ -1,5 +1,6 @@
 """Round-once casts and decoding."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -35,8 +36,19 @@ def code_dtype(fmt: Format) -> np.dtype[Any]:
     return np.dtype(f"uint{fmt.bits}")
 
 
+def _require_subnormals() -> None:
+    """Checked at every use, since a subject can switch the CPU's mode and leave it so."""
+    if sys.float_info.min / 2 == 0:
+        raise InputError(
+            "this process flushes subnormals to zero, which would make the reference wrong. That comes from "
+            "torch.set_flush_denormal(True), or from a library built with -ffast-math. Call "
+            "torch.set_flush_denormal(False); a kernel that needs the mode can set it and restore it itself"
+        )
+
+
 def as_floats(x: ArrayLike) -> Array:
     """A C-ordered float32 or float64 array that holds `x` exactly."""
+    _require_subnormals()
     x = np.asarray(x)
     if x.dtype.kind in "cSUO":
         raise InputError(f"expected an array of real numbers, got dtype {x.dtype}")
@@ -44,6 +56,7 @@ def as_floats(x: ArrayLike) -> Array:
         return np.asarray(x, np.float32 if x.dtype == np.float32 else np.float64, order="C")
 
 
+@cache
 def encoder(fmt: Format, overflow: str, carrier: np.dtype[Any]) -> tuple[Any, ...]:
     """A format as run-time arguments of `encode_one`, so that one compiled kernel serves them all.
 

@@ -33,6 +33,36 @@ def test_a_failure_shows_values_bits_counts_and_a_snippet_that_runs():
     assert scope["fn"](scope["x"]).view(torch.uint8).item() != right
 
 
+def test_a_fault_at_the_ties_does_not_pass_for_another_rounding_policy():
+    verdict = cf.check_cast(casts.three_e8m0_faults_at_once, source="float64", target="e8m0", raises=False)
+    assert verdict.policies["rounding"] == "nearest"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: cf.check_cast(torch.Tensor.bfloat16, target="bfloat16"),
+        lambda: cf.assert_gemm_close(*[torch.ones(1, 1)] * 3),
+        lambda: cf.reference.mx_cast(np.ones(32, np.float32), "e4m3"),
+    ],
+)
+def test_a_process_that_flushes_subnormals_is_refused_and_no_kernel_is_blamed(call):
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush subnormals")
+    try:
+        with pytest.raises(cf.InputError, match="flushes subnormals"):
+            call()
+    finally:
+        torch.set_flush_denormal(False)
+    assert call()
+
+
+def test_numpy_s_error_settings_do_not_stop_a_check():
+    with np.errstate(all="raise"):
+        assert cf.check_cast(torch.Tensor.bfloat16, target="bfloat16")
+        assert "through fp16" in cf.check_cast(lambda x: x.half().bfloat16(), target="bf16", raises=False).diagnosis
+
+
 def test_a_gemm_shrinks_and_its_witness_replays_in_a_new_process():
     verdict = cf.check_addmm(addmm.drops_alpha, raises=False)
     assert [each.numel() for each in verdict.witness.args] == [1, 1, 1]

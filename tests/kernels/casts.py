@@ -130,11 +130,18 @@ def e5m2_ties_away(x):
     return by_steps(x, half_up, 2, -14).float().to(E5M2)
 
 
-@shelf.add(UNKNOWN, "A2")
+@shelf.add("loses the carry into the exponent when it rounds up, and rounds ties away from zero", "A2")
 def loses_the_carry(x):
     rounded = by_steps(x, half_up)
     carried = torch.frexp(rounded).exponent > torch.frexp(x).exponent
     return e4m3(torch.where(carried & (x.abs() > 2**-6), rounded / 2, rounded))
+
+
+@shelf.add("subject loses the carry into the exponent when it rounds up.", source="float16", target="float8_e5m2")
+def ors_the_carry_into_the_exponent(x):
+    bits = x.contiguous().view(torch.int16).int() & 0xFFFF
+    mantissa = ((bits & 0x3FF) + 0x7F + ((bits >> 8) & 1)) >> 8
+    return torch.where(x.isnan(), 0x7E, (bits >> 8) & 0xFC | mantissa).to(torch.uint8)
 
 
 @shelf.add("dropped bits", "A3")
@@ -211,9 +218,19 @@ def e8m0_underflows_to_nan(x):
     return torch.where((x > 0) & (x < 2**-127), 255, ml_dtypes_e8m0(x)).to(torch.uint8)
 
 
-@shelf.add(UNKNOWN, "B2", target="float8_e8m0fnu")
+@shelf.add("rounds everything between 2^-127 and 2^-126 up", "B2", target="float8_e8m0fnu")
 def e8m0_lowest_binade_rounds_up(x):
     return torch.where((x > 2**-127) & (x < 2**-126), 1, ml_dtypes_e8m0(x)).to(torch.uint8)
+
+
+@shelf.add(
+    "subject rounds twice, through float32, and rounds everything between 2^-127 and 2^-126 up, and breaks ties by",
+    source="float64",
+    target="float8_e8m0fnu",
+)
+def three_e8m0_faults_at_once(x):
+    narrowed = x.float()
+    return torch.where((narrowed > 2**-127) & (narrowed < 2**-126), 1, e8m0_ties_to_even(narrowed)).to(torch.uint8)
 
 
 @shelf.add(UNKNOWN, "A19", target="float8_e5m2")
@@ -245,6 +262,26 @@ def corrupts_a_misaligned_view(x):
 @shelf.add("flushes subnormals")
 def flushes_subnormals(x):
     return e4m3(x * (x.abs() >= 2**-6))
+
+
+@shelf.add("subject rounds twice, through fp16, and flushes subnormals to zero.")
+def through_fp16_and_flushing(x):
+    return flushes_subnormals(x.half())
+
+
+@shelf.add("through fp16, and follows the overflow policy 'saturate', not 'nonfinite'", overflow="nonfinite")
+def through_fp16_under_another_policy(x):
+    return through_fp16(x)
+
+
+@shelf.add(UNKNOWN)
+def through_fp16_and_one_wrong_value(x):
+    return through_fp16(torch.where(x == 3, 2, x))
+
+
+@shelf.add("of magnitude 0.00195312 or 256.")
+def wrong_at_both_ends_of_the_range(x):
+    return e4m3(torch.where((x == 2**-9) | (x == 256), 1, x))
 
 
 @shelf.add("truncates toward zero")

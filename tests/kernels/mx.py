@@ -187,6 +187,14 @@ def float32_log2(x):
     return quantize(x, lambda amax: torch.log2((amax / 448).float()).ceil().nan_to_num(0, 0, -200).int())
 
 
+@shelf.add("bfloat16 log2, which rounds onto an integer, and divides blocks with scale code 0", scale_mode="floor")
+def log2_in_the_source_type(x):
+    def exponent(amax):
+        return torch.log2(amax.bfloat16()).floor().nan_to_num(0, 0, 0).int() - 8
+
+    return quantize(x, exponent, divisor=lambda codes: codes.clamp(min=1))
+
+
 @shelf.add("rounds the scale to nearest", "A25")
 def nearest_scale(x):
     return quantize(x, lambda amax: torch.log2(amax / 448).round().nan_to_num(0, 0, 0).int())
