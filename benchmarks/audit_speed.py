@@ -16,7 +16,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, f"{i}.json") for i in range(count)]
             for i, path in enumerate(paths):
-                path.write_text(BASELINE.read_text().replace("x86_64 CPU", f"machine {i % 50}"))
+                path.write_text(BASELINE.read_text().replace("x86_64", f"machine {i % 50}"))
             began = time.perf_counter()
             process = subprocess.Popen(
                 [sys.executable, "-m", "conformance", "audit", folder], stdout=subprocess.DEVNULL

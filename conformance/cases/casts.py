@@ -53,12 +53,15 @@ def corpus(source: Format, target: Format, finite_only: bool) -> Array:
     ulps = [0, *(sign << bit for bit in distances for sign in (1, -1))]
     exact = value_table(target)[: target.max_code + 1]
     mantissas = np.array([0, 1, 1 << (m - 1), (1 << m) - 1, 0x5555_5555_5555_5555 & ((1 << m) - 1)])
+    # Not exp2 of a fraction, whose last bit depends on the CPU and would make two machines' inputs differ.
+    rng = seeded("cast")
+    anywhere = np.ldexp(1 + rng.random(4096), rng.integers(target.emin - 5, target.emax + 1, 4096))
     parts = [
         beside(ties_of(target), source, ulps),
         beside(exact, source, [-1, 0, 1] if target.bits == 8 else [0]),
         (np.arange((1 << source.exponent_bits) - 1)[:, None] << m) | mantissas,
         1 << np.arange(m),
-        encode(np.exp2(seeded("cast").uniform(target.emin - 5, target.emax + 1, 4096)), source, "saturate"),
+        encode(anywhere, source, "saturate"),
         _nonfinite_codes(source),
     ]
     codes = np.unique(np.concatenate([part.ravel().astype(code_dtype(source)) for part in parts]))

@@ -40,6 +40,8 @@ def resolve_device(device: object) -> str:
 
 
 def detect(registry: Registry, device: object = None) -> Environment:
+    import torch
+
     device = resolve_device(device)
     with nvml_session() as nvml:
         if device != "cpu":
@@ -47,7 +49,8 @@ def detect(registry: Registry, device: object = None) -> Environment:
         hidden = [] if cuda_devices() else [board.name or "a GPU" for board in nvml.boards()]
     if hidden:
         nvml.notices.append(f"NVML sees {', '.join(hidden)}, which torch cannot use, so this run is on the CPU")
-    name = f"{platform.machine()} CPU"
+    # The instruction set picks the BLAS kernels, and with them a GEMM's error.
+    name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} CPU"
     return Environment(
         origin="measured", sku="cpu", device="cpu", name=name, versions=_versions(), notices=nvml.notices
     )

@@ -6,7 +6,10 @@ import pytest
 
 import conformance as cf
 from conformance.records import ErrorPoint, Tolerance
-from tests.helpers import ROOT, gpu, write_report
+from conformance.reporting.store import read_report
+from conformance.skus import detection
+from conformance.skus.loading import shipped_registry
+from tests.helpers import ROOT, gpu, run_case, write_report
 from tests.kernels import casts
 
 BASELINES = ROOT / "reports" / "baselines"
@@ -84,6 +87,31 @@ def test_the_real_upgrade_from_torch_2_12_to_2_13(cli):
     (detail,) = (each["detail"] for each in result["changes"] if each["case"] == "cast/bfloat16/e4m3fn")
     assert status == 1 and result["versions"]["torch"] == ["2.12.1+cu130", "2.13.0+cpu"]
     assert "30,512 of 65,536 inputs changed" in detail and "466.0 to inf (15,256): nan (0x7f) -> 448.0 (0x7e)" in detail
+
+
+@pytest.mark.parametrize(
+    "case_id",
+    [
+        "cast/float64/e5m2",
+        "mx-cast/float32/e4m3fn/rceil",
+        "float8-cast/float32/e4m3fn/tensorwise/free",
+        "float8-linear/rowwise/float32/decoded",
+        "addmm/float32/blas/ieee",
+        "scaled-mm/row/e4m3fn-e4m3fn/float32/slow",
+    ],
+)
+def test_this_machine_builds_the_baseline_s_inputs(case_id):
+    stored = {each.id: each.inputs_digest for each in read_report(BASELINES / "cpu-torch-2.13.0-cpu.json").cases}
+    assert run_case(case_id).inputs_digest == stored[case_id], "after changing a corpus, record the baselines again"
+
+
+def test_a_cpu_with_another_instruction_set_shows_as_another_device(cli, tmp_path, monkeypatch):
+    for name in ("AVX2", "AVX512"):
+        monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", name.upper)
+        write_report(tmp_path / f"{name}.json", detection.detect(shipped_registry(), "cpu"), [gemm()])
+    (result,) = json.loads(cli("diff", tmp_path / "AVX2.json", tmp_path / "AVX512.json", "--json")[1])
+    old, new = result["versions"]["device"]
+    assert "AVX2" in old and "AVX512" in new
 
 
 def test_folders_pair_by_device(cli, tmp_path):
