@@ -20,11 +20,14 @@ ROOT = Path(__file__).resolve().parents[1]
 CAPABILITIES = {"hopper": "9.0", "blackwell-datacenter": "10.0", "blackwell-rtx": "12.0", "thor": "11.0", "ada": "8.9"}
 
 
-def python(*arguments, cwd=ROOT, env=None, timeout=600):
+def child_environment(**variables):
     """The tests describe a machine without a GPU, so any that is there is hidden."""
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
-    environment = {name: value for name, value in environment.items() if not name.startswith("PYTEST_")}
-    command = [sys.executable, *map(str, arguments)]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return inherited | {"CUDA_VISIBLE_DEVICES": ""} | variables
+
+
+def python(*arguments, cwd=ROOT, env=None, timeout=600):
+    command, environment = [sys.executable, *map(str, arguments)], child_environment(**(env or {}))
     return subprocess.run(command, cwd=cwd, env=environment, text=True, capture_output=True, timeout=timeout)
 
 

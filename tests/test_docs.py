@@ -11,7 +11,7 @@ import pytest
 
 from conformance import catalogue
 from conformance.skus.schema import FindingKind
-from tests.helpers import ROOT, overlay
+from tests.helpers import ROOT, child_environment, overlay
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -42,11 +42,7 @@ def test_commands(page, tmp_path):
     """The README's two set-up lines make environments of their own, so the next test stands in for them."""
     for name in ("examples", "reports/baselines", "suites"):
         shutil.copytree(ROOT / name, tmp_path / name)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment |= {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
+    environment = child_environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("actionlint") and not shutil.which("actionlint"):
             pytest.skip("actionlint is not on PATH")

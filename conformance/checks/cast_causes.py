@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, FP16, FP32, Format
 from conformance.reference.compiled import Array
-from conformance.reference.rounding import rounded, spacing, truncated, values_of
+from conformance.reference.rounding import nearest, rounded, spacing, truncated, values_of
 
 Change = Callable[[Array], Array]
 SIBLINGS = {E4M3: E4M3_FNUZ, E4M3_FNUZ: E4M3, E5M2: E5M2_FNUZ, E5M2_FNUZ: E5M2}
@@ -41,7 +41,7 @@ def _parity_ties(odd: bool, x: Array) -> Array:
 
 def _without_carry(fmt: Format, odd_only: bool, x: Array) -> Array:
     """A carry that is ORed into the exponent, not added, is lost only where that is odd."""
-    result, exponent = np.rint(x / spacing(x, fmt)) * spacing(x, fmt), np.frexp(x)[1]
+    result, exponent = nearest(x, fmt), np.frexp(x)[1]
     lost = (np.frexp(result)[1] > exponent) & (np.abs(x) >= fmt.min_normal)
     return np.where(lost & (((exponent - 1 + fmt.bias) % 2 == 1) | (not odd_only)), result / 2, x)
 
@@ -70,17 +70,17 @@ def rounding_faults(source: Format, target: Format) -> Iterator[tuple[str, Chang
         wider = replace(target, mantissa_bits=target.mantissa_bits + guard)
         yield f"rounds on {guard} of the dropped bits and ignores the rest", partial(truncated, fmt=wider)
 
+    flushed_inputs = "flushes subnormals among its inputs to zero", lambda x: np.abs(x) < source.min_normal
     flushes: list[tuple[str, Callable[[Array], Array]]] = [
         ("flushes subnormals to zero", lambda x: np.abs(rounded(x, target)) < target.min_normal),
         ("flushes subnormals to zero", lambda x: np.abs(x) < target.min_normal),
-        ("flushes subnormals among its inputs to zero", lambda x: np.abs(x) < source.min_normal),
+        flushed_inputs,
         ("flushes values below the smallest subnormal to zero", lambda x: np.abs(x) < target.min_positive),
     ]
     if target == E8M0:
         yield "turns underflow into NaN", lambda x: np.where((np.abs(x) < E8M0.min_normal) & (x != 0), np.nan, x)
         yield "rounds everything between 2^-127 and 2^-126 up", _lowest_binade_up
-        flushes = [flush for flush in flushes if "its inputs" in flush[0]]
-    for phrase, where in flushes:
+    for phrase, where in [flushed_inputs] if target == E8M0 else flushes:  # e8m0 has no subnormals of its own
         yield phrase, partial(_zeroed, where, True)
         yield phrase, partial(_zeroed, where, False)
     yield "loses the sign of zero", partial(_zeroed, lambda x: rounded(x, target) == 0, False)

@@ -10,7 +10,7 @@ from conformance.formats import BF16, FP16, MX_BLOCK, TF32, Format
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.mx import swizzle_scales, unswizzle_scales
-from conformance.reference.rounding import rounded, spacing
+from conformance.reference.rounding import nearest, rounded
 from conformance.tensorcore.plans import to_tf32
 
 Mistakes = Iterator[tuple[str, Callable[[Gemm], Gemm]]]
@@ -66,7 +66,7 @@ def narrowed_operands() -> Mistakes:
 
     for rule in ("truncate", "nearest"):
         yield "cuts its operands to TF32", partial(convert, partial(to_tf32, rule=rule))
-    yield "cuts its operands to TF32", partial(convert, lambda x: np.rint(x / spacing(x, TF32)) * spacing(x, TF32))
+    yield "cuts its operands to TF32", partial(convert, partial(nearest, fmt=TF32))
     yield "flushes subnormals among its operands to zero", flushed
     for name, fmt in (("bf16", BF16), ("fp16", FP16)):
         yield f"rounds its operands to {name}", partial(dequantized, fmt)

@@ -48,8 +48,7 @@ def _values(misses: list[Comparison]) -> Iterator[str]:
 
 def _ranges(magnitudes: Array) -> Iterator[str]:
     """Sorted magnitudes, parted at the two widest gaps. Faults at both ends would otherwise span everything."""
-    with np.errstate(divide="ignore"):
-        gaps = np.diff(np.log2(magnitudes))
+    gaps = np.diff(np.log2(magnitudes))
     cuts = sorted(i + 1 for i in np.argsort(gaps)[-2:] if gaps[i] > _GAP_IN_BINADES)
     for part in np.split(magnitudes, cuts):
         yield " to ".join(dict.fromkeys(f"{end:.6g}" for end in (part[0], part[-1])))

@@ -18,8 +18,7 @@ def region_mask(region: str, sample: Sample, comparison: Comparison) -> Array | 
         return True
     if region == "non-contiguous":
         return not all(each.layout.is_contiguous(each.shape) for each in sample.operands.values())
-    with np.errstate(all="ignore"):
-        return comparison.regions[region]() if region in comparison.regions else False
+    return comparison.regions[region]() if region in comparison.regions else False
 
 
 def merged_tolerance(tolerances: Iterable[Tolerance | None]) -> Tolerance | None:
@@ -56,8 +55,7 @@ class Tally:
         self._inputs, self._outputs = hashlib.sha256(), hashlib.sha256()
 
     def judge(self, sample: Sample, outputs: Outputs) -> Observation:
-        with np.errstate(all="ignore"):
-            comparisons = list(self.check.compare(sample, outputs))
+        comparisons = list(self.check.compare(sample, outputs))
         for each in comparisons:
             if self.results and each.wrong.any():
                 each.excused = np.zeros_like(each.wrong)

@@ -181,6 +181,12 @@ def truncated(x: Array, fmt: Format) -> Array:
     return np.asarray(np.trunc(x / step) * step)
 
 
+def nearest(x: Array, fmt: Format) -> Array:
+    """`x` rounded to the precision of `fmt`, ties to even, with no overflow."""
+    step = spacing(x, fmt)
+    return np.asarray(np.rint(x / step) * step)
+
+
 def fma32(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
     """a * b + c with one rounding to float32. The product of two float32 values is exact in float64."""
     with np.errstate(all="ignore"):

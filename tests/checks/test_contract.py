@@ -33,6 +33,11 @@ def test_a_failure_shows_values_bits_counts_and_a_snippet_that_runs():
     assert scope["fn"](scope["x"]).view(torch.uint8).item() != right
 
 
+def test_an_e8m0_cast_that_flushes_its_inputs_is_named():
+    verdict = cf.check_cast(lambda x: casts.ml_dtypes_e8m0(x * (x.abs() >= 2**-126)), target="e8m0", raises=False)
+    assert verdict.diagnosis == "The subject flushes subnormals among its inputs to zero."
+
+
 def test_a_fault_at_the_ties_does_not_pass_for_another_rounding_policy():
     verdict = cf.check_cast(casts.three_e8m0_faults_at_once, source="float64", target="e8m0", raises=False)
     assert verdict.policies["rounding"] == "nearest"

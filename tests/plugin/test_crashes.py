@@ -1,6 +1,5 @@
 """A crashing subject loses nothing. The float64 cases have an expected failure, which must not excuse it."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -8,14 +7,13 @@ import sys
 import pytest
 
 from conformance.cli import running
-from tests.helpers import ROOT, only_report, outcomes_of
+from tests.helpers import ROOT, child_environment, only_report, outcomes_of
 
 TARGETS = ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu", "bfloat16", "float16"]
 
 
 def sabotaged(folder, deaths, *command):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment |= {"SABOTAGE": deaths, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    environment = child_environment(SABOTAGE=deaths, PYTHONPATH=str(ROOT))
     arguments = [sys.executable, "-m", *command, "-p", "tests.plugin.sabotage", "-k", "cast/float64"]
     result = subprocess.run(
         arguments,
