@@ -1,20 +1,23 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from conformance import context
 from conformance.catalogue import cases
+from conformance.checks import driver
 from conformance.plugin import outcomes
 from conformance.records import CaseRecord, Environment
 from conformance.reporting.store import ReportWriter, read_report
 from conformance.skus import detection
 from conformance.skus.loading import load_registry, shipped_registry
+from conformance.subjects.fbgemm_ops import EmbeddingKernels
 
 ROOT = Path(__file__).resolve().parents[1]
 CAPABILITIES = {"hopper": "9.0", "blackwell-datacenter": "10.0", "blackwell-rtx": "12.0", "thor": "11.0", "ada": "8.9"}
@@ -82,7 +85,9 @@ def running(case_id, registry=None, environment=None):
 def call_suite(case, sku="cpu"):
     test = suite_tests()[case.operation]
     wanted = test.__code__.co_varnames[: test.__code__.co_argcount]
-    test(**{name: {"case": case, "device": torch.device("cpu"), "sku": sku}[name] for name in wanted})
+    with closing(EmbeddingKernels()) as kernels:
+        fixtures = {"case": case, "device": torch.device("cpu"), "sku": sku, "kernels": kernels}
+        test(**{name: fixtures[name] for name in wanted})
 
 
 def run_case(case_id, registry=None, environment=None):
@@ -93,3 +98,16 @@ def run_case(case_id, registry=None, environment=None):
         except (Exception, pytest.skip.Exception) as error:
             return outcomes.finished(case_id, now.records, error)
     return outcomes.finished(case_id, now.records, None)
+
+
+def captured(case, environment=None):
+    """The check and the subject that the suite hands to the driver. No library is needed for the check."""
+    calls = []
+    with (
+        mock.patch.object(driver, "run", lambda check, subject, **options: calls.append((check, subject))),
+        mock.patch("conformance.plugin.suite.compiled", lambda subject: subject),
+        mock.patch("conformance.subjects.fbgemm_ops._operator"),
+        running(case.id, environment=environment) as now,
+    ):
+        call_suite(case, now.environment.sku)
+    return calls[0]

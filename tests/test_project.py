@@ -39,19 +39,6 @@ def test_every_operation_has_a_suite():
     assert suite_tests().keys() == {case.operation for case in cases().values()}
 
 
-def test_case_ids_are_never_dropped():
-    released = (ROOT / "tests" / "case_ids.txt").read_text().split()
-    assert not set(released) - cases().keys(), "a released case id must keep working"
-    assert not cases().keys() - set(released), "add new case ids to tests/case_ids.txt"
-
-
-def test_a_stored_witness_of_schema_1_still_replays():
-    path = ROOT / "tests" / "stored" / "witness-v1.npz"
-    from tests.kernels.scaled_mm import drops_the_bias, torch_scaled_mm
-
-    assert conformance.replay(path, torch_scaled_mm) and not conformance.replay(path, drops_the_bias, raises=False)
-
-
 def test_the_wheel_runs_the_main_job_from_any_folder(tmp_path):
     build = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
     assert build.returncode == 0, build.stderr

@@ -13,13 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from conformance import catalogue
 from conformance.cases.samples import PLAIN
-from conformance.checks import driver
 from conformance.checks.calling import split_arguments
 from conformance.skus.loading import shipped_registry
 from conformance.skus.support import why_unsupported
 from conformance.subjects import torch_ops, torchao_ops, trials
 from conformance.tensors import torch_dtype
-from tests.helpers import call_suite, gpu, running
+from tests.helpers import captured, gpu
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 CAPABILITY = {
@@ -35,16 +34,6 @@ GEMM_CASES = [case for case in catalogue.cases().values() if case.operation in c
 
 def planned(case, sku, cuda):
     return why_unsupported(shipped_registry(), gpu(sku, cuda=cuda), case.requires, lambda feature: None) is None
-
-
-def captured(case, monkeypatch):
-    """The check and the subject that the suite hands to the driver."""
-    calls = []
-    monkeypatch.setattr(driver, "run", lambda check, subject, **options: calls.append((check, subject)))
-    monkeypatch.setattr("conformance.plugin.suite.compiled", lambda subject: subject)
-    with running(case.id):
-        call_suite(case)
-    return calls[0]
 
 
 def on_fake_cuda(check, sample):
@@ -101,8 +90,8 @@ def refusal(capability, cuda, a, b, scale_a, scale_b, *, out_dtype, bias=None, t
 @pytest.mark.parametrize(
     "case", [each for each in GEMM_CASES if each.params.get("size", 0) < 10_000], ids=lambda case: case.id
 )
-def test_every_planned_gemm_call_is_one_that_cuda_takes(case, monkeypatch):
-    check, subject = captured(case, monkeypatch)
+def test_every_planned_gemm_call_is_one_that_cuda_takes(case):
+    check, subject = captured(case)
     machines = [
         (CAPABILITY[sku], float(cuda)) for sku in CAPABILITY for cuda in ("12.8", "13.0") if planned(case, sku, cuda)
     ]
@@ -128,8 +117,8 @@ def test_every_planned_gemm_call_is_one_that_cuda_takes(case, monkeypatch):
         settings(max_examples=4)(given(check.generated())(lambda sample: build(sample)))()
 
 
-def test_both_guards_can_fail(monkeypatch):
-    check, subject = captured(catalogue.cases()["scaled-mm/row/e4m3fn-e5m2/bfloat16/slow"], monkeypatch)
+def test_both_guards_can_fail():
+    check, subject = captured(catalogue.cases()["scaled-mm/row/e4m3fn-e5m2/bfloat16/slow"])
     sample = next(iter(check.directed("quick")))
     with FakeTensorMode():
         args, kwargs = on_fake_cuda(check, sample)
@@ -145,8 +134,8 @@ def test_both_guards_can_fail(monkeypatch):
         ["cast/*float32", "cast/float32/*", "mx-cast/*/rceil", "mx-dequantize/*16", "float8-cast/float32/*"]
     ),
 )
-def test_cast_calls_build_on_fake_cuda(case_id, monkeypatch):
-    check, subject = captured(catalogue.cases()[case_id], monkeypatch)
+def test_cast_calls_build_on_fake_cuda(case_id):
+    check, subject = captured(catalogue.cases()[case_id])
     for sample in list(check.directed("quick"))[-3:]:
         with FakeTensorMode():
             args, kwargs = on_fake_cuda(check, sample)
