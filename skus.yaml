@@ -38,7 +38,7 @@ features:
   split_k_flag: {description: "the (False, False) form of the reduction flags", default: probe}
   fp8_gemm: {description: fp8 GEMM with one scale per tensor}
   fp8_gemm_e5m2_pair: {description: e5m2 times e5m2}
-  fp8_rowwise_gemm: {description: fp8 GEMM with one scale per row}
+  fp8_rowwise_gemm: {description: "fp8 GEMM with one scale per row, which some builds leave out"}
   fp8_rowwise_gemm_e5m2: {description: rowwise fp8 GEMM whose second operand is e5m2}
   fp8_block_gemm: {description: fp8 GEMM with 1x128 and 128x128 scales}
   mxfp8_gemm: {description: MXFP8 GEMM}
@@ -49,6 +49,7 @@ features:
   torchao_recent: {description: "the float8 and MX entry points as they are now", default: {torchao: ">=0.15"}}
   torchao_cuda_op: {description: "torchao's MXFP8 CUDA extension loaded", default: probe}
   torchao_triton: {description: "torchao's Triton MXFP8 casts run", default: probe}
+  torchao_triton_int64: {description: "torchao's Triton casts index past 2^31 elements", default: {torchao: ">=0.18"}}
   fbgemm: {description: FBGEMM imports, default: probe}
   fbgemm_cuda: {description: "FBGEMM's CUDA operators loaded", default: probe}
 
@@ -74,14 +75,14 @@ skus:
     capabilities: ["8.9"]
     aliases: [l4, l20, l40, l40s, rtx4060, rtx4070, rtx4080, rtx4090, rtx6000ada]
     arithmetic: {float16: ampere-16bit, bfloat16: ampere-16bit, tf32: ampere-tf32, fp8: ada-fp8}
-    features: {fp8_gemm: true, fp8_rowwise_gemm: true}
+    features: {fp8_gemm: true, fp8_rowwise_gemm: probe}
   hopper:
     capabilities: ["9.0"]
     aliases: [h100, h200, h800, h20, gh200]
     arithmetic: {float16: hopper-16bit, bfloat16: hopper-16bit, tf32: hopper-tf32, fp8: hopper-fp8}
     features:
       fp8_gemm: true
-      fp8_rowwise_gemm: true
+      fp8_rowwise_gemm: probe
       fp8_rowwise_gemm_e5m2: {cuda: ">=12.9", torch: ">=2.9"}
       fp8_block_gemm: {cuda: ">=12.9", torch: ">=2.9"}
   blackwell-datacenter:
@@ -90,13 +91,13 @@ skus:
     aliases: [b100, b200, b300, gb200, gb300]
     arithmetic: &blackwell
       {float16: hopper-16bit, bfloat16: hopper-16bit, tf32: hopper-tf32, fp8: blackwell-fp8, mxfp8: blackwell-fp8}
-    features: {fp8_gemm: true, fp8_rowwise_gemm: true, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}}
+    features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}}
   blackwell-rtx:
     description: Also the RTX PRO 6000 Server Edition. The arithmetic of 12.1 is inferred from 12.0.
     capabilities: ["12.0", "12.1"]
     aliases: [rtx5060ti, rtx5070, rtx5070ti, rtx5080, rtx5090, rtxpro6000, gb10]
     arithmetic: *blackwell
-    features: {fp8_gemm: true, fp8_rowwise_gemm: true, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}}
+    features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}}
   thor:
     description: Capability 10.1 before CUDA 13. Its arithmetic is inferred from datacenter Blackwell.
     capabilities: ["10.1", "11.0"]
@@ -164,11 +165,39 @@ expected_failures:
   torch-sm100-subnormal-lanes:
     reason: ptxas miscompiles the 8-wide software cast, which corrupts subnormal results in odd lanes.
     link: https://github.com/pytorch/pytorch/pull/177870
-    cases: ["cast/float32/e4m3fn", "cast/float32/e4m3fn/past-*", "cast/float32/e5m2"]
-    when: {skus: [blackwell-datacenter], cuda: ">=13.2", torch: "<2.13"}
+    # torchao's eager casts widen every source to float32 and then use this cast.
+    cases: ["cast/float32/e4m3fn", "cast/float32/e4m3fn/past-*", "cast/float32/e5m2", "mx-cast/*floor",
+            "mx-cast/*ceil", "mx-cast/*/even", "mx-cast/*/swizzled", "mx-cast/*/past-*", "mx-kernel/to-mx-transposed/*",
+            "float8-cast/*", "float8-tensor/*"]
+    when: {skus: [blackwell-datacenter], cuda: ">=13.2", torch: "<2.12"}
     region: subnormal-result
     evidence: reported
     review_by: 2027-06-30
+  # These four were read from the PTX that Triton 3.4 to 3.9 compiles for each capability.
+  triton-ada-e4m3-through-fp16: &through-fp16
+    reason: On Ada, Triton cuts float32 to fp16 before it rounds to fp8, so values just past a tie go down.
+    link: https://github.com/triton-lang/triton/pull/11753
+    cases: ["cast/float32/e4m3fn/compiled"]
+    when: {skus: [ada], triton: "<3.9"}
+    region: truncated-to-fp16-first
+    evidence: reported
+    witness: {values: ["0x1.100002p+0", "0x1.200002p+0"]}
+    review_by: 2027-06-30
+  triton-ada-e5m2-through-fp16:
+    <<: *through-fp16
+    cases: ["cast/float32/e5m2/compiled"]
+    when: {skus: [ada], triton: ">=3.7,<3.9"}
+  triton-ampere-software-e5m2: &software-e5m2
+    reason: Triton's software e5m2 cast sends ties away from zero, does not saturate, and turns NaN into -0.
+    link: https://github.com/triton-lang/triton/issues/5925
+    cases: ["cast/*/e5m2/compiled", "mx-cast/*/e5m2/*/compiled"]
+    when: {skus: [ampere], triton: "<3.9"}
+    region: software-e5m2
+    evidence: reported
+    review_by: 2027-06-30
+  triton-ada-software-e5m2:
+    <<: *software-e5m2
+    when: {skus: [ada], triton: "<3.7"}
 
   torchao-rceil-wipes-scale-code-0:
     reason: With RCEIL, to_mx leaves a block with scale code 0 unscaled, so its elements become zero.
@@ -199,6 +228,15 @@ expected_failures:
     evidence: measured
     measured_on: [cpu]
     witness: {values: ["0x1.c00002p+12", "0x1.c00002p+19"]}
+    review_by: 2027-06-30
+  torchao-even-nan-scale-at-the-top:
+    reason: With EVEN, to_mx rounds a maximum near the top of float32 up to Inf, and gives the block a NaN scale.
+    link: https://github.com/pytorch/ao/pull/4725  # the change that brought it; no report is known
+    cases: ["mx-cast/*/even"]
+    when: {torchao: ">=0.19"}
+    region: maximum-rounds-past-float32
+    evidence: reported
+    witness: {values: ["0x1.fep+127"]}
     review_by: 2027-06-30
   torchao-dequantize-scale-in-fp16:
     reason: to_dtype narrows the scale to fp16 before it multiplies, so the scale underflows or overflows.
@@ -247,6 +285,14 @@ expected_failures:
     region: nan-block
     evidence: reported
     witness: {values: ["nan"]}
+    review_by: 2027-06-30
+  torchao-triton-rceil-loses-nan:
+    reason: The Triton RCEIL cast leaves NaN out of the maximum, unless the whole block is NaN.
+    link: https://github.com/pytorch/ao/pull/4201
+    cases: ["mx-kernel/triton-*/rceil*"]
+    when: {torchao: "<0.18"}
+    region: nan-block
+    evidence: reported
     review_by: 2027-06-30
   torchao-triton-floor-rounds-maximum:
     reason: The Triton FLOOR cast rounds a float32 block maximum to bf16 before it takes the exponent.
@@ -313,11 +359,23 @@ expected_failures:
     reason: Since torch 2.10, scale_result does not reach cuBLASLt.
     link: https://github.com/pytorch/pytorch/issues/190449
     cases: ["scaled-mm/*/scale-result"]
-    when: {capability: ">=8.9", torch: ">=2.10"}
+    when: {gpu: true, torch: ">=2.10"}
     region: scale-result
     evidence: reported
     witness: {sample: scale_result of one half}
     review_by: 2027-06-30
+  torch-rowwise-fp16-holds-bf16: &bfloat16-codes
+    reason: Without a bias, torch's CUTLASS rowwise kernel writes bfloat16 codes into a float16 result.
+    link: https://github.com/pytorch/pytorch/pull/187569
+    cases: ["scaled-mm/row/*/float16/slow", "scaled-mm/row/*/float16/fast"]
+    when: {capability: ">=8.9,!=9.0", torch: ">=2.10,<2.14"}
+    region: bfloat16-codes
+    evidence: reported
+    witness: {sample: sparse 1x16x16}
+    review_by: 2027-06-30
+  torch-hopper-rowwise-fp16-holds-bf16:  # from CUDA 12.9 on, Hopper takes cuBLASLt's kernel
+    <<: *bfloat16-codes
+    when: {skus: [hopper], cuda: "<12.9", torch: ">=2.10,<2.14"}
   inductor-drops-scale-result:
     reason: Inductor's lowering of _scaled_mm drops scale_result.
     link: https://github.com/pytorch/pytorch/issues/154807
@@ -339,10 +397,11 @@ expected_failures:
     witness: {sample: one row with beta 0 and a NaN addend}
     review_by: 2027-06-30
   cublaslt-adds-bias-in-output-type:
-    reason: When cuBLASLt splits K, it rounds the product to the output type before it adds a fused bias.
+    reason: cuBLASLt may add a fused bias in a step of its own, and then rounds the product to the output type first.
     link: https://github.com/pytorch/pytorch/pull/180875
-    cases: ["addmm/*float16/*/full", "addmm/*float16/blas/full/compiled", "scaled-mm/*/bias*"]
-    when: {capability: ">=8.0", torch: ">=2.8"}
+    cases: ["addmm/*float16/*/full", "addmm/*float16/*/no-split-k", "addmm/*float16/blas/full/compiled",
+            "scaled-mm/*/bias*"]
+    when: {gpu: true, cuda: ">=11", torch: ">=2.8"}
     region: fused-bias
     evidence: reported
     witness: {sample: cancelling bias}

@@ -36,21 +36,25 @@ LARGE_SIZES = {"grid": "past-grid-limit", "index": "past-int32-index"}
 REGIONS = {
     "everywhere": "every value",
     "non-contiguous": "every value of an input that is a transposed or strided view",
-    "float32-moves-the-result": "a float64 input that rounds differently once narrowed to float32",
+    "float32-moves-the-result": "a result that is right for the float64 input once that is narrowed to float32",
+    "truncated-to-fp16-first": "a result that is right for the input once that is cut toward zero to fp16",
+    "software-e5m2": "what Triton's software e5m2 cast gives: ties go away from zero, and NaN becomes -0",
     "below-first-e8m0-tie": "a magnitude strictly between 2^-127 and 1.5 * 2^-127",
-    "subnormal-result": "a magnitude below the target's smallest normal value",
+    "subnormal-result": "a magnitude, once scaled, below the target's smallest normal value",
     "signalling-nan": "a float32 NaN whose quiet bit is clear",
     "scale-code-0": "the elements of an MX block whose scale code is 0",
     "just-above-rceil-threshold": "the scale of a block whose maximum is at most 128 ulps above 1.75 * 2^e",
     "maximum-rounds-up-in-bf16": "the scale of a block whose maximum rounds to the next binade in bf16",
+    "maximum-rounds-past-float32": "a NaN scale for a finite block whose maximum rounds up to 2^128",
     "nan-block": "the scale and elements of an MX block that holds NaN",
     "clipped-element": "an MX element beyond the element type's range once scaled",
     "scale-outside-output-range": "a dequantised element whose scale the output type cannot hold",
     "scale-just-below-power-of-two": "a dynamic scale at most 64 ulps below a power of two",
     "vanishing-row": "a row whose maximum, divided by the fp8 maximum, is 0 in the source type",
-    "scale-result": "every output of a GEMM whose scale_result is not 1",
-    "fused-bias": "every output of a random GEMM with a 1-D addend, beta = 1 and K >= 128",
-    "ignored-nan-addend": "every output of a GEMM with beta = 0 whose addend there is not finite",
+    "scale-result": "an output that is right if scale_result is ignored, or divides instead of multiplying",
+    "fused-bias": "an output that is right if the product is rounded to the output type before a 1-D addend is added",
+    "ignored-nan-addend": "a NaN output of a GEMM with beta = 0 whose addend there is not finite",
+    "bfloat16-codes": "a float16 output whose bits are the right result in bfloat16",
     "fixed-tolerance": "a miss of PyTorch's own fixed tolerance, as opposed to the derived one",
 }
 
@@ -136,7 +140,7 @@ def _mx_kernels() -> Iterator[Case]:
             params = {"kernel": kernel, "source": source, "scale_mode": mode}
             yield (case := Case(_id("mx-kernel", kernel, source, mode), params, requires))
             if (source, mode) == (BF16, "rceil"):
-                yield from case.as_large()
+                yield from case.as_large(index_requires=("torchao_triton_int64",) if requires == triton else ())
             if kernel == "cuda-dim1":
                 yield Case(_id("mx-opcheck", kernel, source, mode), params, requires)
 

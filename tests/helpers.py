@@ -21,6 +21,7 @@ from conformance.subjects.fbgemm_ops import EmbeddingKernels
 
 ROOT = Path(__file__).resolve().parents[1]
 CAPABILITIES = {"hopper": "9.0", "blackwell-datacenter": "10.0", "blackwell-rtx": "12.0", "thor": "11.0", "ada": "8.9"}
+CAPABILITIES["ampere"] = "8.0"
 
 
 def child_environment(**variables):
@@ -54,6 +55,11 @@ def gpu(sku="hopper", name=None, origin="measured", sm_count=132, **versions):
     versions = {"torch": "2.13.0", "cuda": "13.0", "torchao": "0.18.0"} | versions
     facts = {"capability": CAPABILITIES.get(sku), "sm_count": sm_count, "versions": versions}
     return Environment(origin=origin, sku=sku, device="cpu" if sku == "cpu" else "cuda:0", name=name or sku, **facts)
+
+
+def faked(sku, **versions):
+    """A GPU's environment for a subject that runs on the CPU."""
+    return gpu(sku, **versions).model_copy(update={"device": "cpu"})
 
 
 def write_report(path, environment, records, complete=True, depth="quick"):

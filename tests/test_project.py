@@ -1,11 +1,16 @@
 """The package as a whole: its layers, its public surface and its wheel."""
 
 import ast
+import os
+import re
+import sys
 import zipfile
+from importlib import metadata
 
 import conformance
 from conformance.catalogue import cases
 from tests.helpers import ROOT, only_report, outcomes_of, python, suite_tests
+from tests.plugin.test_neighbours import other_torchao
 
 LAYERS = [
     "errors resources formats records castmap catalogue",
@@ -31,6 +36,24 @@ def test_imports_run_one_way():
                     assert rank[part] <= rank[own], f"{path} imports {part}"
 
 
+def test_everything_imported_is_declared_and_its_floor_is_tested():
+    def plain(name):
+        return name.lower().replace("_", "-")
+
+    required = [each for each in metadata.requires("fp8-conformance") if "extra" not in each]
+    floors = dict(re.fullmatch(r"(.+)>=(.+)", each).groups() for each in required)
+    modules = set()
+    for path in [*(ROOT / "conformance").rglob("*.py"), *ROOT.glob("suites/*.py"), ROOT / "fp8_conformance_plugin.py"]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules.add(getattr(node, "module", node.names[0].name).partition(".")[0])
+    providers = metadata.packages_distributions()
+    for module in modules - sys.stdlib_module_names - {"conformance", "torchao", "fbgemm_gpu"}:
+        assert set(map(plain, providers[module])) & floors.keys(), module
+    lowest = (ROOT / "tox.ini").read_text()
+    assert [name for name, floor in floors.items() if f"{name}=={floor}" not in lowest] == ["pydantic-core", "torch"]
+
+
 def test_every_public_name_resolves():
     assert all(hasattr(conformance, name) for name in conformance.__all__) and not hasattr(conformance, "check")
 
@@ -43,11 +66,14 @@ def test_the_wheel_runs_the_main_job_from_any_folder(tmp_path):
     build = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
     assert build.returncode == 0, build.stderr
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")
+    other_torchao(site, "0.1.0")
     (project := tmp_path / "project").mkdir()
     for name in ("conftest.py", "pytest.ini"):
         (project / name).write_text("this belongs to another project")
     arguments = "-m", "conformance", "run", "--", "-k", "cast/float64/e5m2fnuz", "-v", "-v"
-    result = python(*arguments, cwd=project, env={"PYTHONPATH": str(site)})
+    path = f"{other_torchao(tmp_path / 'first', '0.17.0')}{os.pathsep}{site}"
+    result = python(*arguments, cwd=project, env={"PYTHONPATH": path})
+    assert only_report(project / "reports").environment.versions["torchao"] == "0.17.0"
     assert result.returncode == 0 and f"rootdir: {site}" in result.stdout, result.stdout
     assert outcomes_of(only_report(project / "reports")) == {"cast/float64/e5m2fnuz": "xfailed"}
     assert sorted(each.name for each in project.iterdir()) == ["conftest.py", "pytest.ini", "reports"]

@@ -103,6 +103,12 @@ class AddmmCases:
             yield self._nan_addend("one row with beta 0 and a NaN addend", (1, 4, 4), 0.0)
             yield self._nan_addend("beta 1 and a NaN addend", (24, 16, 48), 1.0)
 
+    def aligned_tails(self) -> Iterator[Sample]:
+        """cuBLASLt's split-K has lost the last K mod 64 terms at these sizes, in a kernel for aligned operands."""
+        for k in (8648, 11_528):
+            for layouts in _LAYOUTS[:2]:
+                yield self.sample("sparse", (1, 8, k), layouts=layouts, name=f"aligned 1x8x{k}")
+
     def _tiny_alpha(self) -> Sample:
         """An alpha that fp16 cannot hold, on a product large enough for the result to be normal."""
         sample = self.sample("uniform", (8, 8, 16), (2.0**-26, 0.0), name="alpha below fp16's range")

@@ -38,6 +38,9 @@ class AddmmCheck(GemmCheck):
     def directed(self, depth: str) -> Iterable[Sample]:
         return self._cases.directed(depth)
 
+    def supplement(self, depth: str) -> Iterable[Sample]:
+        return self._cases.aligned_tails()
+
     def generated(self) -> st.SearchStrategy[Sample] | None:
         return self._cases.generated()
 

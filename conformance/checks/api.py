@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from conformance.errors import InputError, one_of
 from conformance.formats import BF16, E8M0, FP8, FP16, GEMM_FLOATS, OCP_FP8, SCALE_MODES, WIDE, format_of
 from conformance.records import Verdict
 from conformance.signatures import read_gemm
+from conformance.skus.loading import load_registry
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 
@@ -258,9 +260,24 @@ def assert_gemm_close(
 
 
 def replay(
-    witness: Witness | str | PathLike[str], fn: Subject, *, device: object = None, raises: bool = True
+    witness: Witness | str | PathLike[str],
+    fn: Subject | None = None,
+    *,
+    device: object = None,
+    raises: bool = True,
+    skus: Sequence[str | PathLike[str]] | str | PathLike[str] | None = None,
 ) -> Verdict:
-    """Runs `fn` on a saved failing input and judges it as the check that saved it did."""
+    """Runs `fn` on a saved failing input and judges it as the check that saved it did.
+
+    Without `fn` it judges the stored outputs again, which needs no GPU. `skus` then names registry files to lay
+    over the shipped one, whose expected failures and overrides replace those of the saved run.
+    """
     __tracebackhide__ = True
     witness = witness if isinstance(witness, Witness) else Witness.load(witness)
-    return driver.run(witness._check, fn, device=device, raises=raises, only=witness._sample)
+    if fn is not None:
+        if skus is not None:
+            raise InputError("skus applies to stored outputs only; leave out the function, or use --sku-file in pytest")
+        return driver.run(witness._check, fn, device=device, raises=raises, only=witness._sample)
+    overlays = [skus] if isinstance(skus, str | PathLike) else skus
+    registry = None if overlays is None else load_registry([Path(path) for path in overlays])
+    return driver.judge_recorded(witness, registry, raises)

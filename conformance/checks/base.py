@@ -130,6 +130,10 @@ class Check(ABC):
     @abstractmethod
     def compare(self, sample: Sample, outputs: Outputs) -> Iterable[Comparison]: ...
 
+    def supplement(self, depth: str) -> Iterable[Sample]:
+        """Fixed samples outside the released corpus, whose digest must not change."""
+        return ()
+
     def generated(self) -> st.SearchStrategy[Sample] | None:
         return None
 

@@ -46,6 +46,17 @@ def _without_carry(fmt: Format, odd_only: bool, x: Array) -> Array:
     return np.where(lost & (((exponent - 1 + fmt.bias) % 2 == 1) | (not odd_only)), result / 2, x)
 
 
+def cut_to_fp16(x: Array) -> Array:
+    """As `cvt.rz.f16.f32`, which takes finite overflow to the largest finite value."""
+    return np.where(np.isfinite(x), np.clip(truncated(x, FP16), -FP16.max, FP16.max), x)
+
+
+def software_e5m2(x: Array) -> Array:
+    """Triton adds half a step to the fp16 bits and keeps the top byte. From a NaN the carry reaches the sign."""
+    half_away = rounded(_by_rule("rounds ties away from zero", E5M2, cut_to_fp16(x)), E5M2)
+    return np.select([np.isnan(x), np.isinf(x)], [-0.0, x], half_away)
+
+
 def _lowest_binade_up(x: Array) -> Array:
     """These are float32 subnormals, whose bits a cast written for normal numbers misreads."""
     return np.where((np.abs(x) > E8M0.min_normal) & (np.abs(x) < FP32.min_normal), np.copysign(FP32.min_normal, x), x)
@@ -86,6 +97,7 @@ def rounding_faults(source: Format, target: Format) -> Iterator[tuple[str, Chang
     yield "loses the sign of zero", partial(_zeroed, lambda x: rounded(x, target) == 0, False)
     yield "loses the sign of zero", partial(_zeroed, lambda x: x == 0, False)
     yield "turns NaN into zero", partial(_zeroed, np.isnan, False)
+    yield "turns NaN into zero", lambda x: np.where(np.isnan(x), -0.0, x)
     yield "turns Inf into NaN", lambda x: np.where(np.isinf(x), np.nan, x)
     yield (
         "saturates finite overflow but not Inf",

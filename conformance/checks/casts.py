@@ -14,9 +14,16 @@ from conformance.cases.samples import Operand, Sample
 from conformance.castmap import MAX_RUNS, CastMap, Run
 from conformance.catalogue import POLICIES
 from conformance.checks.base import Check, Comparison, Observation, Observe, Outputs, Returned, differ, exactly
-from conformance.checks.cast_causes import SIBLINGS, Change, decoding_faults, rounding_faults
+from conformance.checks.cast_causes import (
+    SIBLINGS,
+    Change,
+    cut_to_fp16,
+    decoding_faults,
+    rounding_faults,
+    software_e5m2,
+)
 from conformance.checks.combining import combined_faults
-from conformance.formats import E8M0, FP32, OVERFLOW_POLICIES, Format
+from conformance.formats import E5M2, E8M0, FP32, OVERFLOW_POLICIES, Format
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, encode_e8m0, f32, values_of
 
@@ -73,13 +80,15 @@ class CastCheck(Check):
 
     def compare(self, sample: Sample, outputs: Outputs) -> Iterator[Comparison]:
         x = sample["x"]
-        expected = self.expected(x)
+        expected, got = self.expected(x), Operand(outputs[0], self.target)
         regions: dict[str, Callable[[], Array | bool]] = {
-            "float32-moves-the-result": lambda: differ(self._cast(f32(x.values)), expected.values),
+            "float32-moves-the-result": lambda: ~differ(self._cast(f32(x.values)), got.values),
+            "truncated-to-fp16-first": lambda: ~differ(self._cast(cut_to_fp16(x.values)), got.values),
+            "software-e5m2": lambda: self.target == E5M2 and ~differ(software_e5m2(x.values), got.values),
             "below-first-e8m0-tie": lambda: np.abs(np.abs(x.values) / E8M0.min_normal - 1.25) < 0.25,
             "subnormal-result": lambda: np.abs(x.values) < self.target.min_normal,
         }
-        yield exactly("codes", Operand(outputs[0], self.target), expected, x, regions=regions)
+        yield exactly("codes", got, expected, x, regions=regions)
 
     def _cast(self, values: Array) -> Array:
         return values_of(self._encode(values), self.target)
@@ -121,7 +130,10 @@ class CastCheck(Check):
         codes, first, inverse = np.unique(all_codes, return_index=True, return_inverse=True)
         x, got = values_of(codes, self.source), all_got[first]
         if differ(got[inverse], all_got).any():
-            return None  # equal inputs gave different outputs, so it depends on the place
+            # Equal inputs gave different outputs, so it depends on the place.
+            tiny = np.abs(x[inverse]) < self.target.min_normal
+            wrong = differ(self._cast(x)[inverse], all_got)
+            return "corrupts subnormal results in some vector lanes" if tiny[wrong].all() else None
         wrong, variants = np.flatnonzero(differ(self._cast(x), got)), self._variants()
 
         def fits(behaviour: Change) -> bool:

@@ -19,11 +19,13 @@ from conformance.checks.base import Check, Observation
 from conformance.checks.calling import Caller, Subject, SubjectFault
 from conformance.checks.explaining import Explainer
 from conformance.checks.tally import Tally
+from conformance.checks.witness import Witness
 from conformance.errors import InputError, Unsupported, one_of, unknown
 from conformance.records import Failure, Mismatch, Verdict
 from conformance.reference.compiled import Array
 from conformance.skus.detection import resolve_device
 from conformance.skus.expectations import Expectation
+from conformance.skus.registry import Registry
 from conformance.skus.schema import parse_number
 
 _EXAMPLES = {"quick": 10, "full": 100, "exhaustive": 100}
@@ -73,9 +75,31 @@ def judge_given(check: Check, sample: Sample, output: Array, device: object, rai
     __tracebackhide__ = True
     with context.activated(context.current().on(device_for(device))) as now, np.errstate(all="ignore"):
         tally = Tally(check, now.claims.expectations)
-        explainer, observation = Explainer(tally, None), tally.measure(tally.count(tally.judge(sample, [output])))
+        explainer, observation = (
+            Explainer(tally, None, device_for(device)),
+            tally.measure(tally.count(tally.judge(sample, [output]))),
+        )
         explainer.observations.append(observation)
         return _conclude(tally, explainer.mismatch() if observation.misses else None, raises)
+
+
+def judge_recorded(witness: Witness, registry: Registry | None, raises: bool) -> Verdict:
+    """Under the claims of the run that saved the outputs, or those that `registry` makes for its machine."""
+    __tracebackhide__ = True
+    recording, name = witness._recording, witness.path or "the witness"
+    if recording is None:
+        raise InputError(f"{name} is from a release that stored no outputs; pass the function to replay it on")
+    if not recording.outputs:
+        raise InputError(f"{name} holds no outputs, so pass the function to replay it on. {recording.diagnosis}")
+    there = context.Context(registry or context.current().registry, recording.environment, recording.case_id)
+    if registry is None:
+        there.claims = recording.claims
+    with context.activated(there), np.errstate(all="ignore"):
+        tally = Tally(witness._check, there.claims.expectations)
+        # Of a large input, the outputs are those of the first wrong period.
+        observation = tally.measure(tally.count(tally.judge(replace(witness._sample, repeats=1), recording.outputs)))
+        failure = Explainer(tally, None, "cpu").recorded(observation, recording.diagnosis)
+        return _conclude(tally, (failure, witness) if observation.misses else None, raises)
 
 
 def _conclude(
@@ -114,7 +138,7 @@ class _Inspection:
         self.check, self.depth, self.claims = check, depth, context.current().claims
         self.call = Caller(check, subject, device)
         self.tally = Tally(check, self.claims.expectations)
-        self.explainer = Explainer(self.tally, self.call)
+        self.explainer = Explainer(self.tally, self.call, device)
         self.observations = self.explainer.observations
 
     @property
@@ -125,6 +149,8 @@ class _Inspection:
         self._find_policies()
         for sample in self.check.directed(self.depth) if "corpus" in sizes else ():
             self.sample(sample)
+        for sample in self.check.supplement(self.depth) if "corpus" in sizes else ():
+            self.observations.append(self.tally.count(self._observe(sample)))
         for expectation in self.claims.expectations:
             self._witness(expectation)
         if "corpus" in sizes and not self.failed:

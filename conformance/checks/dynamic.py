@@ -58,7 +58,8 @@ class DynamicCastCheck(ScaledRowsCheck):
         }
         yield exactly("scales", scale, expected, Operand.of(amax_over(x, self.axis), self.source), regions=regions)
         codes = Operand(scaled_codes(x, scale.values, self.target), self.target)
-        yield exactly("codes", Operand(outputs[0], self.target), codes, sample["x"])
+        regions = {"subnormal-result": lambda: np.abs(x * scale.values) < self.target.min_normal}
+        yield exactly("codes", Operand(outputs[0], self.target), codes, sample["x"], regions=regions)
 
 
 @dataclass(kw_only=True)
@@ -80,8 +81,10 @@ class RowScaleCheck(ScaledRowsCheck):
         yield Comparison("scales", wrong, scale, Operand.of(exact, FP32), Operand.of(amax, self.source))
 
         expected = encode(np.where(vanishes, x * 0, f32(x / scale.values)), self.target, "saturate")
-        codes = exactly(
-            "codes", got, Operand(expected, self.target), sample["x"], regions={"vanishing-row": lambda: vanishes}
-        )
+        regions: Regions = {
+            "vanishing-row": lambda: vanishes,
+            "subnormal-result": lambda: np.abs(x / scale.values) < self.target.min_normal,
+        }
+        codes = exactly("codes", got, Operand(expected, self.target), sample["x"], regions=regions)
         codes.wrong = np.where(vanishes, ~(np.abs(got.values * scale.values - x) <= amax), codes.wrong)
         yield codes

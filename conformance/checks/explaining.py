@@ -6,13 +6,14 @@ from itertools import islice
 
 import numpy as np
 
+from conformance import context
 from conformance.cases.samples import PLAIN, Sample
 from conformance.catalogue import REGIONS
 from conformance.checks import locating, snippets
-from conformance.checks.base import Observation
+from conformance.checks.base import Observation, Outputs
 from conformance.checks.calling import Caller, SubjectFault
 from conformance.checks.tally import Tally, region_mask
-from conformance.checks.witness import Witness, keep
+from conformance.checks.witness import Recording, Witness, keep
 from conformance.records import Failure
 
 _SHRINK_CALLS, _LISTED = 80, 5
@@ -21,23 +22,32 @@ _SHRINK_CALLS, _LISTED = 80, 5
 class Explainer:
     """`call` is None where the outputs were handed to us, so that nothing can be run again."""
 
-    def __init__(self, tally: Tally, call: Caller | None) -> None:
-        self.tally, self.check, self.call = tally, tally.check, call
+    def __init__(self, tally: Tally, call: Caller | None, device: str) -> None:
+        self.tally, self.check, self.call, self.device = tally, tally.check, call, device
         self.observations: list[Observation] = []
 
     def fault(self, fault: SubjectFault) -> tuple[Failure, Witness]:
         diagnosis = f"The subject {fault.what.rstrip('.')}, on {fault.sample.name!r} ({fault.sample})."
         hint = "If the kernel does not take such inputs, say so with contiguous_only, multiple_of or finite_only."
-        return self._failure(diagnosis, f"{fault.details}\n{hint}" if fault.crashed else "", fault.sample, [])
+        return self._failure(diagnosis, f"{fault.details}\n{hint}" if fault.crashed else "", fault.sample, (), [])
 
     def mismatch(self) -> tuple[Failure, Witness]:
         failing = [each for each in self.observations if each.misses]
         smallest = self._shrunk(min(failing, key=lambda each: each.sample.size))
-        details = "\n".join(self._details(failing, smallest))
-        return self._failure(self._diagnosis(failing, smallest), details, smallest.sample, _regions(failing))
+        details, diagnosis = "\n".join(self._details(failing, smallest)), self._diagnosis(failing, smallest)
+        return self._failure(diagnosis, details, smallest.sample, smallest.outputs, _regions(failing))
 
-    def _failure(self, diagnosis: str, details: str, sample: Sample, regions: list[str]) -> tuple[Failure, Witness]:
-        witness = keep(self.check, sample, self.call.device if self.call else "cpu")
+    def recorded(self, observation: Observation, diagnosis: str) -> Failure:
+        """One small input fits many causes, so a stored result keeps the diagnosis of the run that saved it."""
+        details = "\n".join(self._details([observation], observation))
+        return Failure(diagnosis=diagnosis, details=details, regions=_regions([observation]))
+
+    def _failure(
+        self, diagnosis: str, details: str, sample: Sample, outputs: Outputs, regions: list[str]
+    ) -> tuple[Failure, Witness]:
+        now = context.current()
+        recording = Recording(now.environment_of(self.device), now.case_id, now.claims, diagnosis, outputs)
+        witness = keep(self.check, sample, self.call.device if self.call else "cpu", recording)
         snippet = snippets.reproduction(self.check, sample, self.call, witness.path)
         return Failure(diagnosis=diagnosis, details=details, snippet=snippet, regions=regions), witness
 

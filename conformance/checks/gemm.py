@@ -12,7 +12,7 @@ from conformance.checks.base import Check, Comparison, Observation, Observe, Out
 from conformance.checks.gemm_causes import GemmDiagnosis, Product
 from conformance.checks.gemm_layers import judge_gemm
 from conformance.checks.shrinking import windows
-from conformance.formats import Format
+from conformance.formats import BF16, FP16, Format
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import values_of
@@ -49,12 +49,33 @@ class GemmCheck(Check):
     def compare(self, sample: Sample, outputs: Outputs) -> Iterable[Comparison]:
         gemm = self.gemm(sample)
         vector = any(len(sample[name].shape) == 1 for name in ("c", "bias") if name in sample.operands)
+        override = context.current().claims.override
+
+        def right_for(problem: Gemm, allowance: Allowance = self.allowance) -> Array:
+            """Where the outputs pass as the answer to another problem. A failed statistic excuses none."""
+            layers = list(judge_gemm(problem, allowance, outputs[0], sample.kind, override))
+            return np.asarray(~layers[0].wrong & (not any(each.wrong.any() for each in layers[1:])))
+
+        def misused_scale_result() -> Array | bool:
+            if gemm.scale_result in (0, 1):
+                return False
+            return right_for(replace(gemm, scale_result=1.0)) | right_for(
+                replace(gemm, scale_result=1 / gemm.scale_result)
+            )
+
         regions: Regions = {
-            "scale-result": lambda: gemm.scale_result != 1,
-            "fused-bias": lambda: vector and gemm.beta == 1 and gemm.k >= 128 and sample.kind != "probe",
-            "ignored-nan-addend": lambda: gemm.addend is not None and gemm.beta == 0 and ~np.isfinite(gemm.addend),
+            "scale-result": misused_scale_result,
+            "fused-bias": lambda: (
+                vector and gemm.beta == 1 and right_for(gemm, replace(self.allowance, rounds_product=True))
+            ),
+            "ignored-nan-addend": lambda: (
+                gemm.addend is not None
+                and gemm.beta == 0
+                and ~np.isfinite(gemm.addend) & np.isnan(values_of(outputs[0], self.out))
+            ),
+            "bfloat16-codes": lambda: self.out == FP16 and right_for(replace(gemm, out=BF16)),
         }
-        return judge_gemm(gemm, self.allowance, outputs[0], sample.kind, context.current().claims.override, regions)
+        return judge_gemm(gemm, self.allowance, outputs[0], sample.kind, override, regions)
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None) -> str | None:
         def product(observation: Observation, wrong: Array | None = None) -> Product:
@@ -68,6 +89,9 @@ class GemmCheck(Check):
         excused = [any(np.any(each.excused) for each in one.comparisons) for one in observations]
         if any(one.misses for one, partly in zip(observations, excused, strict=True) if partly):
             return None  # two faults in one output
+        misses = [miss for one in observations for miss in one.misses]
+        if all((miss.regions["bfloat16-codes"]() | ~miss.wrong).all() for miss in misses):
+            return "writes bfloat16 codes into a float16 result"
         products = [
             product(one, np.logical_or.reduce([each.wrong for each in one.comparisons]))
             for one, partly in zip(observations, excused, strict=True)

@@ -10,9 +10,10 @@ from conformance.cases import mx as cases
 from conformance.cases.samples import Operand, Sample, Shape
 from conformance.catalogue import POLICIES
 from conformance.checks import mx_policies as rules
-from conformance.checks.base import Check, Comparison, Observation, Observe, Outputs, Regions, Returned, exactly
+from conformance.checks.base import Check, Comparison, Observation, Observe, Outputs, Regions, Returned, differ, exactly
+from conformance.checks.cast_causes import software_e5m2
 from conformance.checks.mx_causes import Blocks, MxDiagnosis
-from conformance.formats import BF16, E8M0, FP32, MX_BLOCK, Format
+from conformance.formats import BF16, E5M2, E8M0, FP32, MX_BLOCK, Format
 from conformance.reference.compiled import Array
 from conformance.reference.mx import SWIZZLE_TILE, swizzled_tiles, unswizzle_scales
 from conformance.reference.rounding import encode, rounded, spacing, values_of
@@ -103,6 +104,9 @@ class MxCastCheck(Check):
         regions: Regions = {
             "just-above-rceil-threshold": lambda: turn((ulps_above_threshold() > 0) & (ulps_above_threshold() <= 128)),
             "maximum-rounds-up-in-bf16": lambda: turn(rounded(amax, BF16) >= 2 * spacing(amax, E8M0)),
+            "maximum-rounds-past-float32": lambda: turn(
+                (scales == E8M0.nan_code) & rules.rounds_past_float32(amax, self.element)
+            ),
             "nan-block": lambda: turn(holds_nan()),
         }
         largest = Operand.of(turn(np.abs(rules.blocks_of(x)).max(axis=2)), self.source)
@@ -115,6 +119,10 @@ class MxCastCheck(Check):
         regions = {
             "scale-code-0": lambda: turn(rules.per_element(scales == 0)),
             "nan-block": lambda: turn(rules.per_element(holds_nan())),
+            "subnormal-result": lambda: turn(np.abs(rules.scaled(x, scales)) < self.element.min_normal),
+            "software-e5m2": lambda: (
+                self.element == E5M2 and ~differ(turn(software_e5m2(rules.scaled(x, scales))), got.values)
+            ),
             "clipped-element": lambda: turn(np.abs(rules.scaled(x, scales)) > self.element.max),
         }
         got = Operand(np.where(free, codes, outputs[0]), self.element)

@@ -118,11 +118,19 @@ class MxDiagnosis:
                 f"gives an all-zero block scale code {code}, not 0",
                 partial(lambda code, x: np.where(amax(x) == 0, code, self._by_amax(amax(x))), code),
             )
+        yield (
+            "gives a NaN scale to a finite block whose maximum rounds up to 2^128",
+            lambda x: np.where(rules.rounds_past_float32(amax(x), element), E8M0.nan_code, self._by_amax(amax(x))),
+        )
         yield "never uses scale code 0", lambda x: np.maximum(self._by_amax(amax(x)), 1)
 
     def _scale_mixups(self) -> Iterator[tuple[str, Callable[[Array], Array]]]:
         def has_nan(x: Array) -> Array:
             return np.asarray(np.isnan(rules.blocks_of(x)).any(axis=2))
+
+        def skips_some_nans(policy: str, x: Array) -> Array:
+            scales = rules.with_nonfinite_blocks(self._by_amax(rules.finite_amax(x)), x, self.element, policy)
+            return np.where(np.isnan(rules.blocks_of(x)).all(axis=2), E8M0.nan_code, scales)
 
         def swizzled(x: Array) -> Array:
             scales = self._right_scales(x)
@@ -134,6 +142,8 @@ class MxDiagnosis:
             return unswizzle_scales(padded, *scales.shape)
 
         yield ("gives a block that holds NaN scale code 0", lambda x: np.where(has_nan(x), 0, self._right_scales(x)))
+        for policy in ("max-scale-skip-nan", "exponent-skip-nan"):
+            yield "leaves NaN out of the block maximum, unless the whole block is NaN", partial(skips_some_nans, policy)
         yield "writes its scales transposed", lambda x: self._right_scales(x).T.reshape(len(x), -1)
         yield "writes swizzled scales where linear ones are due", swizzled
         yield "writes linear scales where swizzled ones are due", linear

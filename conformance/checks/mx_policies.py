@@ -20,6 +20,11 @@ def finite_amax(x: Array) -> Array:
     return np.asarray(np.abs(blocks_of(x)).max(axis=2, where=np.isfinite(blocks_of(x)), initial=0))
 
 
+def rounds_past_float32(amax: Array, element: Format) -> Array:
+    """Whether a maximum becomes 2^128 when it is rounded to the element type's precision."""
+    return np.asarray(amax >= (2 - element.unit_roundoff) * 2.0**FP32.emax)
+
+
 def with_nonfinite_blocks(scales: Array, x: Array, element: Format, policy: str) -> Array:
     """`scales` are those of each block's finite values, which is all that the "skip" policies look at."""
     if np.isfinite(x).all():

@@ -24,6 +24,7 @@ from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.plans import Plan, compute
 
 _SIDE, _SHORT_K, _LONG_KS = 64, 128, (2048, 3072)
+_STRIPE = 32  # the fewest neighbouring terms that any known plan keeps in one chain
 _TOP, _DEEPEST = 7, 30  # X is 2^7 * 2^7, and t goes down to X * 2^-30; every operand format holds the factors
 
 
@@ -51,17 +52,23 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Probed:
-    """Every parameter set that fits. It is empty where the subject does not fit the model."""
+    """Every parameter set that fits. It is empty where the subject does not fit the model.
+
+    `adders` then holds those that give its bits on a few terms, if any do: only the plan is unknown.
+    """
 
     candidates: tuple[Candidate, ...]
     confirmed: int
     reason: str = ""
+    adders: tuple[Arithmetic, ...] = ()
 
     @property
     def fits(self) -> bool:
         return bool(self.candidates)
 
     def __str__(self) -> str:
+        if not self.fits and self.adders:
+            return f"inconclusive: {self.reason}"
         if not self.fits:
             return f"does not fit the model: {self.reason}"
         several = f"{len(self.candidates)} candidates fit" if len(self.candidates) > 1 else "fits"
@@ -126,13 +133,17 @@ class _Prober:
             Plan(adder.model_copy(update={"result_bits": bits, "rounding": rounding}), promotion=interval)
             for bits, rounding, interval in roundings
         ]
-        plans, confirmed = self.fitting(plans, _SHORT_K, "search")
+        plans, confirmed = self.fitting(plans, _SHORT_K, "search", max(_STRIPE, adder.block_length))
         long_plans = list(self.with_splits(plans, _LONG_KS[0], restarted=restarts != {None}))
         for stage in ("search", "confirm"):
-            long_plans, outputs = self.fitting(long_plans, _LONG_KS[0], stage)
+            long_plans, outputs = self.fitting(long_plans, _LONG_KS[0], stage, _LONG_KS[0])
             confirmed += outputs
+        found = f"blocks of {adder.block_length} and {alignment} alignment bits"
+        if plans and not long_plans:
+            adders = tuple(dict.fromkeys(plan.arithmetic for plan in plans if plan.arithmetic))
+            reason = f"the adder has {found}, but no known way to split K gives its bits on a long sum"
+            return Probed((), confirmed, reason, adders)
         if not long_plans:
-            found = f"blocks of {adder.block_length} and {alignment} alignment bits"
             return Probed((), 0, f"directed inputs suggest {found}, but no parameters give its bits on random ones")
         # A split that lies on the promotion interval is the same computation, and not another answer.
         simplest = [plan for plan in long_plans if plan.splits == 1] or long_plans
@@ -150,20 +161,24 @@ class _Prober:
         yield from plans
         merges = ["float32", "pairwise"] + ["output", "in-place"] * (self.out != FP32)
         for plan, splits, partials in product(plans, range(2, 33), merges) if restarted else ():
-            for split, tile in (("contiguous", 128), ("contiguous", -(-k // splits)), ("interleaved", 64)):
+            contiguous = [("contiguous", tile) for tile in (128, 64, -(-k // splits))]
+            for split, tile in (*contiguous, ("interleaved", 64), ("interleaved", _STRIPE)):
                 yield replace(plan, splits=splits, split=split, tile=tile, partials=partials)
 
-    def fitting(self, plans: Sequence[Plan], k: int, stage: str) -> tuple[list[Plan], int]:
-        """The plans that give the subject's bits, tried on a corner first because most fail at once."""
+    def fitting(self, plans: Sequence[Plan], k: int, stage: str, terms: int) -> tuple[list[Plan], int]:
+        """The plans that give the subject's bits, on sums whose first `terms` terms are not zero."""
         rng = seeded("probe", k, stage)
-        a, b = rng.standard_normal((_SIDE, k)), rng.standard_normal((k, _SIDE))
+        a, b = rng.standard_normal((_SIDE, terms)), rng.standard_normal((terms, _SIDE))
         a[::2], b[:, ::2] = np.abs(a[::2]), np.abs(b[:, ::2])
         a *= np.exp2(rng.integers(-5, 3, a.shape))
         # In half of the columns the sum cancels, which bares its errors even in a 16-bit result.
-        a[:, k // 2 :], b[k // 2 :, : _SIDE // 2] = a[:, : k // 2][:, ::-1], -b[: k // 2, : _SIDE // 2][::-1]
+        half = terms // 2
+        a[:, -half:], b[-half:, : _SIDE // 2] = a[:, :half][:, ::-1], -b[:half, : _SIDE // 2][::-1]
+        a, b = np.pad(a, ((0, 0), (0, k - terms))), np.pad(b, ((0, k - terms), (0, 0)))
         # fp16 values are exact in TF32, so it does not matter how the subject converts to that.
         a, b = (rounded(each, FP16 if self.fmt == FP32 else self.fmt) for each in (a, b))
         got, gemm = self.call(a, b), Gemm(a, b, self.fmt, self.fmt, self.out)
+        # A corner first, because most plans fail at once.
         for rows, cols in ((slice(2), slice(24, 40)), (slice(None), slice(None))):
             part = gemm.select(rows, cols)
             plans = [plan for plan in plans if np.array_equal(compute(part, plan), got[rows, cols])]

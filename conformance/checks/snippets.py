@@ -19,7 +19,9 @@ def with_source(subject: Subject, source: str) -> Subject:
 
 
 def reproduction(check: Check, sample: Sample, call: Caller | None, path: Path | None) -> str:
-    saved = f"# The input is saved; conformance.replay({str(path)!r}, fn) judges it again." if path else ""
+    saved = ""
+    if path:
+        saved = f"# conformance.replay({str(path)!r}, fn) runs fn on it again; without fn, it judges the saved result."
     if call is None:
         return saved
     lines = ["# To reproduce:", "import torch", source_of(call.subject), *check.settings_source()]

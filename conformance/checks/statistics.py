@@ -67,7 +67,9 @@ def statistic(gemm: Gemm, allowance: Allowance, got: Array, kind: str, factor: f
     if not sharp:
         floor = np.maximum(floor, np.abs(signal) * 2.0**-allowance.precision)
     drift = (errors * signal).sum() / ((signal**2).sum() * gemm.out.unit_roundoff or 1)
-    one_rounding = gemm.out != FP32 and not (allowance.fp16_accumulation or allowance.rounds_twice)
+    one_rounding = gemm.out != FP32 and not (
+        allowance.fp16_accumulation or allowance.rounds_twice or allowance.rounds_product
+    )
 
     best = None
     for model in _model_errors(gemm, allowance, shuffled=not sharp):

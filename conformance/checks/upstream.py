@@ -44,6 +44,9 @@ def fixed_tolerance_errors(gemm: Gemm, got: Array) -> tuple[Array, Array]:
 class _OneInput(AddmmCheck):
     """The input is upstream's and stays whole. The addmm cases are the ones that diagnose."""
 
+    def supplement(self, depth: str) -> Iterator[Sample]:
+        return iter(())
+
     def generated(self) -> st.SearchStrategy[Sample] | None:
         return None
 

@@ -1,10 +1,11 @@
-"""A failing input, kept as bit patterns in an .npz file together with the check that judged it."""
+"""A failing input, kept as bit patterns in an .npz file together with the check that judged it and the result."""
 
 import hashlib
 import json
 import tempfile
 import zipfile
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
@@ -15,13 +16,54 @@ from pydantic import TypeAdapter
 
 from conformance import context
 from conformance.cases.samples import Layout, Operand, Sample
-from conformance.checks.base import Check
+from conformance.checks.base import Check, Outputs
 from conformance.checks.calling import build_arguments, split_arguments
 from conformance.checks.kinds import CHECKS
 from conformance.errors import InputError
 from conformance.formats import format_of
+from conformance.records import Environment
+from conformance.reference.compiled import Array
+from conformance.skus.expectations import Claims, Expectation
+from conformance.skus.schema import ExpectedFailure, Override
 
 WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 1
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What happened on the machine that failed. `outputs` is empty if the call itself went wrong."""
+
+    environment: Environment
+    case_id: str
+    claims: Claims
+    diagnosis: str
+    outputs: Outputs = ()
+
+    def header(self) -> dict[str, Any]:
+        expectations, override = self.claims.expectations, self.claims.override
+        return {
+            "environment": self.environment.model_dump(),
+            "case": self.case_id,
+            "expected_failures": {each.id: each.entry.model_dump(mode="json") for each in expectations},
+            "override": override and [override[0], override[1].model_dump(mode="json")],
+            "diagnosis": self.diagnosis,
+            "outputs": len(self.outputs),
+        }
+
+    @staticmethod
+    def read(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> "Recording":
+        expectations = tuple(
+            Expectation(name, ExpectedFailure.model_validate(entry), measured=False, strict=False)
+            for name, entry in header["expected_failures"].items()
+        )
+        override = header["override"] and (header["override"][0], Override.model_validate(header["override"][1]))
+        return Recording(
+            Environment.model_validate(header["environment"]),
+            header["case"],
+            Claims(expectations, override),
+            header["diagnosis"],
+            [arrays[f"output {i}"] for i in range(header["outputs"])],
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +74,12 @@ class Witness:
     _sample: Sample
     _device: str
     path: Path | None = None
+    _recording: Recording | None = None
+
+    @property
+    def environment(self) -> dict[str, Any] | None:
+        """The device and the versions on which it failed, as in a report. None in a file from release 0.1.0."""
+        return self._recording.environment.model_dump() if self._recording else None
 
     @cached_property
     def _call(self) -> tuple[list[Any], dict[str, Any]]:
@@ -66,6 +114,9 @@ class Witness:
             },
         }
         arrays: dict[str, Any] = {name: operand.bits for name, operand in sample.operands.items()}
+        if self._recording:
+            header["recording"] = self._recording.header()
+            arrays |= {f"output {i}": output for i, output in enumerate(self._recording.outputs)}
         with Path(path).open("wb") as stream:
             np.savez_compressed(stream, header=json.dumps(header), **arrays)
 
@@ -82,13 +133,14 @@ class Witness:
             }
             sample = Sample(header["name"], operands, header["scalars"], header["kind"], header["repeats"])
             check = TypeAdapter(CHECKS[header["check"]]).validate_python(header["options"])
+            recording = Recording.read(header["recording"], arrays) if "recording" in header else None
         except InputError:
             raise
         except OSError as error:
             raise InputError(f"{path}: {error.strerror or error}") from None
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
             raise InputError(f"{path}: not a witness file, or a damaged one") from None
-        return Witness(check, sample, device, Path(path))
+        return Witness(check, sample, device, Path(path), recording)
 
 
 @cache
@@ -96,14 +148,18 @@ def _scratch_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="conformance-witnesses-"))
 
 
-def keep(check: Check, sample: Sample, device: str) -> Witness:
+def keep(check: Check, sample: Sample, device: str, recording: Recording) -> Witness:
     """Saves beside the run's report, or outside pytest in a temporary folder. A full disk hides no verdict."""
-    name = hashlib.sha256(sample.digest + repr(check).encode()).hexdigest()[:12]
+    # Two GPUs that fail on one input must not overwrite each other's outputs.
+    name = hashlib.sha256(sample.digest + f"{check} {recording.header()}".encode())
+    for output in recording.outputs:
+        name.update(output.tobytes())
+    witness = Witness(check, sample, device, None, recording)
     try:
         folder = context.current().witness_folder or _scratch_folder()
         folder.mkdir(parents=True, exist_ok=True)
-        witness = Witness(check, sample, device, folder / f"{check.kind}-{name}.npz")
-        witness.save(folder / f"{check.kind}-{name}.npz")
+        path = folder / f"{check.kind}-{name.hexdigest()[:12]}.npz"
+        witness.save(path)
     except OSError:
-        return Witness(check, sample, device)
-    return witness
+        return witness
+    return replace(witness, path=path)

@@ -1,6 +1,8 @@
 """The `conformance` command. Exit status: 0 clean, 1 findings, 2 bad usage or bad input."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -25,6 +27,21 @@ for command in (
     devices.probe,
 ):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fp8-conformance {metadata.version('fp8-conformance')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from conformance.resources import shipped
 from conformance.skus.loading import load_registry
 
 _TIMEOUTS = {"quick": 300, "full": 1800, "exhaustive": 3600}
+_GRACE_SECONDS = 10  # pytest-timeout goes first, since it prints more
 _USAGE_ERROR, _INTERRUPTED = 4, 2
 
 
@@ -45,18 +46,24 @@ def run(
     command = [
         *(sys.executable, "-m", "pytest", str(suites), "-m", "sku", "-q", "-p", "no:cacheprovider"),
         *("-c", str(suites / "run.ini"), f"--confcutdir={suites}", f"--sku-depth={one_of('depth', depth, DEPTHS)}"),
+        # Any other mode puts the folder that holds this package first on the path, ahead of PYTHONPATH.
+        "--import-mode=importlib",
         f"--sku-report={report.resolve()}",
         *(f"--sku-file={path.resolve()}" for path in skus or ()),
         *([f"--sku-require={require}"] if require else []),
         # xdist replaces a worker that dies. The timeout kills a hung one, and faulthandler one that holds the GIL.
         *(("-n", "logical", "--maxprocesses=4") if emulate else ("-n", "1")),
         *("--max-worker-restart=10000", f"--timeout={seconds}", "--timeout-method=thread"),
-        *("-o", f"faulthandler_timeout={seconds + 10}", "-o", "faulthandler_exit_on_timeout=true"),
+        f"--sku-exit-after={seconds + _GRACE_SECONDS}",
     ]
     statuses = []
     with tempfile.TemporaryDirectory() as scratch:
-        # Nothing in the current folder may shadow a module, and nothing but reports is left there.
-        environment = os.environ | {"PYTHONSAFEPATH": "1", "HYPOTHESIS_STORAGE_DIRECTORY": scratch}
+        # The tests import what this process would, and leave nothing but reports in the current folder.
+        environment = os.environ | {
+            "PYTHONSAFEPATH": "1",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "HYPOTHESIS_STORAGE_DIRECTORY": scratch,
+        }
         if emulate:  # its many small products go faster on one thread in each of several workers
             environment |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
         for target in targets:

@@ -74,7 +74,7 @@ class Collector:
         if self.refusal and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             session.exitstatus = self.refusal.status
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         for writer in self.writers.values():
             terminalreporter.section(terminal.printable(writer.environment.title))
             for line in terminal.closing_lines(list(writer.records.values())):

@@ -1,9 +1,10 @@
 """The side of the plugin that runs `sku` tests. Under xdist it lives in each worker."""
 
+import faulthandler
 import os
 from collections import Counter
-from collections.abc import Generator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from conformance.skus.loading import load_registry
 from conformance.skus.support import why_unsupported
 from conformance.subjects import trials
 
+_STDERR = 2
 _CASE = pytest.StashKey[Case]()
 _CONTEXT = pytest.StashKey[context.Context]()
 
@@ -43,6 +45,19 @@ def case_of(item: pytest.Item) -> Case | None:
         module = getattr(getattr(item, "module", None), "__name__", item.path.stem)
         name = "/".join([module, *item.nodeid.split("::", 1)[-1].split("::")])
     return Case(USER_PREFIX + name, requires=requires)
+
+
+@contextmanager
+def _watchdog(seconds: float | None) -> Iterator[None]:
+    """Ends a process that hangs while it holds the GIL, which no Python thread can do."""
+    if seconds is None:
+        yield
+        return
+    faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Runner:
@@ -127,7 +142,7 @@ class Runner:
             report_folder(self.config) / "witnesses",
             self._uncaptured,
         )
-        with context.activated(item.stash[_CONTEXT]):
+        with context.activated(item.stash[_CONTEXT]), _watchdog(self.options.sku_exit_after):
             result = yield
         if self.device_lost and hasattr(self.config, "workerinput"):
             os._exit(1)  # only a new process gets a working device, and xdist starts one

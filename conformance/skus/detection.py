@@ -2,19 +2,13 @@
 
 import platform
 import re
-from importlib import metadata
+from functools import cache
 
 from conformance.errors import InputError
 from conformance.records import Environment
+from conformance.skus.libraries import installed_libraries
 from conformance.skus.nvml import Board, Nvml, nvml_session
 from conformance.skus.registry import Registry
-
-_DISTRIBUTIONS = {
-    "torchao": ("torchao",),
-    "fbgemm": ("fbgemm-gpu", "fbgemm-gpu-cpu", "fbgemm-gpu-nightly"),
-    "triton": ("triton", "pytorch-triton"),
-    "conformance": ("fp8-conformance",),
-}
 
 
 def cuda_devices() -> list[str]:
@@ -36,7 +30,24 @@ def resolve_device(device: object) -> str:
     name = f"cuda:{torch.cuda.current_device()}" if name == "cuda" and usable else name
     if name not in usable:
         raise InputError(f"torch {torch.__version__} cannot use {name}; it has {', '.join(['cpu', *usable])}")
+    require_kernels(name)
     return name
+
+
+@cache
+def require_kernels(device: str) -> None:
+    """torch calls a GPU available even when its wheel has no kernels for it. Only a launch tells."""
+    import torch
+
+    try:
+        torch.ones(1, device=device).add(1).cpu()
+    except RuntimeError as error:
+        properties, cause = torch.cuda.get_device_properties(device), str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"torch {torch.__version__} cannot run on {properties.name} ({device}, capability "
+            f"{properties.major}.{properties.minor}): {cause}. It was built for "
+            f"{', '.join(torch.cuda.get_arch_list())}. Install a build that supports this GPU, or choose the device cpu"
+        ) from None
 
 
 def detect(registry: Registry, device: object = None) -> Environment:
@@ -51,15 +62,14 @@ def detect(registry: Registry, device: object = None) -> Environment:
         nvml.notices.append(f"NVML sees {', '.join(hidden)}, which torch cannot use, so this run is on the CPU")
     # The instruction set picks the BLAS kernels, and with them a GEMM's error.
     name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} CPU"
-    return Environment(
-        origin="measured", sku="cpu", device="cpu", name=name, versions=_versions(), notices=nvml.notices
-    )
+    versions = _versions(nvml.notices)
+    return Environment(origin="measured", sku="cpu", device="cpu", name=name, versions=versions, notices=nvml.notices)
 
 
 def emulated(registry: Registry, name: str) -> Environment:
     sku = registry.sku(name)
     capability = next(iter(sku.capabilities), None)
-    versions = {key: version for key, version in _versions().items() if key != "cuda"}
+    versions = {key: version for key, version in _versions([]).items() if key != "cuda"}
     return Environment(
         origin="emulated", sku=sku.id, device="cpu", name="tensor-core model", capability=capability, versions=versions
     )
@@ -69,6 +79,11 @@ def list_devices(registry: Registry) -> list[Environment]:
     """torch's GPUs, then those that only NVML sees, which have no device name. The CPU if there are none."""
     with nvml_session() as nvml:
         devices = [_cuda_environment(registry, Nvml(nvml.started, list(nvml.notices)), d) for d in cuda_devices()]
+        for device in devices:
+            try:
+                require_kernels(device.device)
+            except InputError as refusal:
+                device.notices.append(str(refusal))
         joined = [nvml.board_with(device.uuid or "") for device in devices]
         seen = {uuid for board in joined if board for uuid in (board.uuid, board.parent_uuid) if uuid}
         boards = [board for board in nvml.boards() if board.uuid not in seen]
@@ -81,24 +96,26 @@ def _cuda_environment(registry: Registry, nvml: Nvml, device: str) -> Environmen
 
     properties = torch.cuda.get_device_properties(device)
     capability, uuid = f"{properties.major}.{properties.minor}", str(properties.uuid)
-    board, versions = nvml.board_with(uuid), _versions(nvml.driver())
+    board, versions = nvml.board_with(uuid), _versions(nvml.notices, nvml.driver())
     if board is None:
         nvml.notices.append("NVML has no record of this device; its facts are CUDA's alone")
     elif board.capability and board.capability != capability:
         nvml.notices.append(f"NVML says capability {board.capability} and CUDA says {capability}; using CUDA's")
-    # ROCm devices report majors that collide with NVIDIA's.
-    sku = "unknown" if torch.version.hip else registry.sku_for(capability)
+    # ROCm devices report majors that collide with NVIDIA's, so they get no capability.
+    nvidia_capability = None if torch.version.hip else capability
+    sku = registry.sku_for(nvidia_capability)
     if sku == "unknown":
         nvml.notices.append(
             f"no SKU matches {properties.name} (capability {capability}): it gets the loosest known arithmetic, "
-            "features found by trial calls, and no expected failures; `conformance probe` drafts an entry"
+            "features found by trial calls, and only the expected failures that depend on no GPU; "
+            "`conformance probe` drafts an entry"
         )
     return Environment(
         origin="measured",
         sku=sku,
         device=device,
         name=properties.name,
-        capability=capability,
+        capability=nvidia_capability,
         sm_count=properties.multi_processor_count,
         uuid=uuid,
         mig=bool(board and board.mig),
@@ -116,15 +133,17 @@ def _nvml_environment(registry: Registry, nvml: Nvml, board: Board) -> Environme
         capability=board.capability,
         uuid=board.uuid,
         mig=board.mig,
-        versions=_versions(nvml.driver()),
+        versions=_versions([], nvml.driver()),
         notices=[*dict.fromkeys(nvml.notices), "torch cannot use this GPU; its SKU is by NVML alone"],
     )
 
 
-def _versions(driver: str | None = None) -> dict[str, str]:
+def _versions(notices: list[str], driver: str | None = None) -> dict[str, str]:
     import torch
 
     found = {"torch": str(torch.__version__), "cuda": torch.version.cuda, "driver": driver}
-    for key, names in _DISTRIBUTIONS.items():
-        found[key] = next((each.version for name in names for each in metadata.distributions(name=name)), None)
+    for library in installed_libraries():
+        found[library.name] = library.version
+        if library.notice:
+            notices.append(library.notice)
     return {key: version for key, version in found.items() if version} | {"python": platform.python_version()}

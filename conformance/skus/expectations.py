@@ -33,7 +33,10 @@ def claims_for(registry: Registry, environment: Environment, case_id: str) -> Cl
     expectations = []
     for name, entry in registry.applying(registry.file.expected_failures, environment, case_id).items():
         measured = entry.evidence == "measured" and environment.device_type in entry.measured_on
-        expectations.append(Expectation(name, entry, measured, measured and on_final_releases(entry, environment)))
+        # Nobody has measured an entry on a GPU that the registry does not know, unless the entry says so.
+        known = environment.sku != "unknown" or registry.lists(entry.when, "unknown")
+        strict = measured and known and on_final_releases(entry, environment)
+        expectations.append(Expectation(name, entry, measured, strict))
     policies: dict[str, str] = {}
     for policy in registry.applying(registry.file.policies, environment, case_id).values():
         policies |= policy.require if on_final_releases(policy, environment) else {}

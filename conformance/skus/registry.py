@@ -75,15 +75,23 @@ class Registry:
     def skus_in(self, scope: Scope) -> list[str]:
         """The SKUs on which `scope` can hold."""
         ids = [self.sku_id(name) for name in scope.skus] if scope.skus else list(self.file.skus)
+        if scope.gpu is not None:
+            ids = [key for key in ids if (key != "cpu") == scope.gpu]
         if scope.capability:
             skus, wanted = self.file.skus, scope.capability
             ids = [key for key in ids if any(in_range(cc, wanted) for cc in skus[key].capabilities)]
         return list(dict.fromkeys(ids))
 
+    def lists(self, scope: Scope, sku_id: str) -> bool:
+        return sku_id in map(self.sku_id, scope.skus or ())
+
     def in_scope(self, scope: Scope, environment: Environment) -> bool:
-        """An unknown GPU inherits nothing: it matches only a scope that lists `unknown`."""
-        listed = environment.sku in map(self.sku_id, scope.skus or ())
-        if not listed and (scope.skus or environment.sku == "unknown"):
+        if scope.skus and not self.lists(scope, environment.sku):
+            return False
+        # A range of capabilities speaks of known parts. The next one may well be free of the fault.
+        if scope.capability and environment.sku == "unknown" and not self.lists(scope, "unknown"):
+            return False
+        if scope.gpu is not None and scope.gpu != (environment.sku != "cpu"):
             return False
         if scope.gpu_name and not matches(scope.gpu_name, environment.name):
             return False

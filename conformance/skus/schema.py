@@ -109,6 +109,7 @@ class Versions(Entry):
 class Scope(Versions):
     """Where an entry applies. Every condition that is given must hold."""
 
+    gpu: StrictBool | None = None
     skus: Words | None = None
     capability: Range | None = None
     gpu_name: Words | None = None

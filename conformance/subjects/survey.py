@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,12 @@ from conformance.subjects import torch_ops
 from conformance.tensors import torch_dtype
 
 _PARAMETERS = ("block_length", "alignment_bits", "result_bits", "rounding", "promotion")
+
+
+class _Agreement(Enum):
+    AGREES = "agrees with its entry"
+    INCONCLUSIVE = "inconclusive: the adder agrees with its entry, and only the plan is unknown"
+    DEPARTS = "departs from its entry, which has {entry.summary}, promotion {entry.promotion}"
 
 
 @dataclass(frozen=True)
@@ -76,15 +83,18 @@ def survey(registry: Registry, environment: Environment) -> tuple[str, bool]:
             require_live_device(environment.device, "a probe")
             comments.append(f"{path.kind}: not probed: {str(error).partition(chr(10))[0][:120]}")
             continue
-        remark = _departure(found, known.get(path.kind))
-        comments += f"{path.kind}: {found}{remark and chr(10) + '  ' + remark}".splitlines()
-        departs |= remark.startswith("departs")
-        if found.fits and not remark.startswith("agrees"):
+        comments += f"{path.kind}: {found}".splitlines()
+        agreement = None
+        if adder := known.get(path.kind):
+            agreement = _agreement(found, adder)
+            comments.append(f"  {agreement.value.format(entry=adder)}")
+        departs |= agreement is _Agreement.DEPARTS
+        if found.fits and agreement is not _Agreement.AGREES:
             news[path.kind] = _parameters(found.candidates[0]) | {"evidence": f"probed: {environment.title}"}
     text = "\n".join(f"# {line}" for line in comments)
-    if not news:
+    if not news or environment.capability is None:
         return text, departs
-    sku = f"sm{environment.capability or ''}".replace(".", "") if environment.sku == "unknown" else environment.sku
+    sku = f"sm{environment.capability}".replace(".", "") if environment.sku == "unknown" else environment.sku
     entry: dict[str, Any] = {"arithmetic": {kind: f"{sku}-{kind}-probed" for kind in news}}
     if environment.sku == "unknown":
         features = registry.file.skus["unknown"].features
@@ -93,18 +103,20 @@ def survey(registry: Registry, environment: Environment) -> tuple[str, bool]:
     return f"{text}\n{yaml.safe_dump(overlay, sort_keys=False).rstrip()}", departs
 
 
-def _departure(found: Probed, entry: Arithmetic | None) -> str:
-    if entry is None:
-        return ""
-    # More frequent promotion than the entry's is only more accurate, and every verdict allows it.
-    allowed = [
-        each
-        for each in found.candidates
-        if _parameters(each) | {"promotion": 0} == _parameters(entry) | {"promotion": 0}
-        and (entry.promotion is None or (each.promotion or entry.promotion + 1) <= entry.promotion)
-    ]
-    return (
-        "agrees with its entry"
-        if allowed
-        else f"departs from its entry, which has {entry.summary}, promotion {entry.promotion}"
-    )
+def _same_adder(found: Candidate | Arithmetic, entry: Arithmetic) -> bool:
+    return all(getattr(found, name) == getattr(entry, name) for name in _PARAMETERS if name != "promotion")
+
+
+def _promotes_in_time(found: Candidate, entry: Arithmetic) -> bool:
+    """More frequent promotion than the entry's is only more accurate, and every verdict allows it."""
+    if entry.promotion is None:
+        return True
+    return found.promotion is not None and found.promotion <= entry.promotion
+
+
+def _agreement(found: Probed, entry: Arithmetic) -> _Agreement:
+    if any(_same_adder(each, entry) and _promotes_in_time(each, entry) for each in found.candidates):
+        return _Agreement.AGREES
+    if any(_same_adder(each, entry) for each in found.adders):
+        return _Agreement.INCONCLUSIVE
+    return _Agreement.DEPARTS

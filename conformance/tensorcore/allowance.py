@@ -22,6 +22,7 @@ class Allowance:
     output_partials: bool = False
     fp16_accumulation: bool = False
     rounds_twice: bool = False  # the result passes through the output type before its scales are applied
+    rounds_product: bool = False  # the product passes through the output type before the addend joins
 
     @staticmethod
     def of(
@@ -79,7 +80,9 @@ class Allowance:
     @property
     def native_plan(self) -> Plan:
         """One chain on the SKU's own adder."""
-        plan = Plan(self.arithmetic, promotion=self.promotion, native_mx=self.native_mx)
+        plan = Plan(
+            self.arithmetic, promotion=self.promotion, native_mx=self.native_mx, rounds_product=self.rounds_product
+        )
         if self.fp16_accumulation:
             return replace(plan, arithmetic=self.arithmetic or SCALAR_FMA, accumulator=FP16, scalars=FP16)
         return replace(plan, tf32="truncate" if self.tf32 else None)
@@ -87,7 +90,7 @@ class Allowance:
     def chains(self) -> Iterator[Plan]:
         """Every unsplit plan."""
         native = self.native_plan
-        ieee = Plan(None, tf32=native.tf32)
+        ieee = Plan(None, tf32=native.tf32, rounds_product=self.rounds_product)
         if self.fp16_accumulation:
             yield from (replace(native, arithmetic=adder) for adder in [SCALAR_FMA, *self.adders])
         yield from (replace(native, arithmetic=adder, accumulator=FP32) for adder in self.adders)

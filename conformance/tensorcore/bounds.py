@@ -47,6 +47,9 @@ def error_bound(gemm: Gemm, allowance: Allowance) -> Array:
         if allowance.fp16_accumulation:
             addend = np.abs(gemm.scaled_addend) / (abs(gemm.beta) or 1)
             bound += reach * (_fp16_error(gemm.alpha) * unscaled + _fp16_error(gemm.beta) * addend)
+        if allowance.rounds_product:
+            product = np.abs(gemm.scale_result * gemm.alpha * gemm.product) + bound
+            bound += gemm.out.unit_roundoff * product + gemm.out.min_positive
         if allowance.rounds_twice:
             bound += gemm.out.unit_roundoff * (np.abs(gemm.exact) + bound)
     return np.where(np.isfinite(gemm.exact), bound, 0.0)

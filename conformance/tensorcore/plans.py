@@ -37,6 +37,7 @@ class Plan:
     tf32: str | None = None  # how float32 operands lose their low bits: "truncate" or "nearest"
     native_mx: bool = False
     scale_first: bool = False
+    rounds_product: bool = False  # to the output type, before the addend joins
 
     def parts(self, k: int) -> list[Array]:
         tiles = np.arange(k) // self.tile
@@ -69,6 +70,8 @@ def unrounded(gemm: Gemm, plan: Plan) -> Array:
         if plan.partials == "in-place":
             for part in parts:
                 result = rounded(fma32(part, alpha, result), gemm.out)
+        elif plan.rounds_product:
+            result = f32(round_output(f32(_merge(parts, plan.partials, gemm.out) * alpha), gemm.out) + result)
         else:
             result = fma32(_merge(parts, plan.partials, gemm.out), alpha, result)
         return f32(result * gemm.scale_result)

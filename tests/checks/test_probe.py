@@ -1,12 +1,15 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 
 import conformance as cf
 from conformance import context
+from conformance.formats import BF16
 from conformance.skus.loading import shipped_registry
 from conformance.subjects import survey
-from tests.helpers import gpu, overlay
+from tests.helpers import faked, gpu, overlay
 
 ONE = torch.tensor(1.0)
 
@@ -104,6 +107,29 @@ def test_a_known_gpu_shows_where_it_departs(monkeypatch, tmp_path):
     text, departs = surveyed(monkeypatch, gpu("blackwell-rtx"))
     assert departs and text.count("departs from its entry") == 1
     assert overlay(tmp_path, text).sku("rtx5090").arithmetic["fp8"].result_bits == 13
+
+
+def in_parts(owner):
+    """Hopper's adder on the parts of K that `owner` gives, which are then added in float32."""
+
+    def matmul(a, b):
+        parts = owner(torch.arange(len(b)))
+        return sum(chain("hopper-16bit")(a[:, parts == part], b[parts == part]) for part in parts.unique())
+
+    return matmul
+
+
+@pytest.mark.parametrize("owner", [lambda k: k // 704, lambda k: k // 32 % 2], ids=["units of 64", "stripes of 32"])
+def test_cublas_s_known_plans_fit(owner):
+    assert adders(cf.probe(in_parts(owner))) == [(16, 25, 23, "toward-zero")]
+
+
+@pytest.mark.parametrize(("sku", "departs"), [("hopper", False), ("ampere", True)])
+def test_an_unknown_plan_is_inconclusive_only_if_the_adder_agrees(monkeypatch, sku, departs):
+    path = survey._Path("bfloat16", BF16, in_parts(lambda k: (k / 32).sqrt().long() % 3), nullcontext())
+    monkeypatch.setattr(survey, "_paths", lambda *_: [path])
+    text, found = survey.survey(shipped_registry(), faked(sku))
+    assert found == departs and ("departs" in text) == departs and "inconclusive" in text
 
 
 def test_the_command(cli):

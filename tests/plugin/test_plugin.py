@@ -88,7 +88,7 @@ def test_user_tests_get_fixtures_expectations_and_a_place_in_the_report(project,
         "tolerance used",
     ):
         assert text in result.stdout
-    assert len(list((project / "reports" / "witnesses").iterdir())) == 2
+    assert len(list((project / "reports" / "witnesses").iterdir())) == 3
 
 
 def test_a_run_in_which_no_check_executed_fails(project):

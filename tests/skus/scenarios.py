@@ -8,26 +8,33 @@ from unittest import mock
 
 import torch
 
+from conformance.errors import InputError
 from conformance.skus import detection
 from conformance.skus.loading import shipped_registry
 
 
-def play(gpus="", error="", cuda=(), hip=None):
+def play(gpus="", error="", cuda=(), hip=None, launch_error=None):
     """`cuda` lists (name, major, minor, SM count, uuid) for each device that torch sees."""
     os.environb[b"FAKE_GPUS"], os.environ["FAKE_ERROR"] = gpus.encode("latin-1"), error
     fields = ("name", "major", "minor", "multi_processor_count", "uuid")
     with (
         mock.patch.object(torch.version, "hip", hip),
+        mock.patch.object(torch, "ones", side_effect=launch_error and RuntimeError(launch_error)),
         mock.patch.multiple(
             torch.cuda,
             is_available=lambda: bool(cuda),
             device_count=lambda: len(cuda),
+            get_arch_list=lambda: ["sm_80", "sm_90"],
             current_device=lambda: 0,
             get_device_properties=lambda name: SimpleNamespace(**dict(zip(fields, cuda[int(name[5:])], strict=True))),
         ),
     ):
-        listed, run = detection.list_devices(shipped_registry()), detection.detect(shipped_registry())
-    return {"listed": [each.model_dump() for each in listed], "run": run.model_dump()}
+        detection.require_kernels.cache_clear()
+        listed = [each.model_dump() for each in detection.list_devices(shipped_registry())]
+        try:
+            return {"listed": listed, "run": detection.detect(shipped_registry()).model_dump()}
+        except InputError as refusal:
+            return {"listed": listed, "refused": str(refusal)}
 
 
 if __name__ == "__main__":

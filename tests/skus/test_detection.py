@@ -39,6 +39,11 @@ SCENARIOS = {
     "lost": {"gpus": H100 + RTX, "error": "nvmlDeviceGetHandleByIndex_v2:15:0"},
     "wsl": {"gpus": "\xf8\x95\xa0|9|0|0;", "cuda": [CUDA_H100]},
     "future": {"gpus": "NVIDIA Graphics Device|10|7|0;", "cuda": [["NVIDIA Graphics Device", 10, 7, 212, "0"]]},
+    "no kernels": {
+        "gpus": RTX,
+        "cuda": [["NVIDIA GeForce RTX 5090", 12, 0, 170, "0"]],
+        "launch_error": "CUDA error: no kernel image is available for execution on the device\nCompile with...",
+    },
     "rocm": {"cuda": [["AMD Radeon", 12, 0, 64, "0"]], "hip": "6.4"},
     **{error: {"gpus": H100, "cuda": [CUDA_H100], "error": error} for error in ERRORS},
     **{f"{error}, no cuda": {"gpus": H100, "error": error} for error in ERRORS},
@@ -121,6 +126,16 @@ def test_a_name_that_is_not_text(seen):
 @pytest.mark.parametrize("name", ["future", "rocm"])
 def test_an_unknown_gpu_gets_a_notice_and_no_neighbour_s_sku(seen, name):
     assert seen[name]["run"]["sku"] == "unknown" and "no SKU matches" in seen[name]["run"]["notices"][-1]
+
+
+def test_a_rocm_device_has_no_capability_to_match_nvidia_s_ranges(seen):
+    assert seen["rocm"]["run"]["capability"] is None and seen["future"]["run"]["capability"] == "10.7"
+
+
+def test_a_gpu_that_the_wheel_has_no_kernels_for_is_listed_and_refused_with_the_reason(seen):
+    refusal = seen["no kernels"]["refused"]
+    assert all(part in refusal for part in ("RTX 5090", "12.0", "no kernel image", "sm_80, sm_90"))
+    assert seen["no kernels"]["listed"][0]["notices"] == [refusal]
 
 
 @pytest.mark.parametrize("error", ERRORS)

@@ -133,7 +133,8 @@ def test_an_overlay_edits_one_key_or_removes_an_entry(tmp_path):
         ('driver: "<580.65"', {"driver": "580.00"}, {"driver": "580.126.09"}),
         ('fbgemm: ">=1"', {"fbgemm": "1.8.0"}, {}),
         ("skus: [unknown]", {"sku": "unknown"}, {}),
-        ("", {}, {"sku": "unknown"}),
+        ("gpu: true", {"sku": "unknown"}, {"sku": "cpu"}),
+        ("gpu: false", {"sku": "cpu"}, {}),
     ],
 )
 def test_narrowing(tmp_path, when, inside, outside):
