@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def _package_is_ours() -> bool:
     spec = find_spec("conformance")
-    return bool(spec and spec.origin and Path(spec.origin).with_name("catalogue.py").exists())
+    return bool(spec and spec.origin and Path(spec.origin).with_name("castmap.py").exists())
 
 
 def _marker_is_ours(config: pytest.Config, marks: list[pytest.Mark]) -> bool:

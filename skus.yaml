@@ -426,6 +426,7 @@ audit_policy:
     review-overdue: error
     overlap: error
     matches-no-case: error
+    region-cannot-apply: error
     unexplained-override: error
     stale: error
     too-broad: error

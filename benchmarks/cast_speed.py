@@ -11,7 +11,8 @@ from timing import median_seconds
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 
 import conformance as cf
-from conformance.checks import exhaustive, large
+from conformance.engine import large
+from conformance.ops.cast import exhaustive
 
 
 def references(side: int) -> None:

@@ -7,22 +7,26 @@ compared to the float64 reference rounded to the same type.
 import sys
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from conformance.cases.samples import Operand, Sample
-from conformance.checks import driver
-from conformance.checks.base import Check
-from conformance.checks.calling import Caller
-from conformance.checks.gemm import GemmCheck
-from conformance.checks.mx import MxCastCheck
+from conformance.engine.calling import Caller
+from conformance.engine.check import Check, Terms
+from conformance.engine.samples import Operand, Sample
 from conformance.formats import E8M0
-from conformance.reference import decode, mx_cast
+from conformance.ops.cast.check import CastCheck
+from conformance.ops.gemm.addmm import AddmmCheck
+from conformance.ops.gemm.scaled_mm import ScaledMmCheck
+from conformance.ops.quantize.check import QuantizeCheck
+from conformance.ops.quantize.dequantize import MxDequantizeCheck
+from conformance.reference import mx_cast
+from conformance.reference.scales import quantize
+from conformance.scaling import MULTIPLIER, POWER_OF_TWO_MULTIPLIER
 from conformance.tensors import from_values
+from tests.helpers import check_of
 from tests.kernels import UNKNOWN, Kernel, all_kernels
 
 GATES = {
@@ -45,44 +49,32 @@ def require(condition: object) -> None:
 
 
 def gaussian_sample(check: Check) -> Sample:
-    if isinstance(check, GemmCheck):
-        return check._cases.sample(
-            "normal", (128, 128, 1024), **({"scalars": (1.0, 1.0)} if check.kind == "addmm" else {})
-        )
-    if check.kind == "mx-dequantize":
+    if isinstance(check, AddmmCheck):
+        return check.inputs.sample("normal", (128, 128, 1024), (1.0, 1.0))
+    if isinstance(check, ScaledMmCheck):
+        return check.inputs.sample("normal", (128, 128, 1024))
+    if isinstance(check, MxDequantizeCheck):
         codes, scales = mx_cast(np.random.default_rng(0).standard_normal((256, 256)), check.element)
         return Sample("gaussian", {"x": Operand(codes, check.element), "scales": Operand(scales, E8M0)})
     x = np.random.default_rng(0).standard_normal(check.accepts.fit(256, 256))
-    return Sample(
-        "gaussian", {"x": Operand.of(np.abs(x) if getattr(check, "target", None) == E8M0 else x, check.source)}
-    )
+    positive = isinstance(check, CastCheck) and check.target == E8M0
+    return Sample("gaussian", {"x": Operand.of(np.abs(x) if positive else x, check.source)})
 
 
 def usual_test(kernel: Kernel, policies: dict[str, str]) -> tuple[torch.Tensor, torch.Tensor]:
     """The kernel's result and the reference's. Quantised data is compared after decoding."""
-    with mock.patch.object(driver, "run", lambda check, fn, **options: check):
-        check = kernel.check(kernel.fn, **kernel.options)
-    check.policies = policies
+    check = check_of(kernel.check, **kernel.options)
     sample = gaussian_sample(check)
     with check.settings(), np.errstate(all="ignore"):
-        outputs = Caller(check, kernel.fn, "cpu")(sample)
-        first, *others = check.compare(sample, outputs)
-        if isinstance(check, MxCastCheck):
-            right = mx_cast(sample["x"].values, check.element, check.scale_mode, check.axis)
-            pairs = (outputs[0], first.got.bits), right
-            decoded = [
-                decode(codes, check.element) * np.repeat(decode(scales, E8M0), 32, check.axis)
-                for codes, scales in pairs
-            ]
-            return torch.from_numpy(decoded[0]).float(), torch.from_numpy(decoded[1]).float()
-        if first.layer == "scales":
-            got, scale = others[0].got.values, first.got.values
-            want = list(check.compare(sample, [outputs[0], first.expected.bits]))[1].expected.values
-            power = -1 if check.kind == "float8-cast" else 1
-            return torch.from_numpy(got * scale**power).float(), torch.from_numpy(
-                want * first.expected.values**power
-            ).float()
-    return from_values(first.got.values, first.got.fmt), from_values(first.expected.values, first.got.fmt)
+        first, *_ = check.compare(sample, Caller(check, kernel.fn, "cpu")(sample), Terms(policies))
+        if not isinstance(check, QuantizeCheck):
+            return from_values(first.got.values, first.got.fmt), from_values(first.expected.values, first.got.fmt)
+        call = first.facts
+        scales = call.scales.values
+        factors = 1 / scales if check.scaling.rule in (MULTIPLIER, POWER_OF_TWO_MULTIPLIER) else scales
+        pairs = (call.codes.values, factors), quantize(call.x, check.element, check.scaling)
+        got, want = (torch.from_numpy(values * call.per_element(factors)).float() for values, factors in pairs)
+    return got, want
 
 
 def flagged_by(kernel: Kernel) -> list[str]:

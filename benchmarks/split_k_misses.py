@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.checks.flags import Flags
-from conformance.checks.gemm_layers import judge_gemm
-from conformance.checks.upstream import FIXED_ATOL, FIXED_RTOL, UpstreamAddmmCheck, fixed_tolerance_errors
+from conformance.engine.samples import Data
 from conformance.formats import BF16
+from conformance.ops.gemm.flags import Flags
+from conformance.ops.gemm.layers import judge
+from conformance.ops.gemm.result import Result
+from conformance.ops.gemm.upstream import FIXED_ATOL, FIXED_RTOL, UpstreamAddmmCheck, fixed_tolerance_errors
 from conformance.reference.rounding import encode
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import compute
@@ -27,7 +29,7 @@ def main() -> None:
     ]:
         with np.errstate(all="ignore"):
             got = compute(gemm, replace(allowance.native_plan, splits=splits, partials=partials))
-            passes = not any(each.wrong.any() for each in judge_gemm(gemm, allowance, encode(got, BF16), "given"))
+            passes = not any(each.wrong.any() for each in judge(Result(gemm, allowance, encode(got, BF16), Data.GIVEN)))
         error = fixed_tolerance_errors(gemm, got)[1]
         missed = error > FIXED_ATOL[BF16] + FIXED_RTOL * np.abs(got)
         name = f"{splits} parts, {partials}" if splits > 1 else "one chain"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from conformance import emulate, reference, strategies
-    from conformance.checks.api import (
+    from conformance.api import (
         assert_gemm_close,
         check_addmm,
         check_cast,
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
         check_scaled_mm,
         replay,
     )
-    from conformance.checks.probe import probe
-    from conformance.checks.witness import Witness
+    from conformance.engine.witness import Witness
     from conformance.errors import InputError, Unsupported
     from conformance.records import Mismatch, Verdict
+    from conformance.tools.probe import probe
 
 __all__ = [
     "InputError",
@@ -44,8 +44,7 @@ _HOMES = {
     "Unsupported": "errors",
     "Mismatch": "records",
     "Verdict": "records",
-    "Witness": "checks.witness",
-    "probe": "checks.probe",
+    "probe": "tools.probe",
 }
 
 
@@ -55,7 +54,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("emulate", "reference", "strategies"):
         return import_module(f"{__name__}.{name}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'checks.api')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The pytest case that is running, if any. Checks read their defaults here and leave their verdicts."""
+"""The pytest case that is running, if any. The public functions read it once, and pass it on."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from conformance.records import CaseRecord, Environment
-from conformance.skus.detection import detect
+from conformance.skus.detection import detect, resolve_device
 from conformance.skus.expectations import Claims, claims_for
 from conformance.skus.loading import shipped_registry
 from conformance.skus.registry import Registry, Sku
@@ -28,6 +28,10 @@ class Context:
     def claims(self) -> Claims:
         return claims_for(self.registry, self.environment, self.case_id) if self.environment else Claims()
 
+    def device_for(self, device: object) -> str:
+        """The one named, else that of the pytest run, else the default."""
+        return self.environment.device if device is None and self.environment else resolve_device(device)
+
     def environment_of(self, device: str) -> Environment:
         own = self.environment
         return own if own and own.device == device else _detected(self.registry, device)
@@ -41,6 +45,10 @@ class Context:
 
     def sku(self, name: object) -> Sku:
         return name if isinstance(name, Sku) else self.registry.sku(name)
+
+    def sku_for(self, name: object, device: object) -> Sku:
+        """The SKU whose tolerance applies: the one named, else that of the device."""
+        return self.sku(self.environment_of(self.device_for(device)).sku if name is None else name)
 
 
 _detected = cache(detect)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from conformance import context, tensors
 from conformance.errors import InputError, one_of
-from conformance.formats import FP16, FP32, GEMM_FLOATS, MX_BLOCK, OCP_FP8, format_of
+from conformance.formats import BF16, FP16, FP32, GEMM_FLOATS, OCP_FP8, format_of
 from conformance.reference.gemm import Gemm
 from conformance.signatures import read_gemm
 from conformance.skus.schema import Arithmetic
@@ -18,6 +18,8 @@ from conformance.tensorcore import plans, step
 from conformance.tensorcore.allowance import Allowance
 
 __all__ = ["addmm", "mma", "scaled_mm"]
+
+_ADDER_KINDS = {**dict.fromkeys(OCP_FP8, "fp8"), FP16: "float16", BF16: "bfloat16", FP32: "tf32"}
 
 
 def mma(
@@ -41,12 +43,11 @@ def mma(
     accumulator = format_of(c.dtype, (FP32, FP16), "c")
     gemm = read_gemm(a, b, accumulator, addend=c, scale_a=scale_a, scale_b=scale_b)
     lowered, scaled = one_of("path", path, ("native", "lowered")) == "lowered", scale_a is not None
-    if scaled and (gemm.scale_block != MX_BLOCK or gemm.a_format.bits != 8):
+    if scaled and not (gemm.scaling.is_mx and gemm.a_format.narrow):
         raise InputError("mma takes scales only as e8m0, with fp8 operands")
-    if lowered and (gemm.a_format.bits != 8 or scaled):
+    if lowered and (not gemm.a_format.narrow or scaled):
         raise InputError("only unscaled fp8 has a lowered path")
-    kind = "mxfp8" if scaled else "fp8" if gemm.a_format.bits == 8 else "tf32" if gemm.a_format == FP32 else None
-    kind = kind or gemm.a_format.name
+    kind = "mxfp8" if scaled else _ADDER_KINDS[gemm.a_format]
     if accumulator == FP16 and kind not in ("fp8", "float16"):
         raise InputError(f"{kind} operands have no fp16 accumulator")
     adder = _adder(sku, arithmetic, "float16" if lowered else kind)
@@ -79,8 +80,8 @@ def addmm(
     """`torch.addmm` on `sku`, by default as one chain. docs/tolerances.md describes the plan keywords."""
     tensors.require_tensors(a=a, c=c)
     gemm = read_gemm(a, b, format_of(a.dtype, GEMM_FLOATS, "a"), addend=c, alpha=alpha, beta=beta)
-    flags = {"tf32": tf32, "fp16_accumulation": fp16_accumulation}
-    allowance = Allowance.of(context.current().sku(sku), gemm.a_format, gemm.out, **flags)
+    target = context.current().sku(sku)
+    allowance = Allowance.of(target, gemm.a_format, gemm.out, tf32=tf32, fp16_accumulation=fp16_accumulation)
     return _run(gemm, allowance.native_plan, splits, split, tile, partials, a.device)
 
 
@@ -108,7 +109,7 @@ def scaled_mm(
     operand, target = format_of(gemm.a_format, OCP_FP8, "a"), context.current().sku(sku)
     if target.arithmetic and "fp8" not in target.arithmetic:
         raise InputError(f"SKU {target} has no fp8 tensor cores")
-    plan = Allowance.of(target, operand, gemm.out, scale_block=gemm.scale_block, fast_accum=use_fast_accum).native_plan
+    plan = Allowance.of(target, operand, gemm.out, scaling=gemm.scaling, fast_accum=use_fast_accum).native_plan
     return _run(gemm, replace(plan, promotion=promotion or plan.promotion), splits, split, tile, partials, a.device)
 
 

@@ -1,14 +1,14 @@
 """Floating-point formats as data."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from conformance.errors import InputError, unknown
+from conformance.sizes import ceil_div
 
-MX_BLOCK = 32
-SCALE_MODES = ("floor", "rceil", "ceil", "even")
 OVERFLOW_POLICIES = ("saturate", "nonfinite")
 
 
@@ -39,6 +39,20 @@ class Format:
         return self.signed + self.exponent_bits + self.mantissa_bits
 
     @property
+    def narrow(self) -> bool:
+        """Of 8 bits or fewer. Such codes travel as bytes, and a GEMM takes such operands with scales."""
+        return self.bits <= 8
+
+    @property
+    def word_bits(self) -> int:
+        """The width of the integer that holds one code, unpacked."""
+        return 8 if self.narrow else self.bits
+
+    def size_in_bytes(self, count: int) -> int:
+        """Of `count` codes in a tensor. 4-bit codes are packed in pairs, and 6-bit ones take a byte each."""
+        return ceil_div(count, 2) if self.bits == 4 else count * self.word_bits // 8
+
+    @property
     def sign_bit(self) -> int:
         return self.signed << (self.bits - 1)
 
@@ -50,8 +64,19 @@ class Format:
         return all_ones - reserved.get(self.specials, 0)
 
     @property
+    def has_nan(self) -> bool:
+        return self.specials != "none"
+
+    @property
     def nan_code(self) -> int:
+        if not self.has_nan:
+            raise InputError(f"{self.name} has no NaN")
         return self.sign_bit if self.specials == "fnuz" else (1 << (self.bits - self.signed)) - 1
+
+    @property
+    def code_for_nan(self) -> int:
+        """What a cast gives for NaN. Without a NaN code that is the largest value, as from NVIDIA's `cvt`."""
+        return self.nan_code if self.has_nan else self.max_code
 
     @property
     def emin(self) -> int:
@@ -94,7 +119,7 @@ class Format:
 
     def show(self, code: int) -> str:
         """A code as its value and its bits."""
-        return f"{self.value(code)!r} (0x{code:0{self.bits // 4}x})"
+        return f"{self.value(code)!r} (0x{code:0{ceil_div(self.bits, 4)}x})"
 
 
 E4M3 = Format("float8_e4m3fn", 4, 3, 7, "fn")
@@ -140,3 +165,10 @@ def format_of(dtype: object, among: Iterable[Format] = FP8 + WIDE, role: str = "
 def hfp8(exponent_bits: int, bias: int) -> Format:
     """FBGEMM's generic 8-bit format."""
     return Format(f"hfp8_e{exponent_bits}_bias{bias}", exponent_bits, 7 - exponent_bits, bias, "none")
+
+
+def stored_format(name: str) -> Format:
+    """The format whose `name` a file holds."""
+    if parts := re.fullmatch(r"hfp8_e(\d)_bias(\d+)", name):
+        return hfp8(int(parts[1]), int(parts[2]))
+    return format_of(name)

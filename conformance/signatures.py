@@ -7,10 +7,12 @@ import torch
 
 from conformance import tensors
 from conformance.errors import InputError, one_of
-from conformance.formats import E8M0, GEMM_FLOATS, MX_BLOCK, OCP_FP8, format_of
+from conformance.formats import E8M0, GEMM_FLOATS, OCP_FP8, format_of
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.mx import SWIZZLE_TILE, scale_values, swizzled_tiles, unswizzle_scales
+from conformance.scaling import BLOCK_1X128, MX, MX_BLOCK, ROW, Scaling
+from conformance.sizes import ceil_div
 
 
 def read_gemm(
@@ -31,11 +33,11 @@ def read_gemm(
         raise InputError(f"a must be [M, K] and b [K, N], got {tuple(a.shape)} and {tuple(b.shape)}")
     (m, k), n = a.shape, b.shape[1]
     a_format = format_of(a.dtype, GEMM_FLOATS + OCP_FP8, "a")
-    b_format = format_of(b.dtype, OCP_FP8 if a_format.bits == 8 else [a_format], f"with a in {a_format.name}, b")
+    b_format = format_of(b.dtype, OCP_FP8 if a_format.narrow else [a_format], f"with a in {a_format.name}, b")
     out = format_of(out_dtype, GEMM_FLOATS + OCP_FP8, "the output")
     if (scale_a is None) != (scale_b is None):
         raise InputError("give both scale_a and scale_b, or neither")
-    left, right, block = (None, None, 0) if scale_a is None else _scales(scale_a, scale_b, m, n, k, scale_layout)
+    left, right, scaling = (None, None, ROW) if scale_a is None else _scales(scale_a, scale_b, m, n, k, scale_layout)
     return Gemm(
         tensors.values(a),
         tensors.values(b),
@@ -47,9 +49,9 @@ def read_gemm(
         addend=None if addend is None else _addend(addend, m, n),
         scale_a=left,
         scale_b=right,
-        scale_block=block,
+        scaling=scaling,
         # As in torch, only an fp8 output is scaled.
-        scale_result=1.0 if scale_result is None or out.bits > 8 else float(scale_result),
+        scale_result=1.0 if scale_result is None or not out.narrow else float(scale_result),
     )
 
 
@@ -62,21 +64,21 @@ def _addend(addend: torch.Tensor, m: int, n: int) -> Array:
         raise InputError(f"an addend of shape {values.shape} does not broadcast to {(m, n)}") from None
 
 
-def _scales(scale_a: Any, scale_b: Any, m: int, n: int, k: int, layout: str | None) -> tuple[Array, Array, int]:
+def _scales(scale_a: Any, scale_b: Any, m: int, n: int, k: int, layout: str | None) -> tuple[Array, Array, Scaling]:
     scale_a, scale_b = torch.as_tensor(scale_a), torch.as_tensor(scale_b)
     coded = [scale.dtype in (torch.uint8, tensors.torch_dtype(E8M0.name)) for scale in (scale_a, scale_b)]
     if all(coded):
-        blocks = -(-k // MX_BLOCK)
+        blocks = ceil_div(k, MX_BLOCK)
         left = _mx_scales("scale_a", tensors.bits_of(scale_a), m, blocks, layout)
         codes = tensors.bits_of(scale_b)
         codes = codes.T if codes.shape == (blocks, n) and layout != "swizzled" else codes
-        return left, _mx_scales("scale_b", codes, n, blocks, layout).T, MX_BLOCK
+        return left, _mx_scales("scale_b", codes, n, blocks, layout).T, MX
     if any(coded):
         raise InputError(f"scales are both e8m0 or both floats, got {scale_a.dtype} and {scale_b.dtype}")
     left = _float_scales("scale_a", scale_a.double().detach().cpu().numpy(), m, k)
     right = _float_scales("scale_b", scale_b.double().detach().cpu().numpy().T, n, k)
     blocks = max(left.shape[1], right.shape[1])
-    return np.broadcast_to(left, (m, blocks)), np.broadcast_to(right, (n, blocks)).T, 128 if blocks > 1 else 0
+    return np.broadcast_to(left, (m, blocks)), np.broadcast_to(right, (n, blocks)).T, BLOCK_1X128 if blocks > 1 else ROW
 
 
 def _mx_scales(name: str, codes: Array, rows: int, blocks: int, layout: str | None) -> Array:
@@ -93,12 +95,12 @@ def _mx_scales(name: str, codes: Array, rows: int, blocks: int, layout: str | No
 
 def _float_scales(name: str, scale: Array, rows: int, k: int) -> Array:
     """As [rows, blocks], for tensor, row, 1x128 and 128x128 scaling."""
-    blocks = -(-k // 128)
+    blocks = ceil_div(k, 128)
     if scale.size == 1:
         return np.broadcast_to(scale.reshape(1, 1), (rows, 1))
     if scale.shape in ((rows,), (rows, 1), (rows, blocks)):
         return scale.reshape(rows, -1)
-    if scale.shape == (-(-rows // 128), blocks):
+    if scale.shape == (ceil_div(rows, 128), blocks):
         return scale[np.arange(rows) // 128]
     shape = scale.shape[::-1] if name == "scale_b" else scale.shape
     raise InputError(f"{name} has shape {shape}, which is none of tensor, row, 1x128 or 128x128 scaling")

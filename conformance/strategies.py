@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from conformance import context
-from conformance.cases.accepts import Accepts
-from conformance.checks import api
-from conformance.checks.base import Check
-from conformance.checks.flags import Flags
-from conformance.checks.witness import Witness
+from conformance import api, context
+from conformance.engine.accepts import Accepts
+from conformance.engine.check import Check
+from conformance.engine.witness import Witness
+from conformance.ops.gemm.addmm import AddmmCheck
+from conformance.ops.gemm.flags import Flags
+from conformance.ops.gemm.scaled_mm import ScaledMmCheck
 
 __all__ = ["addmm_inputs", "cast_inputs", "mx_inputs", "scaled_mm_inputs"]
 
@@ -53,7 +54,7 @@ def mx_inputs(
     device: object = "cpu",
 ) -> st.SearchStrategy[torch.Tensor]:
     """2-D tensors whose blocks along `axis` sit on scale thresholds and element ties."""
-    check = api.mx_check(source, element, "rceil", axis, Accepts(multiple_of, contiguous_only, finite_only))
+    check = api.mx_check(source, element, "rceil", axis, "linear", Accepts(multiple_of, contiguous_only, finite_only))
     return _calls(check, device).map(lambda call: call[0][0])
 
 
@@ -66,7 +67,7 @@ def addmm_inputs(
 ) -> st.SearchStrategy[Call]:
     """(args, kwargs) for `torch.addmm`."""
     sku, accepts = context.current().sku("cpu"), Accepts(multiple_of, contiguous_only)
-    return _calls(api.addmm_check(dtype, sku, Flags(False, False, False), accepts), device)
+    return _calls(AddmmCheck.of(dtype, sku, Flags(False, False, False), accepts), device)
 
 
 def scaled_mm_inputs(
@@ -82,4 +83,4 @@ def scaled_mm_inputs(
 ) -> st.SearchStrategy[Call]:
     """(args, kwargs) for `torch._scaled_mm`."""
     sku, accepts = context.current().sku("cpu"), Accepts(multiple_of, contiguous_only)
-    return _calls(api.scaled_mm_check(a_dtype, b_dtype, out_dtype, scaling, fast_accum, sku, accepts), device)
+    return _calls(ScaledMmCheck.of(a_dtype, b_dtype, out_dtype, scaling, fast_accum, sku, accepts), device)

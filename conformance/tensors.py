@@ -38,7 +38,7 @@ def values(tensor: torch.Tensor) -> Array:
 def from_values(array: Array, fmt: Format, device: str | torch.device = "cpu") -> torch.Tensor:
     """NaN gets the pattern that NVIDIA's hardware returns."""
     codes = encode(array, fmt)
-    codes[np.isnan(array)] = fmt.nan_code
+    codes[np.isnan(array)] = fmt.code_for_nan
     return from_bits(codes, fmt.name, device)
 
 

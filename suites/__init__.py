@@ -1,1 +1,1 @@
-"""What `pytest -m sku` runs. `conformance/catalogue.py` lists the cases."""
+"""What `pytest -m sku` runs. `conformance/catalogue/` lists the cases."""

@@ -5,9 +5,9 @@ import torch
 import conformance as cf
 from conformance import context
 from conformance.catalogue import Case
-from conformance.checks.flags import Flags
-from conformance.checks.upstream import SplitKDetector, UpstreamAddmmCheck
 from conformance.formats import FP16
+from conformance.ops.gemm.flags import Flags
+from conformance.ops.gemm.upstream import SplitKDetector, UpstreamAddmmCheck
 from conformance.plugin.suite import each_case, run, scope, subject
 from conformance.subjects import torch_ops
 

@@ -5,12 +5,14 @@ from contextlib import closing
 
 import pytest
 
-from conformance.cases.accepts import Accepts
 from conformance.catalogue import Case
-from conformance.checks.embedding import EmbeddingBagCheck
-from conformance.checks.hfp8 import Hfp8DecodeCheck, Hfp8EncodeCheck
-from conformance.checks.rowwise import RowwiseCheck, RowwiseDequantizeCheck
+from conformance.engine.accepts import Accepts
+from conformance.ops.cast.hfp8 import Hfp8DecodeCheck, Hfp8EncodeCheck
+from conformance.ops.embedding import EmbeddingBagCheck
+from conformance.ops.quantize.check import FBGEMM_ROWWISE, QuantizeCheck
+from conformance.ops.quantize.dequantize import RowwiseDequantizeCheck
 from conformance.plugin.suite import each_case, run
+from conformance.reference.hfp8 import Rowwise
 from conformance.subjects import fbgemm_ops
 
 _ROWWISE = Accepts(contiguous_only=True, finite_only=True)
@@ -24,7 +26,9 @@ def kernels() -> Iterator[fbgemm_ops.EmbeddingKernels]:
 
 @each_case("fp8-rowwise")
 def test_rowwise_quantize(case: Case) -> None:
-    run(case, RowwiseCheck(accepts=_ROWWISE, **case.params), fbgemm_ops.rowwise_quantize(case.params["forward"]))
+    source, forward = case.params["source"], case.params["forward"]
+    check = QuantizeCheck(source=source, element=Rowwise.of(forward).element, scaling=FBGEMM_ROWWISE, accepts=_ROWWISE)
+    run(case, check, fbgemm_ops.rowwise_quantize(forward))
 
 
 @each_case("fp8-rowwise-dequantize")

@@ -4,8 +4,8 @@ import torch
 
 import conformance as cf
 from conformance.catalogue import Case
-from conformance.checks.mx import MxDequantizeCheck
 from conformance.formats import E4M3
+from conformance.ops.quantize.dequantize import MxDequantizeCheck
 from conformance.plugin.suite import each_case, run, scope
 from conformance.subjects import torchao_ops
 from conformance.tensors import torch_dtype

@@ -11,7 +11,7 @@ import torch
 
 from conformance import context
 from conformance.catalogue import cases
-from conformance.checks import driver
+from conformance.engine import driver
 from conformance.plugin import outcomes
 from conformance.records import CaseRecord, Environment
 from conformance.reporting.store import ReportWriter, read_report
@@ -106,11 +106,22 @@ def run_case(case_id, registry=None, environment=None):
     return outcomes.finished(case_id, now.records, None)
 
 
+def inspect(check, subject, **options):
+    """For a check that has no public function."""
+    return driver.run(check, subject, context.current(), **options)
+
+
+def check_of(function, **options):
+    """The check that a public function would run."""
+    with mock.patch.object(driver, "run", lambda check, *args, **options: check):
+        return function(print, **options)
+
+
 def captured(case, environment=None):
     """The check and the subject that the suite hands to the driver. No library is needed for the check."""
     calls = []
     with (
-        mock.patch.object(driver, "run", lambda check, subject, **options: calls.append((check, subject))),
+        mock.patch.object(driver, "run", lambda check, subject, now, **options: calls.append((check, subject))),
         mock.patch("conformance.plugin.suite.compiled", lambda subject: subject),
         mock.patch("conformance.subjects.fbgemm_ops._operator"),
         running(case.id, environment=environment) as now,

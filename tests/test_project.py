@@ -6,6 +6,7 @@ import re
 import sys
 import zipfile
 from importlib import metadata
+from pathlib import Path
 
 import conformance
 from conformance.catalogue import cases
@@ -13,16 +14,20 @@ from tests.helpers import ROOT, only_report, outcomes_of, python, suite_tests
 from tests.plugin.test_neighbours import other_torchao
 
 LAYERS = [
-    "errors resources formats records castmap catalogue",
+    "errors resources sizes formats records castmap",
+    "scaling",
+    "catalogue",
     "skus",
     "context reporting",
     "reference",
     "tensorcore",
     "tensors signatures emulate",
-    "cases",
-    "checks",
-    "strategies subjects",
-    "plugin cli __init__ __main__",
+    "engine",
+    "ops",
+    "subjects",
+    "tools",
+    "api",
+    "strategies plugin cli __init__ __main__",
 ]
 
 
@@ -34,6 +39,18 @@ def test_imports_run_one_way():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("conformance"):
                 for part in node.module.split(".")[1:2] or [each.name for each in node.names]:
                     assert rank[part] <= rank[own], f"{path} imports {part}"
+
+
+def test_the_engine_names_no_operation_and_reads_no_global_context():
+    import conformance.ops
+    from conformance.engine.check import KINDS
+
+    operations = {*KINDS, *(case.operation for case in cases().values())}
+    for path in (ROOT / "conformance" / "engine").rglob("*.py"):
+        constants = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
+        assert not constants & operations, path
+    for folder in (*conformance.ops.__path__, ROOT / "conformance" / "engine"):
+        assert [path for path in Path(folder).rglob("*.py") if "current()" in path.read_text()] == []
 
 
 def test_everything_imported_is_declared_and_its_floor_is_tested():

@@ -22,18 +22,17 @@ def detect(skus: SkuFiles = None, as_json: AsJson = False) -> None:
     rows = [
         (
             each.device or "none",
-            each.name + " (MIG)" * each.mig,
+            f"{each.name} (MIG)" if each.mig else each.name,
             each.sku,
             each.capability or "",
             str(each.sm_count or ""),
         )
         for each in devices
     ]
-    notes = dict.fromkeys(note for each in devices for note in (each.version_line, *each.notices))
-    cpu_only = ["A run here is on the CPU."] * (not any(each.device.startswith("cuda") for each in devices))
-    terminal.show(
-        [Grid(["torch device", "name", "SKU", "capability", "SMs"], rows), Listing("\n".join([*notes, *cpu_only]))]
-    )
+    notes = list(dict.fromkeys(note for each in devices for note in (each.version_line, *each.notices)))
+    if not any(each.device_type == "cuda" for each in devices):
+        notes.append("A run here is on the CPU.")
+    terminal.show([Grid(["torch device", "name", "SKU", "capability", "SMs"], rows), Listing("\n".join(notes))])
 
 
 def probe(
@@ -44,7 +43,7 @@ def probe(
     """Infer a device's tensor-core arithmetic, as a registry file. Exits 1 if it departs from its entry."""
     from conformance import context
     from conformance.skus import detection
-    from conformance.subjects.survey import survey
+    from conformance.tools.survey import survey
 
     registry = load_registry(skus or ())
     if emulate and device:

@@ -84,7 +84,8 @@ def audit(
     # Another project's XML says nothing about our registry.
     found = list(audit_registry(registry, day)) if paths or skus or not junit else []
     evidence = Evidence(registry, read_reports(paths or ()))
-    found += audit_reports(registry, evidence) if paths else ()
+    if paths:
+        found += audit_reports(registry, evidence)
     found += audit_junit([_labelled(registry, each) for each in junit or ()])
 
     rows = findings.graded(found, registry)

@@ -32,8 +32,9 @@ def run(
 ) -> None:
     """Run the built-in suites, and write one report per device."""
     registry = load_registry(skus or ())
-    for name in require.split(",") if require else ():
-        registry.sku(name)
+    if require:
+        for name in require.split(","):
+            registry.sku(name)
     if emulate and device:
         raise InputError("an emulated run has no device; give --emulate or --device")
     if emulate:

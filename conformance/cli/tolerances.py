@@ -13,6 +13,7 @@ from conformance.errors import InputError, one_of
 from conformance.formats import GEMM_FLOATS, OCP_FP8, format_of
 from conformance.reporting import terminal
 from conformance.reporting.outline import Grid, Listing
+from conformance.scaling import BLOCK_1X128, GEMM_SCALINGS, MX
 from conformance.skus.loading import load_registry
 
 _LONGEST_K = 1 << 18
@@ -43,9 +44,8 @@ def tolerance(
     as_json: AsJson = False,
 ) -> None:
     """Say what atol and rtol your own test should use on each SKU, by emulating every allowed plan."""
-    from conformance.cases.scaled_mm import SCALINGS
-    from conformance.checks import advice
     from conformance.tensorcore.allowance import Allowance
+    from conformance.tools import advice
 
     registry = load_registry(skus or ())
     operation = operation and one_of(
@@ -63,12 +63,16 @@ def tolerance(
             raise InputError("--scale must be positive and finite")
         allowed = {"addmm": GEMM_FLOATS, "scaled-mm": OCP_FP8}.get(operation or "", GEMM_FLOATS + OCP_FP8)
         a = format_of(dtype or allowed[0], allowed, "--dtype")
-        b = format_of(b_dtype or a, OCP_FP8 if a.bits == 8 else [a], "--b-dtype")
+        b = format_of(b_dtype or a, OCP_FP8 if a.narrow else [a], "--b-dtype")
         one_of("--inputs", inputs, advice.DISTRIBUTIONS)
-        out = out or (a if a.bits > 8 else GEMM_FLOATS[0])
-        gemm, outputs = (advice.drawn_gemm(a, b, out, k, inputs, scale, one_of("--scaling", scaling, SCALINGS)), m * n)
+        out = out or (GEMM_FLOATS[0] if a.narrow else a)
+        gemm, outputs = (
+            advice.drawn_gemm(a, b, out, k, inputs, scale, one_of("--scaling", scaling, GEMM_SCALINGS)),
+            m * n,
+        )
         source = f"independent operands, {advice.DISTRIBUTIONS[inputs]} times {scale:g}, with no addend"
-        source += f", quantised by {scaling} maximum" * (a.bits == 8)
+        if a.narrow:
+            source += f", quantised by {scaling} maximum"
 
     flags = {
         "reduced_reduction": reduced_reduction,
@@ -76,9 +80,8 @@ def tolerance(
         "tf32": tf32,
         "fast_accum": fast_accum,
     }
-    feature = (
-        None if gemm.a_format.bits > 8 else {0: "fp8_gemm", 32: "mxfp8_gemm"}.get(gemm.scale_block, "fp8_block_gemm")
-    )
+    features = {MX: "mxfp8_gemm", BLOCK_1X128: "fp8_block_gemm"}
+    feature = features.get(gemm.scaling, "fp8_gemm") if gemm.a_format.narrow else None
     chosen = [registry.sku(name) for name in sku or registry.file.skus]
     results: dict[Allowance, advice.Advice] = {}
     rows = {}
@@ -86,7 +89,7 @@ def tolerance(
         if sku or feature is None or each.features.get(feature):
             # torch's CUDA flags do nothing on a CPU.
             acting = flags if each.id != "cpu" else {}
-            allowance = Allowance.of(each, gemm.a_format, gemm.out, scale_block=gemm.scale_block, **acting)
+            allowance = Allowance.of(each, gemm.a_format, gemm.out, scaling=gemm.scaling, **acting)
             results[allowance] = rows[each.id] = results.get(allowance) or advice.advise(gemm, allowance, outputs)
 
     assumptions = [

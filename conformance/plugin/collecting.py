@@ -49,8 +49,9 @@ class Collector:
             path = report_folder(self.config) / f"{name}{f'-{twins + 1}' if twins else ''}.json"
             self.writers[key] = ReportWriter(path, message.environment, depth)
             reporter: Any = self.config.pluginmanager.get_plugin("terminalreporter")
-            for line in terminal.header_lines(message.environment, depth) if self.show_header and reporter else ():
-                reporter.write_line(line)
+            if self.show_header and reporter:
+                for line in terminal.header_lines(message.environment, depth):
+                    reporter.write_line(line)
         return self.writers[key]
 
     def _save(self, writer: ReportWriter, complete: bool) -> None:

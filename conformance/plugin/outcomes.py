@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import pytest
 
-from conformance.checks.tally import merged_tolerance
+from conformance.engine.tally import merged_tolerance
 from conformance.records import CaseRecord, ExpectationResult, Mismatch
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from conformance import context
 from conformance.catalogue import EMULATED_OPERATIONS, USER_PREFIX, Case
-from conformance.checks.calling import require_live_device
+from conformance.engine.calling import require_live_device
 from conformance.errors import DeviceLost, InputError, Unsupported
 from conformance.plugin import outcomes
 from conformance.plugin.messages import Message, Refusal, report_folder

@@ -4,10 +4,11 @@ from typing import Any
 
 import pytest
 
+from conformance import context
 from conformance.catalogue import Case, cases
-from conformance.checks import driver
-from conformance.checks.base import Check
-from conformance.checks.calling import Subject
+from conformance.engine import driver
+from conformance.engine.calling import Subject
+from conformance.engine.check import Check
 from conformance.subjects.torch_ops import compiled
 
 
@@ -34,4 +35,4 @@ def scope(case: Case) -> dict[str, Any]:
 def run(case: Case, check: Check, fn: Subject) -> None:
     """For the operations that have no public check."""
     __tracebackhide__ = True
-    driver.run(check, fn, sizes=[case.size])
+    driver.run(check, fn, context.current(), sizes=[case.size])

@@ -7,6 +7,7 @@ import numpy as np
 
 from conformance.formats import Format
 from conformance.reference.compiled import Array
+from conformance.scaling import ROW, Scaling
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,7 +15,7 @@ class Gemm:
     """scale_result * (alpha * (a * scale_a) @ (b * scale_b) + beta * addend), rounded to `out`.
 
     Arrays hold float64 values. The addend is [M, N]. `scale_a` is [M, blocks] and `scale_b` is [blocks, N];
-    a block covers `scale_block` of K, or all of it where that is 0.
+    `scaling` says how much of K a block covers, and in which format the scales came.
     """
 
     a: Array
@@ -27,12 +28,17 @@ class Gemm:
     addend: Array | None = None
     scale_a: Array | None = None
     scale_b: Array | None = None
-    scale_block: int = 0
+    scaling: Scaling = ROW
     scale_result: float = 1.0
 
     @property
     def k(self) -> int:
         return int(self.a.shape[1])
+
+    @property
+    def scale_block(self) -> int:
+        """How much of K one scale covers. 0 stands for all of it."""
+        return self.scaling.length
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
 from conformance.formats import BF16, Format, hfp8
 from conformance.reference.compiled import Array
-from conformance.reference.dynamic import amax_over
 from conformance.reference.rounding import encode, f32, fma32, values_of
+from conformance.sizes import round_up
 
 _EPSILON = float(np.float32(1e-20))
 
@@ -22,6 +23,8 @@ def hfp8_codes(x: Array, fmt: Format, max_pos: float) -> Array:
 class Rowwise:
     """A row is its codes, unspecified padding to a multiple of 4, the float32 scale and a float32 zero."""
 
+    TRAILER: ClassVar[int] = 8
+
     element: Format
     max_pos: float
 
@@ -31,11 +34,12 @@ class Rowwise:
 
     @staticmethod
     def padded(cols: int) -> int:
-        return -(-cols // 4) * 4
+        return round_up(cols, 4)
 
-    def scale(self, x: Array, floor_amax: bool = False) -> Array:
+    def scale(self, amax: Array, floor_amax: bool = False) -> Array:
         """The kernel for more than 20 rows puts a floor under the maximum as well as adding one."""
-        amax = np.maximum(amax_over(x, -1), _EPSILON * floor_amax)
+        if floor_amax:
+            amax = np.maximum(amax, _EPSILON)
         return f32(self.max_pos / f32(_EPSILON + amax))
 
     def codes(self, x: Array, scale: Array) -> Array:
@@ -43,7 +47,7 @@ class Rowwise:
             return hfp8_codes(f32(x * scale), self.element, self.max_pos)
 
     def pack(self, x: Array) -> Array:
-        scale, cols = self.scale(x), x.shape[-1]
+        scale, cols = self.scale(np.abs(x).max(axis=-1, keepdims=True)), x.shape[-1]
         trailer = np.concatenate([scale, np.zeros_like(scale)], axis=-1).astype(np.float32).view(np.uint8)
         padding = np.zeros((len(x), self.padded(cols) - cols), np.uint8)
         return np.concatenate([self.codes(x, scale), padding, trailer], axis=-1)
@@ -51,8 +55,8 @@ class Rowwise:
     @staticmethod
     def unpack(rows: Array) -> tuple[Array, Array, Array]:
         """The codes with their padding, and the bits of the scale and of the zero word."""
-        trailer = np.ascontiguousarray(rows[:, -8:]).view(np.uint32)
-        return rows[:, :-8], trailer[:, :1], trailer[:, 1:]
+        trailer = np.ascontiguousarray(rows[:, -Rowwise.TRAILER :]).view(np.uint32)
+        return rows[:, : -Rowwise.TRAILER], trailer[:, :1], trailer[:, 1:]
 
     def dequantize(self, rows: Array) -> Array:
         codes, scale, _ = self.unpack(rows)

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from conformance.errors import InputError, one_of
-from conformance.formats import E8M0, MX_BLOCK, OCP_FP8, SCALE_MODES, Format, format_of
+from conformance.formats import E8M0, OCP_FP8, Format, format_of
 from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 from conformance.reference.rounding import as_floats, encode_one, encoder, values_of
+from conformance.scaling import MX_BLOCK, SCALE_MODES
+from conformance.sizes import ceil_div
 
 _NAN_SCALE, _MAX_SCALE, _SCALE_BIAS = E8M0.nan_code, E8M0.max_code, E8M0.bias
 SWIZZLE_TILE = 512
@@ -98,7 +100,12 @@ def _encode_blocks(blocks: Array, scales: Array, spec: Any, codes: Array) -> Non
 
 
 def swizzled_tiles(rows: int, cols: int) -> tuple[int, int]:
-    return -(-rows // 128), -(-cols // 4)
+    return ceil_div(rows, 128), ceil_div(cols, 4)
+
+
+def padded_for_swizzling(matrix: Array, filler: float = 0) -> Array:
+    down, across = swizzled_tiles(*matrix.shape)
+    return np.pad(matrix, ((0, down * 128 - len(matrix)), (0, across * 4 - matrix.shape[1])), constant_values=filler)
 
 
 def swizzle_scales(scales: ArrayLike) -> Array:
@@ -107,8 +114,7 @@ def swizzle_scales(scales: ArrayLike) -> Array:
     if matrix.ndim != 2:
         raise InputError(f"scales to swizzle must be 2-D, got shape {matrix.shape}")
     down, across = swizzled_tiles(*matrix.shape)
-    padded = np.pad(matrix, ((0, down * 128 - matrix.shape[0]), (0, across * 4 - matrix.shape[1])))
-    return padded.reshape(down, 4, 32, across, 4).transpose(0, 3, 2, 1, 4).reshape(-1)
+    return padded_for_swizzling(matrix).reshape(down, 4, 32, across, 4).transpose(0, 3, 2, 1, 4).reshape(-1)
 
 
 def unswizzle_scales(flat: ArrayLike, rows: int, cols: int) -> Array:

@@ -16,7 +16,7 @@ def binade(value: Fraction | float) -> int:
 
 def encode(value: float, fmt: Format, overflow: str) -> int:
     if math.isnan(value):
-        return fmt.nan_code
+        return fmt.code_for_nan
     code = fmt.max_code + 1 if math.isinf(value) else 0
     if value and math.isfinite(value):
         exponent = max(binade(value), fmt.emin)
@@ -24,7 +24,7 @@ def encode(value: float, fmt: Format, overflow: str) -> int:
         code = steps + ((exponent - fmt.emin) << fmt.mantissa_bits)
         if fmt == E8M0:
             code = max(code - 1, 0)
-    code = min(code, fmt.max_code if overflow == "saturate" else fmt.max_code + 1)
+    code = min(code, fmt.max_code if overflow == "saturate" or not fmt.has_nan else fmt.max_code + 1)
     negative = math.copysign(1, value) < 0 and (code != 0 or fmt.specials != "fnuz")
     return code | (fmt.sign_bit if negative else 0)
 

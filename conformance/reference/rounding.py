@@ -33,7 +33,7 @@ def decode(codes: ArrayLike, dtype: object) -> Array:
 
 
 def code_dtype(fmt: Format) -> np.dtype[Any]:
-    return np.dtype(f"uint{fmt.bits}")
+    return np.dtype(f"uint{fmt.word_bits}")
 
 
 def _require_subnormals() -> None:
@@ -64,11 +64,11 @@ def encoder(fmt: Format, overflow: str, carrier: np.dtype[Any]) -> tuple[Any, ..
     many of them fit a vector.
     """
     wide, real, word = format_of(carrier), carrier.type, np.dtype(f"int{8 * carrier.itemsize}").type
-    saturates = overflow == "saturate" or fmt.specials == "none"
+    saturates = overflow == "saturate" or not fmt.has_nan
     clamp = fmt.max if saturates else fmt.max + 2.0 ** (fmt.emax - fmt.mantissa_bits)
     dropped, zero_sign = wide.mantissa_bits - fmt.mantissa_bits, 0 if fmt.specials == "fnuz" else fmt.sign_bit
     rebias = (fmt.emin + wide.bias) << fmt.mantissa_bits
-    words = wide.max_code + 1, dropped << wide.mantissa_bits, dropped, rebias, fmt.nan_code, fmt.sign_bit, zero_sign
+    words = wide.max_code + 1, dropped << wide.mantissa_bits, dropped, rebias, fmt.code_for_nan, fmt.sign_bit, zero_sign
     return real(fmt.min_normal), real(clamp), *map(word, words)
 
 

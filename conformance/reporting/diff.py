@@ -184,7 +184,8 @@ def _ranges(old: CaseRecord, new: CaseRecord) -> Iterator[str]:
     if changes:
         yield f"{sum(run.count for run, _ in changes):,} of {sum(run.count for run in before.runs):,} inputs changed"
         yield from lines
-        yield from [f"and {len(changes) - _RANGES_SHOWN} more ranges"] * (len(changes) > _RANGES_SHOWN)
+    if len(changes) > _RANGES_SHOWN:
+        yield f"and {len(changes) - _RANGES_SHOWN} more ranges"
 
 
 def _range(cast: CastMap, run: Run, output: int) -> str:

@@ -48,7 +48,8 @@ def _resolve_sku_keys(overlay: Source, base: Source) -> None:
         return
     for sku_id, entry in base.data["skus"].items():
         aliases = entry.get("aliases") if isinstance(entry, dict) else None
-        spellings = {squeezed(str(name)) for name in [sku_id, *(aliases if isinstance(aliases, list) else ())]}
+        names = [sku_id, *aliases] if isinstance(aliases, list) else [sku_id]
+        spellings = {squeezed(str(name)) for name in names}
         for alias in [name for name in skus if name != sku_id and squeezed(name) in spellings]:
             if sku_id in skus:
                 raise overlay.error(("skus", alias), f"duplicate key: {alias!r} is SKU {sku_id!r}")
@@ -90,7 +91,8 @@ def _explain(error: ErrorDetails, source: Source) -> InputError:
     # Pydantic adds the names of union members, and an index for a lone value, to the location.
     path: KeyPath = ()
     for part in loc:
-        path += (part,) if (*path, part) in source.places else ()
+        if (*path, part) in source.places:
+            path += (part,)
     key = next((part for part in reversed(path) if isinstance(part, str)), "")
     if kind == "extra_forbidden":
         message = unknown("key", loc[-1], _keys_at(loc[:-1]))
@@ -128,6 +130,14 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _dangling_names(registry: Registry) -> Iterator[tuple[KeyPath, str]]:
+    yield from _dangling_in_skus(registry)
+    for section in RULE_SECTIONS:
+        for name, rule in getattr(registry.file, section).items():
+            yield from _dangling_in_rule(registry, (section, name), rule)
+    yield from _dangling_vocabulary(registry.file)
+
+
+def _dangling_in_skus(registry: Registry) -> Iterator[tuple[KeyPath, str]]:
     file = registry.file
     for required in {"cpu", "unknown"} - set(file.skus):
         yield ("skus",), f"the SKU {required!r} cannot be removed"
@@ -140,15 +150,19 @@ def _dangling_names(registry: Registry) -> Iterator[tuple[KeyPath, str]]:
             for word in words:
                 if (owner := owners.setdefault(word.lower(), sku_id)) != sku_id:
                     yield ("skus", sku_id, key), f"{word!r} already belongs to SKU {owner!r}"
-        for operand, name in sku.arithmetic.items():
-            if name not in file.arithmetic:
-                yield ("skus", sku_id, "arithmetic", operand), unknown("arithmetic", name, file.arithmetic)
-        for name in sku.features:
-            if name not in file.features:
-                yield ("skus", sku_id, "features", name), unknown("feature", name, file.features)
-    for section in RULE_SECTIONS:
-        for name, rule in getattr(file, section).items():
-            yield from _dangling_in_rule(registry, (section, name), rule)
+        yield from _dangling_in_sku(file, sku_id)
+
+
+def _dangling_in_sku(file: RegistryFile, sku_id: str) -> Iterator[tuple[KeyPath, str]]:
+    for operand, name in file.skus[sku_id].arithmetic.items():
+        if name not in file.arithmetic:
+            yield ("skus", sku_id, "arithmetic", operand), unknown("arithmetic", name, file.arithmetic)
+    for name in file.skus[sku_id].features:
+        if name not in file.features:
+            yield ("skus", sku_id, "features", name), unknown("feature", name, file.features)
+
+
+def _dangling_vocabulary(file: RegistryFile) -> Iterator[tuple[KeyPath, str]]:
     for name, entry in file.expected_failures.items():
         if entry.region not in catalogue.REGIONS:
             yield ("expected_failures", name, "region"), unknown("region", entry.region, catalogue.REGIONS)

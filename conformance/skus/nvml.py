@@ -46,7 +46,9 @@ class Nvml:
 
     def board_with(self, cuda_uuid: str) -> Board | None:
         """CUDA's UUID has no prefix, and does not say whether it names a GPU or a MIG slice."""
-        for prefix in ("GPU-", "MIG-") if self.started else ():
+        if not self.started:
+            return None
+        for prefix in ("GPU-", "MIG-"):
             if handle := self._ask(None, pynvml.nvmlDeviceGetHandleByUUID, prefix + cuda_uuid):
                 return self._board(handle)
         return None

@@ -17,6 +17,7 @@ FindingKind = Literal[
     "review-overdue",
     "overlap",
     "matches-no-case",
+    "region-cannot-apply",
     "unexplained-override",
     "reported",
     "stale",

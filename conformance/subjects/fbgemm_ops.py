@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from conformance import tensors
-from conformance.checks.calling import Subject
-from conformance.checks.snippets import with_source
+from conformance.engine.calling import Subject
+from conformance.engine.explain.snippets import with_source
 from conformance.formats import BF16, FP16, Format
 from conformance.reference.compiled import Array
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from conformance import context, emulate
-from conformance.checks.calling import Subject
-from conformance.checks.snippets import source_of, with_source
+from conformance.engine.calling import Subject
+from conformance.engine.explain.snippets import source_of, with_source
 from conformance.formats import Format
 from conformance.tensors import torch_dtype
 

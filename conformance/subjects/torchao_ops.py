@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from conformance.checks.calling import Subject
-from conformance.checks.snippets import source_of, with_source
-from conformance.formats import MX_BLOCK, Format
+from conformance.engine.calling import Subject
+from conformance.engine.explain.snippets import source_of, with_source
+from conformance.formats import Format
+from conformance.scaling import MX_BLOCK
 from conformance.subjects.torch_ops import compiled
 from conformance.tensors import torch_dtype
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from conformance import context
-from conformance.cases.accepts import Accepts
-from conformance.checks import api, flags
-from conformance.checks.calling import require_live_device, synchronize
-from conformance.checks.witness import Witness
+from conformance.engine.accepts import Accepts
+from conformance.engine.calling import require_live_device, synchronize
+from conformance.engine.witness import Witness
 from conformance.errors import Unsupported
 from conformance.formats import E4M3, E5M2, FP16
+from conformance.ops.gemm import flags
+from conformance.ops.gemm.scaled_mm import ScaledMmCheck
+from conformance.skus.loading import shipped_registry
 from conformance.subjects import fbgemm_ops, torch_ops, torchao_ops
 
 
@@ -32,11 +33,11 @@ def _scaled_mm(
     out, fast, sku = (
         options.get("out_dtype", "bfloat16"),
         options.get("fast_accum", False),
-        context.current().sku("cpu"),
+        shipped_registry().sku("cpu"),
     )
-    check = api.scaled_mm_check(a_dtype, b_dtype, out, scaling, fast, sku, Accepts((128, 128, 512)))
+    check = ScaledMmCheck.of(a_dtype, b_dtype, out, scaling, fast, sku, Accepts((128, 128, 512)))
     check.bias = options.get("bias", False)
-    call = Witness(check, check._cases.sample("sparse", (256, 256, 512)), device)
+    call = Witness(check, check.inputs.sample("sparse", (256, 256, 512)), device)
     torch._scaled_mm(*call.args, **call.kwargs)
 
 

@@ -1,15 +1,33 @@
 """What a SKU and the precision flags allow a GEMM to do. cuBLAS's choice among these plans is not public."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from conformance.formats import BF16, FP16, FP32, MX_BLOCK, Format
+from conformance.errors import Unsupported
+from conformance.formats import BF16, FP16, FP32, OCP_FP8, Format
+from conformance.scaling import ROW, Scaling
+from conformance.sizes import ceil_div
 from conformance.skus.registry import Sku
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.plans import Plan
 
 # A scalar fused multiply-add: a block of one product, aligned without loss.
 SCALAR_FMA = Arithmetic(block_length=1, alignment_bits=48, result_bits=23, rounding="nearest-even")
+
+
+def _adder_kind(sku: Sku, operand: Format, scaling: Scaling, tf32: bool) -> str | None:
+    """The key of the SKU's adder for these operands. None for float32, which uses no tensor core."""
+    if operand == FP32:
+        return "tf32" if tf32 else None
+    if operand in (BF16, FP16):
+        return operand.name
+    if operand not in OCP_FP8:
+        raise Unsupported(f"no tensor-core arithmetic is known for {operand.name} operands")
+    if scaling.is_mx and "mxfp8" in sku.arithmetic:
+        return "mxfp8"
+    # Without fp8 tensor cores a kernel widens its operands to fp16.
+    return "fp8" if "fp8" in sku.arithmetic else "float16"
 
 
 @dataclass(frozen=True)
@@ -23,6 +41,8 @@ class Allowance:
     fp16_accumulation: bool = False
     rounds_twice: bool = False  # the result passes through the output type before its scales are applied
     rounds_product: bool = False  # the product passes through the output type before the addend joins
+    # Set where a GPU's entry names no adder for these operands, so that IEEE float32 stands in.
+    caveat: str = field(default="", compare=False)
 
     @staticmethod
     def of(
@@ -30,7 +50,7 @@ class Allowance:
         operand: Format,
         out: Format,
         *,
-        scale_block: int = 0,
+        scaling: Scaling = ROW,
         fast_accum: bool = False,
         reduced_reduction: bool = False,
         split_k: bool = True,
@@ -38,24 +58,47 @@ class Allowance:
         tf32: bool = False,
     ) -> "Allowance":
         """Each flag counts only for the dtypes on which torch lets it act."""
-        tf32, known = tf32 and operand == FP32, sku.arithmetic
-        native_mx = scale_block == MX_BLOCK and "mxfp8" in known
-        if operand.bits == 8:
-            # Without fp8 tensor cores a kernel widens its operands to fp16.
-            arithmetic = known["mxfp8"] if native_mx else known.get("fp8", known.get("float16"))
-        else:
-            arithmetic = known.get("tf32" if tf32 else operand.name)
+        tf32 = tf32 and operand == FP32
+        kind = _adder_kind(sku, operand, scaling, tf32)
+        arithmetic = sku.arithmetic.get(kind or "")
         promotion = arithmetic.promotion if arithmetic and not fast_accum else None
-        # Software applies block scales between chains, unless it dequantises first.
-        promotion = scale_block if scale_block and not native_mx and "fp8" in known else promotion
+        if scaling.length and kind != "mxfp8" and "fp8" in sku.arithmetic:
+            promotion = scaling.length  # software applies block scales between chains
+        missing = kind is not None and arithmetic is None and sku.id != "cpu"
         return Allowance(
             arithmetic,
             sku.max_splits if split_k else 1,
             promotion,
-            native_mx,
+            kind == "mxfp8",
             tf32,
             output_partials=reduced_reduction and operand == out and out in (BF16, FP16),
             fp16_accumulation=fp16_accumulation and operand == out == FP16,
+            caveat=f"SKU {sku.id} names no {kind} adder, so IEEE float32 is assumed" if missing else "",
+        )
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "arithmetic": self.arithmetic.model_dump(exclude={"evidence"}) if self.arithmetic else None,
+            "max_splits": self.max_splits,
+            "promotion": self.promotion,
+            "native_mx": self.native_mx,
+            "tf32": self.tf32,
+            "output_partials": self.output_partials,
+            "fp16_accumulation": self.fp16_accumulation,
+            "rounds_twice": self.rounds_twice,
+        }
+
+    @staticmethod
+    def from_options(options: Mapping[str, Any]) -> "Allowance":
+        return Allowance(
+            Arithmetic.model_validate(options["arithmetic"]) if options["arithmetic"] else None,
+            options["max_splits"],
+            options["promotion"],
+            options["native_mx"],
+            options["tf32"],
+            options["output_partials"],
+            options["fp16_accumulation"],
+            options["rounds_twice"],
         )
 
     @property
@@ -106,8 +149,9 @@ class Allowance:
             yield from self._narrow_splits(self.native_plan, most, k)
         yield from self.chains()
         # One-signed parts can round the same way every time, which makes some smaller counts worse.
-        for splits in range(most - 1, 1, -1) if self.output_partials else ():
-            yield next(self._narrow_splits(self.native_plan, splits, k))
+        if self.output_partials:
+            for splits in range(most - 1, 1, -1):
+                yield next(self._narrow_splits(self.native_plan, splits, k))
 
     def plans(self, k: int) -> Iterator[Plan]:
         """A spread over everything allowed, for calibration."""
@@ -126,7 +170,7 @@ class Allowance:
     @staticmethod
     def _narrow_splits(plan: Plan, splits: int, k: int) -> Iterator[Plan]:
         for partials in ("in-place", "output"):
-            yield replace(plan, splits=splits, tile=max(-(-k // splits), 1), partials=partials)
+            yield replace(plan, splits=splits, tile=max(ceil_div(k, splits), 1), partials=partials)
 
     def describe(self) -> str:
         adder = self.arithmetic.summary if self.arithmetic else "IEEE float32"

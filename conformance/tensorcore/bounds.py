@@ -6,12 +6,17 @@ from conformance.formats import FP16, FP32, TF32, Format
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import rounded
+from conformance.sizes import ceil_div
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.allowance import Allowance
 
 _U32 = FP32.unit_roundoff
 # Forming alpha from two scales, applying it, scaling and adding the addend, and scale_result.
 _EPILOGUE_ROUNDINGS = 6
+# Multiplying the two scales, applying them, and adding the block to the sum.
+_ROUNDINGS_PER_SCALED_BLOCK = 3
+# In the output type, beside one for each partial: the addend, and the product before it joins that.
+_OUTPUT_ROUNDINGS = 2
 
 
 def error_bound(gemm: Gemm, allowance: Allowance) -> Array:
@@ -23,9 +28,11 @@ def error_bound(gemm: Gemm, allowance: Allowance) -> Array:
     relative = _compound(_U32, k + _EPILOGUE_ROUNDINGS)
     underflow = (k + _EPILOGUE_ROUNDINGS) * FP32.min_positive
     for adder in allowance.adders:
-        chains = -(-k // allowance.promotion) if allowance.promotion else 1
-        blocks = -(-min(allowance.promotion or k, k) // adder.block_length)
-        in_float32 = _compound(_U32, chains * (3 if gemm.scale_block else 1) + splits + _EPILOGUE_ROUNDINGS)
+        chains = ceil_div(k, allowance.promotion) if allowance.promotion else 1
+        blocks = ceil_div(min(allowance.promotion or k, k), adder.block_length)
+        in_float32 = _compound(
+            _U32, chains * (_ROUNDINGS_PER_SCALED_BLOCK if gemm.scale_block else 1) + splits + _EPILOGUE_ROUNDINGS
+        )
         relative = max(relative, _combine(_chain_error(adder, blocks), in_float32))
         underflow = max(underflow, (chains * blocks + splits) * _block_underflow(adder, FP32))
     if allowance.tf32:
@@ -33,7 +40,7 @@ def error_bound(gemm: Gemm, allowance: Allowance) -> Array:
 
     if not allowance.sums_in_float32:
         # Each partial, or with an fp16 accumulator each term, is one more rounding in the output type.
-        roundings = splits + 2 + (k if allowance.fp16_accumulation else 0)
+        roundings = splits + _OUTPUT_ROUNDINGS + (k if allowance.fp16_accumulation else 0)
         relative = _combine(relative, _compound(gemm.out.unit_roundoff, roundings))
         underflow += roundings * gemm.out.min_positive
 

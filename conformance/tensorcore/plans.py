@@ -5,10 +5,12 @@ from functools import reduce
 
 import numpy as np
 
-from conformance.formats import FP32, MX_BLOCK, TF32, Format
+from conformance.formats import FP32, TF32, Format
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import f32, fma32, rounded, spacing, truncated
+from conformance.scaling import ROW
+from conformance.sizes import ceil_div
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.step import Factor, chain, ieee_loop
 
@@ -44,7 +46,7 @@ class Plan:
         if self.split == "interleaved":
             owner = tiles % self.splits
         else:
-            owner = tiles // max(-(-k // (self.tile * self.splits)), 1)
+            owner = tiles // max(ceil_div(k, self.tile * self.splits), 1)
         return [np.flatnonzero(owner == part) for part in range(self.splits)]
 
 
@@ -54,7 +56,7 @@ def compute(gemm: Gemm, plan: Plan) -> Array:
 
 
 def round_output(values: Array, out: Format) -> Array:
-    return rounded(values, out, "saturate" if out.bits == 8 else "nonfinite")
+    return rounded(values, out, "saturate" if out.narrow else "nonfinite")
 
 
 def unrounded(gemm: Gemm, plan: Plan) -> Array:
@@ -86,14 +88,14 @@ def _dequantized(gemm: Gemm) -> Gemm:
     if gemm.scale_a is None:
         return gemm
     a, b = map(f32, gemm.with_scales(gemm.a, gemm.b))
-    return replace(gemm, a=a, b=b, a_format=FP32, b_format=FP32, scale_a=None, scale_b=None, scale_block=0)
+    return replace(gemm, a=a, b=b, a_format=FP32, b_format=FP32, scale_a=None, scale_b=None, scaling=ROW)
 
 
 def _partial_sums(gemm: Gemm, plan: Plan) -> list[Array]:
     a, b = (to_tf32(x, plan.tf32) if plan.tf32 else x for x in (gemm.a, gemm.b))
     zero, block, scale_a, scale_b = np.zeros(gemm.shape), gemm.scale_block, gemm.scale_a, gemm.scale_b
     in_adder: tuple[Array | None, Array | None] = (None, None)
-    if plan.native_mx and block == MX_BLOCK:
+    if plan.native_mx and gemm.scaling.is_mx:
         in_adder, block = gemm.with_scales(np.ones(a.shape), np.ones(b.shape)), 0
     if plan.arithmetic:
         left, right = Factor.of(a, gemm.a_format, in_adder[0]), Factor.of(b, gemm.b_format, in_adder[1])
@@ -125,7 +127,7 @@ def _merge(parts: list[Array], partials: str, out: Format) -> Array:
     if partials == "output":
         parts = [rounded(part, out) for part in parts]
     if partials == "pairwise" and len(parts) > 1:
-        half, last = -(-len(parts) // 2), len(parts) - 1
+        half, last = ceil_div(len(parts), 2), len(parts) - 1
         pairs = [f32(parts[i] + parts[i + half]) if i + half < last else parts[i] for i in range(half)]
         parts = [parts[last], *pairs]
     return reduce(lambda total, part: f32(total + part), parts)

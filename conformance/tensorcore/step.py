@@ -12,6 +12,7 @@ import numpy as np
 from conformance.formats import FP16, FP32, Format
 from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 from conformance.reference.rounding import rounded
+from conformance.sizes import ceil_div, round_up
 from conformance.skus.schema import Arithmetic
 
 _ZERO_EXPONENT = -8000  # so low that a zero never sets a block's exponent; two of them still fit int16
@@ -48,7 +49,7 @@ class Factor:
         if k % length == 0 and width == length:
             return Factor(np.ascontiguousarray(self.values), np.ascontiguousarray(self.exponents))
         shape = list(self.values.shape)
-        shape[axis] = -(-k // length) * width
+        shape[axis] = ceil_div(k, length) * width
         place = np.arange(k) // length * width + np.arange(k) % length
         index = (slice(None), place) if axis else (place,)
         padded = Factor(np.zeros(shape), np.full(shape, _ZERO_EXPONENT, np.int16))
@@ -57,7 +58,7 @@ class Factor:
 
 
 def _padded(length: int) -> int:
-    return -(-length // _UNROLL) * _UNROLL
+    return round_up(length, _UNROLL)
 
 
 def chain(a: Factor, b: Factor, c: Array, arithmetic: Arithmetic, accumulator: Format = FP32) -> Array:
@@ -137,7 +138,8 @@ def _reciprocal(power: Any) -> Any:
 
 
 @kernel
-def _chain(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, spec: Any) -> None:
+def _chain(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, spec: Any) -> None:  # noqa: C901
+    """One function, so that Numba vectorises its loops. `plain.block_step` is the readable twin."""
     length, alignment_bits, result_bits, floor, min_normal, overflow, nearest = spec
     alignment, last_place = 2.0**alignment_bits, 0.5**result_bits
     largest, cut, total = np.empty(_PANEL, np.int16), np.empty(_PANEL), np.empty(_PANEL)

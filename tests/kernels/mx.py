@@ -1,9 +1,9 @@
 import torch
 
 import conformance as cf
-from conformance.checks import driver
-from conformance.checks.mx import MxDequantizeCheck
 from conformance.formats import FP16, FP32, format_of
+from conformance.ops.quantize.dequantize import MxDequantizeCheck
+from tests.helpers import inspect
 from tests.kernels import UNKNOWN, Shelf
 from tests.kernels.casts import E4M3, E5M2, E8M0, by_steps, half_up
 
@@ -42,7 +42,7 @@ def swizzle(scales):
 
 
 def dequantize_check(target):
-    return lambda fn, **options: driver.run(MxDequantizeCheck(element=format_of(E5M2), target=target), fn, **options)
+    return lambda fn, **options: inspect(MxDequantizeCheck(element=format_of(E5M2), target=target), fn, **options)
 
 
 # Correct

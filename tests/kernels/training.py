@@ -2,20 +2,25 @@
 
 import torch
 
-from conformance.cases.accepts import Accepts
-from conformance.checks import driver
-from conformance.checks.dynamic import DynamicCastCheck, RowScaleCheck
+from conformance import scaling
+from conformance.engine.accepts import Accepts
 from conformance.formats import BF16, E4M3, FP32
+from conformance.ops.quantize.check import FLOAT8_TENSOR, QuantizeCheck
+from tests.helpers import inspect
 from tests.kernels import UNKNOWN, Shelf
 from tests.kernels.casts import e4m3
 
 
 def dynamic(fn, source=FP32, power_of_two=False, **options):
-    return driver.run(DynamicCastCheck(source=source, target=E4M3, power_of_two=power_of_two), fn, **options)
+    return inspect(QuantizeCheck(source=source, element=E4M3, scaling=scaling.dynamic(-1, power_of_two)), fn, **options)
 
 
 def row_scale(fn, **options):
-    return driver.run(RowScaleCheck(source=FP32, target=E4M3, accepts=Accepts(finite_only=True)), fn, **options)
+    return inspect(
+        QuantizeCheck(source=FP32, element=E4M3, scaling=FLOAT8_TENSOR, accepts=Accepts(finite_only=True)),
+        fn,
+        **options,
+    )
 
 
 shelf = Shelf(dynamic)
@@ -57,7 +62,7 @@ def scale_by_a_float32_reciprocal(x):
     return e4m3(x * scale), scale
 
 
-@shelf.add(UNKNOWN, source=BF16)
+@shelf.add("rounds twice, through bf16 in its elements", source=BF16)
 def multiplies_in_bf16(x):
     return e4m3((x.float() * scale_of(x)).bfloat16()), scale_of(x)
 

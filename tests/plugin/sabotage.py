@@ -9,7 +9,7 @@ import pytest
 
 
 def sticky(x):
-    from conformance.checks import calling
+    from conformance.engine import calling
 
     def synchronize(device):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")

@@ -4,10 +4,11 @@ import pytest
 from gfloat.formats import format_info_mxfp8_e4m3
 
 import conformance as cf
-from conformance.cases import mx as cases
-from conformance.checks.base import differ
-from conformance.formats import FP32, OCP_FP8, SCALE_MODES
+from conformance.engine.comparison import differ
+from conformance.formats import FP32, OCP_FP8
+from conformance.ops.quantize import mx_inputs as cases
 from conformance.reference import decode, mx_cast, plain, swizzle_scales, unswizzle_scales
+from conformance.scaling import SCALE_MODES
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

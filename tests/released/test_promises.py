@@ -10,7 +10,7 @@ import yaml
 
 import conformance as cf
 from conformance import catalogue, tensors
-from conformance.checks import driver
+from conformance.engine import generating
 from conformance.reporting.store import read_report
 from conformance.skus.loading import load_registry
 from tests.kernels.scaled_mm import drops_the_bias, torch_scaled_mm
@@ -48,7 +48,7 @@ def test_a_quick_case_keeps_its_inputs_layers_and_policies(case_id, monkeypatch)
     assert case.depth == "quick" and inputs["samples"] == released["samples"]
     assert (inputs["inputs_digest"] == released["inputs_digest"]) != case_id.startswith(RESHAPED)
     if environment and "layers" in released:
-        monkeypatch.setattr(driver._Inspection, "_generated", lambda self: None)
+        monkeypatch.setattr(generating, "smallest_failure", lambda *args: None)
         verdict = pins.verdict_of(case, environment)
         assert verdict == {key: released[key] for key in verdict}
 

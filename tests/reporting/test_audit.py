@@ -63,6 +63,8 @@ def test_the_shipped_registry_has_no_error(cli):
         (f'"{CASE}"', f'"{CASE}", "addmm/int8/*"', "matches-no-case", 6),
         ('capability: ">=10.0"', 'torch: ">=2.13,<2.12"', "matches-no-case", 7),
         ('capability: ">=10.0"', "skus: [cpu]", "matches-no-case", 7),
+        ("region: fixed-tolerance", "region: scale-code-0", "region-cannot-apply", 8),
+        (f'"{CASE}"', f'"{CASE}", "cast/float16/*"', "region-cannot-apply", 8),
         ("  datacenter-blackwell-reduced-addmm: null\n", "", "overlap", 2),
         (ENTRY, "overrides:\n  mine: {cases: addmm/*, factor: 2}", "unexplained-override", 2),
     ],

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from conformance import catalogue
-from conformance.cases.samples import PLAIN
-from conformance.checks.calling import split_arguments
+from conformance.engine.calling import split_arguments
+from conformance.engine.samples import PLAIN
 from conformance.skus.loading import shipped_registry
 from conformance.skus.support import why_unsupported
 from conformance.subjects import torch_ops, torchao_ops, trials

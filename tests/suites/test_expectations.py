@@ -1,12 +1,11 @@
 """Each measured entry is found by the suite, and hides nothing beyond its region."""
 
-import numpy as np
 import pytest
 import torch
 
 import conformance as cf
 from conformance import catalogue
-from conformance.checks import calling
+from conformance.engine.inspection import Inspection
 from conformance.skus import detection
 from conformance.skus.expectations import claims_for
 from conformance.skus.loading import shipped_registry
@@ -39,24 +38,27 @@ def test_the_suite_finds_it_and_is_red_without_it(name, tmp_path):
         exec(record.failure.snippet, {})
 
 
-@pytest.mark.parametrize("name", MEASURED)
-def test_a_second_fault_beside_it_is_red(name, monkeypatch):
-    case_id, call, planted = first_case(name), calling.Caller.__call__, []
+def outputs_of(name):
+    operation = catalogue.matching(REGISTRY.file.expected_failures[name].cases)[0].partition("/")[0]
+    return range(2 if operation in ("mx-cast", "mx-kernel", "float8-cast", "float8-tensor") else 1)
 
-    def with_one_bit_flipped(self, sample):
+
+@pytest.mark.parametrize(("name", "output"), [(name, output) for name in MEASURED for output in outputs_of(name)])
+def test_a_second_fault_beside_it_is_red(name, output, monkeypatch):
+    case_id, observe, planted = first_case(name), Inspection.observe, []
+    whole_sample = REGISTRY.file.expected_failures[name].region == "non-contiguous"
+
+    def with_bits_flipped(self, sample):
         """In a sample where the known fault shows, if that leaves any output that it does not excuse."""
-        outputs = call(self, sample)
-        region = REGISTRY.file.expected_failures[name].region
-        whole_sample = region in ("non-contiguous", "scale-result")
-        with np.errstate(all="ignore"):
-            shows = any(each.wrong.any() for each in self.check.compare(sample, outputs))
-        if not planted and shows != whole_sample and outputs[0].size > 3:
-            for place in range(0, outputs[0].size, max(outputs[0].size // 7, 1)):
-                outputs[0].flat[place] ^= 1 << (8 * outputs[0].itemsize - 2)
-            planted.extend([sample.name] * (sample.name not in ("hard values", "Inf and NaN blocks")))
-        return outputs
+        observation = observe(self, sample)
+        codes = observation.outputs[output]
+        if planted or observation.partly_excused == whole_sample or codes.size < 4:
+            return observation
+        planted.append(sample.name)
+        codes.flat[:: max(codes.size // 7, 1)] ^= 1 << (8 * codes.itemsize - 2)
+        return self.tally.judge(sample, observation.outputs)
 
-    monkeypatch.setattr(calling.Caller, "__call__", with_one_bit_flipped)
+    monkeypatch.setattr(Inspection, "observe", with_bits_flipped)
     record = run_case(case_id)
     assert planted and record.outcome == "failed"
 

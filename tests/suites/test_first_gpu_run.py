@@ -208,13 +208,15 @@ PREDICTIONS = [
 ]
 
 
-def with_a_second_fault(kernel):
+def with_a_second_fault(kernel, output):
     """Spoils one output of ordinary size in each call, and so in every sample where the known fault shows."""
 
     def spoilt(*args, **kwargs):
         result = kernel(*args, **kwargs)
-        words = tensors.words_of(result[0] if isinstance(result, tuple) else result)
-        magnitudes = np.nan_to_num(np.abs(tensors.values(result[0] if isinstance(result, tuple) else result)), posinf=0)
+        chosen = result[output] if isinstance(result, tuple) else result
+        words = tensors.words_of(chosen)
+        values = tensors.bits_of(chosen) if chosen.dtype == torch.uint8 else tensors.values(chosen)
+        magnitudes = np.nan_to_num(np.abs(values), posinf=0)
         if words.numel():
             words[np.unravel_index(magnitudes.argmax(), words.shape)] ^= 1 << (8 * words.element_size() - 3)
         return result
@@ -231,7 +233,8 @@ def test_it_is_an_xfail_that_is_named_without_its_entry_and_hides_no_second_faul
     monkeypatch.setattr("conformance.plugin.suite.compiled", lambda subject: subject)
     record = run(predicted.kernel)
     assert record.outcome == "xfailed" and predicted.entry in record.reason, record.failure
-    assert run(with_a_second_fault(predicted.kernel)).outcome == "failed"
+    for output in (0, 1):
+        assert run(with_a_second_fault(predicted.kernel, output)).outcome == "failed"
     without = run(predicted.kernel, overlay(tmp_path, f"expected_failures: {{{predicted.entry}: null}}"))
     assert without.outcome == "failed" and predicted.diagnosis in without.failure.diagnosis
     if predicted.mended:

@@ -10,14 +10,14 @@ import torch
 
 import conformance as cf
 from conformance import catalogue, tensors
-from conformance.checks import driver, upstream
-from conformance.checks.embedding import EmbeddingBagCheck
 from conformance.formats import BF16, E4M3, E5M2, FP32, hfp8
+from conformance.ops.embedding import EmbeddingBagCheck
+from conformance.ops.gemm import upstream
 from conformance.reference.hfp8 import embedding_bags
 from conformance.reference.rounding import values_of
 from conformance.skus.loading import load_registry
 from conformance.subjects import fbgemm_ops, torch_ops, torchao_ops, trials
-from tests.helpers import ROOT, gpu, run_case
+from tests.helpers import ROOT, gpu, inspect, run_case
 from tests.kernels import mx
 
 
@@ -107,7 +107,7 @@ def test_faulty_embedding_bags_are_caught(out, fault):
             embedding_bags(rows, indices.numpy(), offsets.numpy(), weights, mean and fault != "sum"), out
         )
 
-    assert not driver.run(EmbeddingBagCheck(out=out), pooled, raises=False)
+    assert not inspect(EmbeddingBagCheck(out=out), pooled, raises=False)
 
 
 def test_each_embedding_kernel_has_its_own_process_and_only_its_own_switch(fbgemm, monkeypatch):

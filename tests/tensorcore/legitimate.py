@@ -7,12 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.cases.accepts import Accepts
-from conformance.cases.scaled_mm import SCALINGS
-from conformance.checks import api
-from conformance.checks.flags import Flags
-from conformance.checks.gemm_layers import judge_gemm
+from conformance.engine.accepts import Accepts
+from conformance.engine.samples import Data
+from conformance.ops.gemm.addmm import AddmmCheck
+from conformance.ops.gemm.flags import Flags
+from conformance.ops.gemm.layers import judge
+from conformance.ops.gemm.result import Result
+from conformance.ops.gemm.scaled_mm import ScaledMmCheck
 from conformance.reference.rounding import encode
+from conformance.scaling import GEMM_SCALINGS
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import PARTIALS, SPLITS, compute
 
@@ -25,9 +28,9 @@ def draw_check(rng):
     sku = shipped_registry().sku(pick(rng, list(shipped_registry().file.skus)))
     if rng.random() < 0.5:
         flags = Flags(pick(rng, [True, False, (False, False)]), rng.random() < 0.25, rng.random() < 0.5)
-        return api.addmm_check(pick(rng, ["bf16", "fp16", "fp32"]), sku, flags, Accepts())
+        return AddmmCheck.of(pick(rng, ["bf16", "fp16", "fp32"]), sku, flags, Accepts())
     a, b, out = (pick(rng, ["e4m3", "e5m2"] + ["bf16", "bf16", "fp16", "fp32", "fp32"] * wide) for wide in (0, 0, 1))
-    check = api.scaled_mm_check(a, b, out, pick(rng, list(SCALINGS)), rng.random() < 0.5, sku, Accepts())
+    check = ScaledMmCheck.of(a, b, out, pick(rng, list(GEMM_SCALINGS)), rng.random() < 0.5, sku, Accepts())
     return replace(check, bias=rng.random() < 0.3)
 
 
@@ -55,12 +58,14 @@ def alarms(seed):
     k = int(np.exp2(rng.uniform(0, 14 if rng.random() < 0.1 else 11)))
     shape = (64, 64, k) if rng.random() < 0.6 else (int(rng.integers(1, 70)), int(rng.integers(1, 70)), k)
     scalars = {"scalars": pick(rng, [(1.0, 0.0), (1.0, 1.0), (2.0, -3.0)])} if check.kind == "addmm" else {}
-    sample = check._cases.sample(fill, shape, seed=seed, **scalars)
+    sample = check.inputs.sample(fill, shape, seed=seed, **scalars)
     gemm = check.gemm(sample)
     plan = draw_plan(rng, check.allowance, gemm.k)
     with np.errstate(all="ignore"):
         got = encode(compute(gemm.reordered(rng) if rng.random() < 0.5 else gemm, plan), gemm.out)
-        layers = [each for kind in (sample.kind, "given") for each in judge_gemm(gemm, check.allowance, got, kind)]
+        layers = [
+            each for data in (sample.data, Data.GIVEN) for each in judge(Result(gemm, check.allowance, got, data))
+        ]
     setting = (
         f"seed {seed}: {sample.name} {gemm.a_format.short}->{gemm.out.short} [{check.allowance.describe()}] {plan}"
     )

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import conformance as cf
-from conformance.checks.base import differ
+from conformance.engine.comparison import differ
 from conformance.formats import BF16, E4M3, E5M2, FP16, FP32
 from conformance.reference.rounding import value_table
 from conformance.skus.schema import Arithmetic

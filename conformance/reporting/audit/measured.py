@@ -92,8 +92,10 @@ def _never_ran(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
     ]
     # A project that runs only its own cases is not asked about the built-in ones.
     built_in = any(case in catalogue.cases() for case in evidence.executed | evidence.unsupported.keys())
+    if not built_in:
+        expected = []
     groups = defaultdict(list)
-    for case in dict.fromkeys([*evidence.unsupported, *(expected if built_in else ())]):
+    for case in dict.fromkeys([*evidence.unsupported, *expected]):
         if case not in evidence.executed:
             groups[evidence.unsupported.get(case, "in no report").partition(":")[0]].append(case)
     for why, cases in groups.items():
@@ -103,7 +105,7 @@ def _never_ran(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
             if feature in registry.file.features
             else "run them on some machine"
         )
-        subject = f"{len(cases)} case{'s' * (len(cases) > 1)}"
+        subject = f"{len(cases)} cases" if len(cases) > 1 else "1 case"
         yield Finding(
             "never-ran",
             subject,

@@ -17,6 +17,7 @@ def audit_registry(registry: Registry, today: date) -> Iterator[Finding]:
     for name, entry in registry.file.expected_failures.items():
         for kind, key, message, fix in _incomplete(entry, today):
             yield Finding(kind, name, registry.source.place("expected_failures", name, key), message, fix)
+        yield from _impossible_region(registry, name, entry)
     for name, override in registry.file.overrides.items():
         # Whether a pair is looser than the derived tolerance depends on the inputs, so any pair may be.
         if not override.reason and (override.factor is None or override.factor > 1):
@@ -54,6 +55,17 @@ def _incomplete(entry: ExpectedFailure, today: date) -> Iterator[tuple[FindingKi
 def _is_users(pattern: str) -> bool:
     """The catalogue cannot know users' own cases."""
     return pattern.lower().startswith(catalogue.USER_PREFIX)
+
+
+def _impossible_region(registry: Registry, name: str, entry: ExpectedFailure) -> Iterator[Finding]:
+    region = catalogue.REGIONS[entry.region]
+    for pattern in entry.cases:
+        cases = catalogue.matching([pattern])
+        if cases and not any(catalogue.matches(region.cases, case) for case in cases):
+            place = registry.source.place("expected_failures", name, "region")
+            message = f"the region {region.name} holds no output of {pattern!r}, so it can excuse nothing there"
+            fix = f"choose another region, or name cases among {', '.join(region.cases)}"
+            yield Finding("region-cannot-apply", name, place, message, fix)
 
 
 def _unmatched(registry: Registry, section: str, name: str, rule: Rule) -> Iterator[Finding]:

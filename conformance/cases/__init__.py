@@ -1,1 +1,0 @@
-"""Directed corpora and Hypothesis strategies, built on the host. Private."""

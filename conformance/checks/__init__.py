@@ -1,1 +1,0 @@
-"""Runs a subject on cases, judges it and says what is wrong. Private; `conformance` exports the entry points."""

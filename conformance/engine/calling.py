@@ -1,0 +1,170 @@
+"""Calls the subject on a device, and checks everything about the call except the values."""
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformance import tensors
+from conformance.engine.check import Check, Returned
+from conformance.engine.comparison import Outputs
+from conformance.engine.samples import PLAIN, Operand, Sample
+from conformance.errors import DeviceLost, Unsupported
+from conformance.formats import Format
+
+Subject = Callable[..., Any]
+
+# Fills what a kernel should neither read nor leave behind. As any float type it is finite and not small.
+_JUNK = 0x55
+# The C library hands out a block this large as fresh pages, so on a CPU it cannot hold an old result.
+_DIRTY_LIMIT = 1 << 26
+# An input of this many bytes is summed, not copied, to see whether the subject changed it.
+_COPY_LIMIT = 1 << 24
+_SUMMED_BYTES = 4096
+
+
+class SubjectFault(Exception):
+    """The call itself went wrong. No expected failure excuses that."""
+
+    def __init__(self, sample: Sample, what: str, details: str = "", crashed: bool = False) -> None:
+        super().__init__(what)
+        self.sample, self.what, self.details, self.crashed = sample, what, details, crashed
+
+
+def materialise(operand: Operand, device: str, repeats: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tensor that the subject gets, and integer words that cover its whole storage."""
+    bits, layout = operand.bits, operand.layout
+    if repeats > 1:
+        axis = bits.ndim - 1 if layout.transposed else 0
+        period = tensors.from_bits(bits.T if layout.transposed else bits, operand.dtype, device)
+        words = torch.cat([tensors.words_of(period)] * repeats, axis)
+        return (words.t() if layout.transposed else words).view(period.dtype), words
+    strides = layout.strides(bits.shape)
+    if layout == PLAIN:
+        storage = bits.flatten()
+    else:
+        length = layout.offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(bits.shape, strides, strict=True))
+        storage = np.full(length * bits.itemsize, _JUNK, np.uint8).view(bits.dtype)
+        byte_strides = [stride * bits.itemsize for stride in strides]
+        np.lib.stride_tricks.as_strided(storage[layout.offset :], bits.shape, byte_strides)[...] = bits
+    # Cloned, so that the storage is torch's own and is aligned as a user's tensors are.
+    flat = tensors.from_bits(storage, operand.dtype).to(device, copy=True)
+    return flat.as_strided(bits.shape, strides, layout.offset), tensors.words_of(flat)
+
+
+def tiled_outline(check: Check, sample: Sample) -> Sample:
+    """A sample with the shapes of the tiled input, and no memory behind it."""
+    operands = {
+        name: operand.with_bits(np.broadcast_to(operand.bits.flat[0], (rows * sample.repeats, *rest)))
+        for name, operand in sample.operands.items()
+        if name in check.tiled_operands and operand.shape
+        for rows, *rest in [operand.shape]
+    }
+    return replace(sample.with_operands(**operands), repeats=1)
+
+
+def size_in_bytes(returned: Returned) -> int:
+    count = math.prod(returned.shape)
+    return returned.fmt.size_in_bytes(count) if returned.fmt else count
+
+
+def build_arguments(check: Check, sample: Sample, device: str) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    return {
+        name: materialise(operand, device, sample.repeats if name in check.tiled_operands and operand.shape else 1)
+        for name, operand in check.arguments(sample).items()
+    }
+
+
+def split_arguments(check: Check, sample: Sample, given: dict[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+    by_keyword = {name: tensor for name, tensor in given.items() if name in check.keyword_operands}
+    return [tensor for name, tensor in given.items() if name not in by_keyword], check.keywords(sample) | by_keyword
+
+
+@dataclass(frozen=True)
+class Caller:
+    check: Check
+    subject: Subject
+    device: str
+
+    def __call__(self, sample: Sample) -> Outputs:
+        return [tensors.bits_of(output) for output in self.launch(sample)]
+
+    def launch(self, sample: Sample) -> list[torch.Tensor]:
+        built = build_arguments(self.check, sample, self.device)
+        args, kwargs = split_arguments(self.check, sample, {name: pair[0] for name, pair in built.items()})
+        expected = self.check.returns(tiled_outline(self.check, sample) if sample.repeats > 1 else sample)
+        before = {name: _fingerprint(words) for name, (_, words) in built.items()}
+        self._dirty_the_allocator(expected)
+        try:
+            with torch.cuda.device(self.device if self.device != "cpu" else -1):
+                result = self.subject(*args, **kwargs)
+                synchronize(self.device)
+        except Unsupported:
+            raise
+        except (Exception, SystemExit) as error:
+            require_live_device(self.device, f"{sample.name} ({sample})")
+            if sample.repeats > 1 and isinstance(error, torch.OutOfMemoryError | MemoryError):
+                raise Unsupported(f"the subject ran out of memory on {sample}") from None
+            summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
+            details = "".join(traceback.format_exception(error, limit=-6)).rstrip()
+            raise SubjectFault(sample, f"raised {summary}", details, crashed=True) from error
+        for name, (_, words) in built.items():
+            if not torch.equal(before[name], _fingerprint(words)):
+                raise SubjectFault(sample, f"changed its input {name}")
+        return _validated(sample, result, expected)
+
+    def _dirty_the_allocator(self, expected: Sequence[Returned]) -> None:
+        """Otherwise an output that the kernel never writes could still hold the last call's right answer."""
+        sizes = [size for size in map(size_in_bytes, expected) if size < _DIRTY_LIMIT or self.device != "cpu"]
+        junk = [torch.full((size,), _JUNK, dtype=torch.uint8, device=self.device) for size in sizes]
+        junk.clear()
+
+
+def _fingerprint(words: torch.Tensor) -> torch.Tensor:
+    """A copy, or for a storage too large to copy, the wrapping sum of each 4 KiB and the bytes left over."""
+    flat = words.reshape(-1).view(torch.uint8) if words.numel() else words
+    if flat.numel() < _COPY_LIMIT:
+        return flat.clone()
+    whole = flat.numel() // _SUMMED_BYTES * _SUMMED_BYTES
+    return torch.cat([flat[:whole].view(torch.int64).view(-1, _SUMMED_BYTES // 8).sum(1), flat[whole:].long()])
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+def require_live_device(device: str, running: str) -> None:
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        first_line = str(error).partition("\n")[0]
+        raise DeviceLost(f"{device} is in a sticky error state after {running}: {first_line}") from error
+
+
+def _dtypes_of(fmt: Format | None) -> list[str]:
+    if fmt is None or not hasattr(torch, fmt.name):
+        return ["uint8"]
+    return [fmt.name, "uint8"] if fmt.narrow else [fmt.name]
+
+
+def _validated(sample: Sample, result: Any, expected: Sequence[Returned]) -> list[torch.Tensor]:
+    outputs = list(result) if isinstance(result, tuple | list) and len(expected) > 1 else [result]
+    if len(outputs) != len(expected) or not all(isinstance(each, torch.Tensor) for each in outputs):
+        wanted = "a tensor" if len(expected) == 1 else f"the tensors ({', '.join(each.name for each in expected)})"
+        raise SubjectFault(sample, f"returned {', '.join(type(each).__name__ for each in outputs)}, not {wanted}")
+    for output, spec in zip(outputs, expected, strict=True):
+        dtype, shape = str(output.dtype).removeprefix("torch."), tuple(output.shape)
+        dtypes = _dtypes_of(spec.fmt)
+        if dtype not in dtypes:
+            raise SubjectFault(sample, f"returned {spec.name} of dtype {dtype}, not {' or '.join(dtypes)}")
+        if shape != spec.shape and not (spec.any_shape and output.numel() == math.prod(spec.shape)):
+            raise SubjectFault(sample, f"returned {spec.name} of shape {list(shape)}, not {list(spec.shape)}")
+        strides = zip(shape, output.stride(), spec.strides or output.stride(), strict=True)
+        if any(size > 1 and found != wanted_stride for size, found, wanted_stride in strides):
+            raise SubjectFault(sample, f"returned {spec.name} with strides {output.stride()}, not {spec.strides}")
+    return [tensors.words_of(output).reshape(spec.shape) for output, spec in zip(outputs, expected, strict=True)]

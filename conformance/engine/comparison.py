@@ -1,0 +1,109 @@
+"""Outputs, judged."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conformance.catalogue import Region
+from conformance.catalogue.terms import ANY_OPERATION
+from conformance.engine.samples import Operand, Sample
+from conformance.records import ErrorPoint, Tolerance
+from conformance.reference.compiled import Array
+from conformance.sizes import Shape
+
+Outputs = Sequence[Array]
+
+
+@dataclass
+class Comparison:
+    """One array of outputs, judged.
+
+    `inputs` has the same shape as `got`. `unit` is how many input elements one entry spans along each axis.
+    A miss of an `advisory` comparison is a warning. One that is not `counted` judges outputs that another
+    comparison has already counted. `regions` are those that can hold here, and `facts` is what they ask.
+    """
+
+    layer: str
+    wrong: Array
+    got: Operand
+    expected: Operand
+    inputs: Operand | None = None
+    unit: Shape | None = None
+    regions: Sequence[Region] = ()
+    facts: object = None
+    allowed: Array | None = None
+    note: str = ""
+    warning: str = ""
+    advisory: bool = False
+    counted: bool = True
+    tolerance: Tolerance | None = None
+    point: ErrorPoint | None = None
+    excused: Array | bool = False
+
+    def inside(self, region: Region, sample: Sample) -> Array:
+        """A mask that broadcasts to `wrong`."""
+        if region in ANY_OPERATION:
+            return np.asarray(region.holds(sample))
+        return np.asarray(region in self.regions and region.holds(self.facts))
+
+    def plainest_miss(self, wrong: Array) -> Shape:
+        """Of the wrong entries, the one whose input is nearest 1, which is the easiest to read."""
+        places = np.flatnonzero(wrong)
+        if self.inputs is not None and self.inputs.fmt:
+            values = self.inputs.with_bits(self.inputs.bits.ravel()[places]).values
+            with np.errstate(all="ignore"):
+                binades_from_one = np.abs(np.log2(np.abs(values)))
+            places = places[np.argsort(binades_from_one, kind="stable")]  # NaN sorts last
+        return tuple(map(int, np.unravel_index(places[0], wrong.shape)))
+
+    def position(self, index: Shape) -> Shape:
+        return tuple(i * span for i, span in zip(index, self.unit, strict=True)) if self.unit else index
+
+    def show(self, index: Shape) -> str:
+        source = f"input {self.inputs.show(index)}, " if self.inputs is not None else ""
+        allowed = f", allowed error {self.allowed[index]:.3g}" if self.allowed is not None else ""
+        return f"{list(index)}: {source}got {self.got.show(index)}, expected {self.expected.show(index)}{allowed}"
+
+
+def differ(got: Array, expected: Array) -> Array:
+    """Bit-for-bit inequality of decoded values: the sign of zero counts, and any NaN equals any NaN."""
+    apart = (got != expected) | (np.signbit(got) != np.signbit(expected))
+    return np.asarray(apart & ~(np.isnan(got) & np.isnan(expected)))
+
+
+def unequal(got: Operand, expected: Operand) -> Array:
+    """As `differ`, on codes."""
+    wrong = np.asarray(got.bits != expected.bits)
+    if got.fmt and wrong.any():
+        wrong[wrong] = differ(got.with_bits(got.bits[wrong]).values, expected.with_bits(expected.bits[wrong]).values)
+    return wrong
+
+
+def exactly(layer: str, got: Operand, expected: Operand, inputs: Operand | None = None, **extra: Any) -> Comparison:
+    return Comparison(layer, unequal(got, expected), got, expected, inputs, **extra)
+
+
+@dataclass
+class Observation:
+    """One call, judged. `wrong` in its comparisons leaves out what an expected failure excuses."""
+
+    sample: Sample
+    outputs: Outputs
+    comparisons: list[Comparison]
+
+    @property
+    def misses(self) -> list[Comparison]:
+        return [each for each in self.comparisons if not each.advisory and each.wrong.any()]
+
+    @property
+    def partly_excused(self) -> bool:
+        return any(np.any(each.excused) for each in self.comparisons)
+
+    def misses_only_in(self, region: Region) -> bool:
+        return not any((miss.wrong & ~miss.inside(region, self.sample)).any() for miss in self.misses)
+
+
+# Calls the subject once more, for a diagnosis or a shrink.
+Observe = Callable[[Sample], Observation]

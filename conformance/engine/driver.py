@@ -1,0 +1,139 @@
+"""The ways to a verdict: on a subject, on one saved input, or on outputs that already exist."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from conformance.catalogue import DEPTHS, LARGE_SIZES
+from conformance.context import Context
+from conformance.engine.calling import Caller, Subject, SubjectFault
+from conformance.engine.check import Check, Terms
+from conformance.engine.comparison import Outputs
+from conformance.engine.explain.explainer import Explainer
+from conformance.engine.inspection import Inspection
+from conformance.engine.samples import Sample
+from conformance.engine.tally import Tally
+from conformance.engine.witness import Witness
+from conformance.errors import InputError, one_of
+from conformance.records import Failure, Mismatch, Verdict
+from conformance.skus.registry import Registry
+
+_SIZES = ["corpus", *LARGE_SIZES]
+
+
+def run(
+    check: Check,
+    subject: Subject,
+    now: Context,
+    *,
+    device: object = None,
+    depth: str | None = None,
+    sizes: Sequence[str] | None = None,
+    raises: bool = True,
+) -> Verdict:
+    __tracebackhide__ = True
+    depth = one_of("depth", depth or now.depth, DEPTHS)
+    if sizes is None:
+        sizes = _SIZES if depth == "full" else ["corpus"]
+    chosen = [one_of("size", size, _SIZES) for size in ([sizes] if isinstance(sizes, str) else sizes)]
+    if not chosen:
+        raise InputError("sizes is empty, so nothing would be checked")
+    return _inspect(check, subject, now, device, Terms(), lambda each: each.everything(depth, chosen), raises)
+
+
+def rerun(witness: Witness, subject: Subject, now: Context, device: object, raises: bool) -> Verdict:
+    __tracebackhide__ = True
+    check, terms = witness._check, witness._terms
+    return _inspect(check, subject, now, device, terms, lambda each: each.sample(witness._sample), raises)
+
+
+def _inspect(
+    check: Check,
+    subject: Subject,
+    now: Context,
+    device: object,
+    terms: Terms,
+    work: Callable[[Inspection], None],
+    raises: bool,
+) -> Verdict:
+    __tracebackhide__ = True
+    if not callable(subject):
+        raise InputError(f"the subject must be a function, got {type(subject).__name__}")
+    call = Caller(check, subject, now.device_for(device))
+    now = now.on(call.device)
+    inspection = Inspection(call, now, terms)
+    tally = inspection.tally
+    explainer = Explainer(tally, inspection.observations, call, now, call.device)
+    # Overflow and NaN are what the corpus is for, whatever the caller has told NumPy to do about them.
+    with check.settings(), np.errstate(all="ignore"):
+        try:
+            work(inspection)
+            explained = explainer.mismatch() if inspection.failed else None
+        except SubjectFault as fault:
+            return _conclude(tally, now, explainer.fault(fault), raises, crashed=fault.crashed)
+    return _conclude(tally, now, explained, raises, cast_map=inspection.cast_map())
+
+
+def judge_given(check: Check, sample: Sample, outputs: Outputs, now: Context, device: object, raises: bool) -> Verdict:
+    """For a result that the caller already has."""
+    __tracebackhide__ = True
+    where = now.device_for(device)
+    now = now.on(where)
+    tally = Tally(check, Terms(override=now.claims.override), now.claims.expectations)
+    with np.errstate(all="ignore"):
+        observation = tally.measure(tally.count(tally.judge(sample, outputs)))
+        explained = Explainer(tally, [observation], None, now, where).mismatch() if observation.misses else None
+    return _conclude(tally, now, explained, raises)
+
+
+def judge_recorded(witness: Witness, registry: Registry | None, now: Context, raises: bool) -> Verdict:
+    """Under the claims of the run that saved the outputs, or those that `registry` makes for its machine."""
+    __tracebackhide__ = True
+    recording, name = witness._recording, witness.path or "the witness"
+    if recording is None:
+        raise InputError(f"{name} is from a release that stored no outputs; pass the function to replay it on")
+    if not recording.outputs:
+        raise InputError(f"{name} holds no outputs, so pass the function to replay it on. {recording.diagnosis}")
+    there = Context(registry or now.registry, recording.environment, recording.case_id)
+    claims = there.claims if registry else recording.claims
+    tally = Tally(witness._check, replace(witness._terms, override=claims.override), claims.expectations)
+    with np.errstate(all="ignore"):
+        # Of a large input, the outputs are those of the first wrong period.
+        observation = tally.measure(tally.count(tally.judge(replace(witness._sample, repeats=1), recording.outputs)))
+        failure = Explainer(tally, [observation], None, there, "cpu").recorded(recording.diagnosis)
+    return _conclude(tally, there, (failure, witness) if observation.misses else None, raises)
+
+
+def _conclude(
+    tally: Tally,
+    now: Context,
+    explained: tuple[Failure, object] | None,
+    raises: bool,
+    crashed: bool = False,
+    cast_map: str = "",
+) -> Verdict:
+    __tracebackhide__ = True
+    failure, witness = explained or (None, None)
+    outcome = "passed"
+    if failure:
+        outcome = "crashed" if crashed else "failed"
+    record = tally.record().model_copy(update={"outcome": outcome, "failure": failure, "cast_map": cast_map})
+    now.records.append(record)
+    excused = sum(each.excused for each in record.expectations)
+    summary = f"All {record.checked:,} values are right ({', '.join(record.layers)})"
+    summary += f", but for {excused:,} that expected failures excuse." if excused else "."
+    verdict = Verdict(
+        passed=failure is None,
+        checked=record.checked,
+        mismatched=record.mismatched,
+        diagnosis=failure.diagnosis if failure else summary,
+        witness=witness,
+        layers=record.layers,
+        policies=record.policies or {},
+        warnings=record.warnings,
+        _record=record,
+    )
+    if failure and raises:
+        raise Mismatch(verdict)
+    return verdict

@@ -1,0 +1,1 @@
+"""From failing calls to a diagnosis, a smallest input and a snippet."""

@@ -1,0 +1,152 @@
+"""One call's inputs, as bit patterns with a memory layout."""
+
+import hashlib
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from conformance.formats import Format
+from conformance.reference.compiled import Array
+from conformance.reference.rounding import encode, values_of
+from conformance.sizes import Shape
+
+
+def seeded(*key: object) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(repr(key).encode()))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an array sits in its storage. `pad` widens the leading dimension and `step` the inner stride."""
+
+    transposed: bool = False
+    offset: int = 0
+    pad: int = 0
+    step: int = 1
+
+    def strides(self, shape: Shape) -> Shape:
+        order = range(len(shape)) if self.transposed else reversed(range(len(shape)))
+        strides, stride, pad = [0] * len(shape), self.step, self.pad
+        for axis in order:
+            strides[axis] = stride
+            stride, pad = stride * max(shape[axis], 1) + pad, 0
+        return tuple(strides)
+
+    def is_contiguous(self, shape: Shape) -> bool:
+        pairs = zip(shape, self.strides(shape), PLAIN.strides(shape), strict=True)
+        return all(size == 1 or mine == plain for size, mine, plain in pairs)
+
+    @property
+    def traits(self) -> list[str]:
+        traits = {"transposed": self.transposed, "offset": self.offset, "strided": self.pad or self.step > 1}
+        return [name for name, present in traits.items() if present]
+
+    def __str__(self) -> str:
+        return ", ".join(self.traits) or "contiguous"
+
+
+PLAIN, TRANSPOSED = Layout(), Layout(transposed=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """Codes of `fmt`, or plain integers where that is None."""
+
+    bits: Array
+    fmt: Format | None
+    layout: Layout = PLAIN
+
+    @staticmethod
+    def of(values: ArrayLike, fmt: Format, layout: Layout = PLAIN) -> "Operand":
+        return Operand(encode(values, fmt), fmt, layout)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.bits.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self.fmt.name if self.fmt else self.bits.dtype.name
+
+    @property
+    def values(self) -> Array:
+        return values_of(self.bits, self.fmt) if self.fmt else self.bits
+
+    @cached_property
+    def digest(self) -> bytes:
+        header = f"{self.dtype} {self.shape} {self.layout.strides(self.shape)} {self.layout.offset}"
+        digest = hashlib.sha256(header.encode())
+        digest.update(np.ascontiguousarray(self.bits).data)
+        return digest.digest()
+
+    def show(self, index: Shape) -> str:
+        code = int(self.bits[index])
+        return self.fmt.show(code) if self.fmt else f"{code} (0x{code:02x})"
+
+    def with_bits(self, bits: Array) -> "Operand":
+        return replace(self, bits=bits)
+
+    def laid_out(self, layout: Layout) -> "Operand":
+        return replace(self, layout=layout)
+
+
+class Data(Enum):
+    """What a judge may assume about a sample's values."""
+
+    DIRECTED = "directed"  # nothing
+    EXACT = "probe"  # the result is exact, and so is that of any part
+    EXACT_IF_WHOLE = "whole-probe"  # the result is exact, but that of a part need not be
+    NORMAL = "normal"  # independent, with a mean of zero
+    UNIFORM = "uniform"  # independent, and of one sign
+    GIVEN = "given"  # ordinary values of an unknown distribution
+
+    @property
+    def is_exact(self) -> bool:
+        return self in (Data.EXACT, Data.EXACT_IF_WHOLE)
+
+    @property
+    def is_random(self) -> bool:
+        return self in (Data.NORMAL, Data.UNIFORM)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """With `repeats`, the rows are tiled that many times."""
+
+    name: str
+    operands: Mapping[str, Operand]
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    data: Data = Data.DIRECTED
+    repeats: int = 1
+
+    def __getitem__(self, name: str) -> Operand:
+        return self.operands[name]
+
+    @property
+    def size(self) -> int:
+        return sum(operand.bits.size for operand in self.operands.values()) * self.repeats
+
+    @property
+    def is_contiguous(self) -> bool:
+        return all(each.layout.is_contiguous(each.shape) for each in self.operands.values())
+
+    @property
+    def digest(self) -> bytes:
+        scalars = repr((sorted(self.scalars.items()), self.repeats)).encode()
+        return b"".join([scalars, *(operand.digest for operand in self.operands.values())])
+
+    def with_operands(self, **operands: Operand) -> "Sample":
+        return replace(self, operands={**self.operands, **operands})
+
+    def __str__(self) -> str:
+        operands = [
+            f"{name}: {each.dtype} {list(each.shape)}" + ("" if each.layout == PLAIN else f" ({each.layout})")
+            for name, each in self.operands.items()
+        ]
+        repeats = [f"rows tiled {self.repeats:,} times"] if self.repeats > 1 else []
+        return ", ".join([*operands, *(f"{name}={value}" for name, value in self.scalars.items()), *repeats])

@@ -1,0 +1,120 @@
+"""Applies expected failures to comparisons, and adds up the figures of one check."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from conformance.catalogue import REGIONS
+from conformance.engine.check import Check, Terms
+from conformance.engine.comparison import Comparison, Observation, Outputs
+from conformance.engine.samples import Operand, Sample
+from conformance.records import CaseRecord, ErrorPoint, ExpectationResult, Tolerance
+from conformance.reference.compiled import Array
+from conformance.skus.expectations import Expectation
+
+
+def merged_tolerance(tolerances: Iterable[Tolerance | None]) -> Tolerance | None:
+    if not (given := [each for each in tolerances if each]):
+        return None
+    figures = {
+        name: max(values)
+        for name in ("used", "derived", "overridden", "override_used")
+        if (values := [value for each in given if (value := getattr(each, name)) is not None])
+    }
+    rule = "; ".join(dict.fromkeys(each.rule for each in given))
+    override = next((each.override for each in given if each.override), None)
+    return Tolerance(rule=rule, override=override, **figures)
+
+
+class Tally:
+    def __init__(self, check: Check, terms: Terms, expectations: Iterable[Expectation]) -> None:
+        self.check, self.terms = check, terms
+        self.results = {
+            each.id: ExpectationResult(
+                id=each.id,
+                region=each.entry.region,
+                evidence="measured" if each.measured else "reported",
+                strict=each.strict,
+                reason=each.entry.reason,
+                link=each.entry.link,
+            )
+            for each in expectations
+        }
+        self.checked, self.mismatched = Counter[str](), Counter[str]()
+        self.warnings = check.caveats()
+        self._tolerances: list[Tolerance | None] = []
+        self._points: list[ErrorPoint] = []
+        self._inputs, self._outputs = hashlib.sha256(), hashlib.sha256()
+
+    def judge(self, sample: Sample, outputs: Outputs) -> Observation:
+        comparisons = list(self.check.compare(sample, outputs, self.terms))
+        for each in comparisons:
+            if self.results and each.wrong.any():
+                each.excused = np.zeros_like(each.wrong)
+                for result in self.results.values():
+                    each.excused |= each.wrong & each.inside(REGIONS[result.region], sample)
+                each.wrong = each.wrong & ~each.excused
+        return Observation(sample, outputs, comparisons)
+
+    def excused_by(self, name: str, observation: Observation) -> list[tuple[Comparison, Array]]:
+        masks = [
+            (each, each.excused & each.inside(REGIONS[self.results[name].region], observation.sample))
+            for each in observation.comparisons
+            if isinstance(each.excused, np.ndarray)
+        ]
+        return [(each, mask) for each, mask in masks if mask.any()]
+
+    def count(self, observation: Observation, times: int = 1) -> Observation:
+        for each in observation.comparisons:
+            self.checked[each.layer] += times * each.wrong.size if each.counted else 0
+            misses = int(np.count_nonzero(each.wrong))
+            if misses and each.advisory:
+                self.warnings.append(f"{misses:,} of {each.wrong.size:,} outputs {each.note}")
+            elif misses:
+                self.mismatched[each.layer] += times * misses
+            if each.warning:
+                self.warnings.append(each.warning)
+        for name, result in self.results.items():
+            for comparison, mask in self.excused_by(name, observation):
+                result.excused += times * int(np.count_nonzero(mask))
+                result.example = (
+                    result.example or f"{comparison.layer} {comparison.show(comparison.plainest_miss(mask))}"
+                )
+        return observation
+
+    def measure(self, observation: Observation) -> Observation:
+        """Only the fixed corpus feeds digests and error figures, so that two reports are comparable."""
+        self._inputs.update(observation.sample.digest)
+        for each in observation.comparisons:
+            if each.counted:
+                self._outputs.update(_canonical(each.got).data)
+            if not np.any(each.excused) or each.advisory:
+                self._tolerances.append(each.tolerance)
+                if each.point:
+                    self._points.append(each.point)
+        return observation
+
+    def record(self) -> CaseRecord:
+        return CaseRecord(
+            id="",
+            outcome="passed",
+            checked=self.checked.total(),
+            mismatched=self.mismatched.total(),
+            layers=tuple(self.checked),
+            policies=dict(self.terms.policies) or None,
+            tolerance=merged_tolerance(self._tolerances),
+            errors=tuple(self._points),
+            expectations=tuple(self.results.values()),
+            warnings=tuple(dict.fromkeys(self.warnings)),
+            inputs_digest=self._inputs.hexdigest()[:16],
+            outputs_digest=self._outputs.hexdigest()[:16],
+        )
+
+
+def _canonical(got: Operand) -> Array:
+    """A change of NaN payload is not a change of result."""
+    return np.ascontiguousarray(
+        np.where(np.isnan(got.values), got.fmt.code_for_nan, got.bits) if got.fmt else got.bits, got.bits.dtype
+    )

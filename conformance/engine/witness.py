@@ -1,0 +1,207 @@
+"""A failing input, kept as bit patterns in an .npz file together with the check that judged it and the result."""
+
+import hashlib
+import json
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conformance.engine.calling import build_arguments, split_arguments
+from conformance.engine.check import KINDS, Check, Terms
+from conformance.engine.comparison import Outputs
+from conformance.engine.samples import Data, Layout, Operand, Sample
+from conformance.errors import InputError
+from conformance.formats import stored_format
+from conformance.records import Environment
+from conformance.reference.compiled import Array
+from conformance.skus.expectations import Claims, Expectation
+from conformance.skus.schema import ExpectedFailure, Override
+
+WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 2
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What happened on the machine that failed. `outputs` is empty if the call itself went wrong."""
+
+    environment: Environment
+    case_id: str
+    claims: Claims
+    diagnosis: str
+    outputs: Outputs = ()
+
+    def header(self) -> dict[str, Any]:
+        expectations, override = self.claims.expectations, self.claims.override
+        return {
+            "environment": self.environment.model_dump(),
+            "case": self.case_id,
+            "expected_failures": {each.id: each.entry.model_dump(mode="json") for each in expectations},
+            "override": override and [override[0], override[1].model_dump(mode="json")],
+            "diagnosis": self.diagnosis,
+            "outputs": len(self.outputs),
+        }
+
+    @staticmethod
+    def read(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> "Recording":
+        expectations = tuple(
+            Expectation(name, ExpectedFailure.model_validate(entry), measured=False, strict=False)
+            for name, entry in header["expected_failures"].items()
+        )
+        override = header["override"] and (header["override"][0], Override.model_validate(header["override"][1]))
+        return Recording(
+            Environment.model_validate(header["environment"]),
+            header["case"],
+            Claims(expectations, override),
+            header["diagnosis"],
+            [arrays[f"output {i}"] for i in range(header["outputs"])],
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Witness:
+    """`fn(*witness.args, **witness.kwargs)` repeats the failing call. `path` is where it is saved."""
+
+    _check: Check
+    _sample: Sample
+    _device: str
+    path: Path | None = None
+    _recording: Recording | None = None
+    _terms: Terms = field(default_factory=Terms)
+
+    @property
+    def environment(self) -> dict[str, Any] | None:
+        """The device and the versions on which it failed, as in a report. None in a file from release 0.1.0."""
+        return self._recording.environment.model_dump() if self._recording else None
+
+    @cached_property
+    def _call(self) -> tuple[list[Any], dict[str, Any]]:
+        built = build_arguments(self._check, self._sample, self._device)
+        return split_arguments(self._check, self._sample, {name: pair[0] for name, pair in built.items()})
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple(self._call[0])
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._call[1]
+
+    def __repr__(self) -> str:
+        small = [
+            f"{name}={each.values.tolist()}" for name, each in self._sample.operands.items() if each.bits.size <= 32
+        ]
+        return f"Witness({', '.join([str(self._sample), *small])})"
+
+    def _header(self) -> dict[str, Any]:
+        sample = self._sample
+        header = {
+            "format": WITNESS_FORMAT,
+            "schema_version": WITNESS_VERSION,
+            "check": self._check.kind,
+            "options": self._check.options(),
+            "policies": dict(self._terms.policies),
+            "required_policies": self._terms.required,
+            "name": sample.name,
+            "scalars": sample.scalars,
+            "data": sample.data.value,
+            "repeats": sample.repeats,
+            "operands": {name: _operand_header(operand) for name, operand in sample.operands.items()},
+        }
+        if self._recording:
+            header["recording"] = self._recording.header()
+        return header
+
+    def save(self, path: str | PathLike[str]) -> None:
+        arrays: dict[str, Any] = {name: operand.bits for name, operand in self._sample.operands.items()}
+        if self._recording:
+            arrays |= {f"output {i}": output for i, output in enumerate(self._recording.outputs)}
+        with Path(path).open("wb") as stream:
+            np.savez_compressed(stream, header=json.dumps(self._header()), **arrays)
+
+    @staticmethod
+    def load(path: str | PathLike[str], device: str = "cpu") -> "Witness":
+        try:
+            with np.load(path) as archive:
+                header, arrays = json.loads(str(archive["header"])), dict(archive)
+            if header["format"] == WITNESS_FORMAT and header["schema_version"] > WITNESS_VERSION:
+                raise InputError(f"{path}: witness schema {header['schema_version']} is newer than this release reads")
+            if header["schema_version"] == 1:
+                header = _from_version_1(header)
+            operands = {name: _operand(arrays[name], each) for name, each in header["operands"].items()}
+            sample = Sample(header["name"], operands, header["scalars"], Data(header["data"]), header["repeats"])
+            check = KINDS[header["check"]].from_options(header["options"])
+            terms = Terms(header["policies"], tuple(header["required_policies"]))
+            recording = Recording.read(header["recording"], arrays) if "recording" in header else None
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror or error}") from None
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+            raise InputError(f"{path}: not a witness file, or a damaged one") from None
+        return Witness(check, sample, device, Path(path), recording, terms)
+
+
+def _operand_header(operand: Operand) -> dict[str, Any]:
+    layout = operand.layout
+    return {
+        "format": operand.fmt.name if operand.fmt else None,
+        "layout": {"transposed": layout.transposed, "offset": layout.offset, "pad": layout.pad, "step": layout.step},
+    }
+
+
+def _operand(bits: Array, header: Mapping[str, Any]) -> Operand:
+    fmt, layout = header["format"], header["layout"]
+    layout = Layout(layout["transposed"], layout["offset"], layout["pad"], layout["step"])
+    return Operand(bits, stored_format(fmt) if fmt else None, layout)
+
+
+def _from_version_1(header: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 stored a check's fields, with each format in full and the policies among them."""
+
+    def by_name(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(by_name, value))
+        return value["name"] if isinstance(value, dict) and "mantissa_bits" in value else value
+
+    old = header["options"]
+    options = {key: by_name(value) for key, value in old.items()} | old["accepts"]
+    check = KINDS[header["check"]].from_version_1(header["check"], options)
+    data = Data(header["kind"] or "directed")
+    return {
+        **header,
+        "check": check.kind,
+        "options": check.options(),
+        "policies": old["policies"],
+        "required_policies": old["required_policies"],
+        # It did not say which probes survive being cut.
+        "data": (Data.EXACT_IF_WHOLE if data.is_exact else data).value,
+    }
+
+
+@cache
+def _scratch_folder() -> Path:
+    return Path(tempfile.mkdtemp(prefix="conformance-witnesses-"))
+
+
+def keep(witness: Witness, folder: Path | None) -> Witness:
+    """Saves in `folder`, or without one in a temporary folder. A full disk hides no verdict."""
+    # Two GPUs that fail on one input must not overwrite each other's outputs.
+    name = hashlib.sha256(witness._sample.digest + json.dumps(witness._header()).encode())
+    if witness._recording:
+        for output in witness._recording.outputs:
+            name.update(np.ascontiguousarray(output).data)
+    try:
+        folder = folder or _scratch_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{witness._check.kind}-{name.hexdigest()[:12]}.npz"
+        witness.save(path)
+    except OSError:
+        return witness
+    return replace(witness, path=path)

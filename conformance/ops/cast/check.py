@@ -1,0 +1,101 @@
+"""Element-wise casts, judged bit for bit."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from conformance.castmap import MAX_RUNS, CastMap, Run
+from conformance.catalogue import POLICIES
+from conformance.catalogue.cast import OF_CASTS
+from conformance.engine.accepts import Accepts, filled
+from conformance.engine.array_check import ArrayCheck
+from conformance.engine.check import Options, Returned, Terms
+from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, exactly
+from conformance.engine.inspection import Inspection
+from conformance.engine.samples import Operand, Sample
+from conformance.formats import E8M0, FP32, OVERFLOW_POLICIES, Format, stored_format
+from conformance.ops.cast import diagnosis, exhaustive, inputs
+from conformance.ops.cast.rounded import Rounded
+from conformance.ops.cast.rule import CastRule
+from conformance.reference.rounding import encode, values_of
+
+
+@dataclass(kw_only=True)
+class CastCheck(ArrayCheck):
+    kind = "cast"
+
+    source: Format
+    target: Format
+
+    def options(self) -> dict[str, Any]:
+        return {"source": self.source.name, "target": self.target.name, **self.accepts.options()}
+
+    @classmethod
+    def from_options(cls, options: Options) -> "CastCheck":
+        source, target = stored_format(options["source"]), stored_format(options["target"])
+        return cls(source=source, target=target, accepts=Accepts.from_options(options))
+
+    def directed(self, depth: str) -> Iterable[Sample]:
+        return inputs.directed(self.source, self.target, self.accepts)
+
+    def generated(self) -> st.SearchStrategy[Sample]:
+        return inputs.generated(self.source, self.target, self.accepts)
+
+    def exhaust(self, inspection: Inspection) -> Iterable[Observation]:
+        if self.source != FP32:
+            return ()  # a narrower source is exhausted at every depth, and float64 cannot be
+        return exhaustive.every_float32(inspection, self._rule(inspection.tally.terms))
+
+    def period(self, cols: int) -> Sample:
+        return inputs.period(self.source, self.target, self.accepts, cols)
+
+    def from_values(self, values: Sequence[float]) -> Sample:
+        return filled("witness", encode(values, self.source), self.source, self.accepts.fit(len(values)))
+
+    def freedoms(self) -> dict[str, tuple[str, ...]]:
+        overflows = self.source.max > self.target.max or (self.source.specials == "ieee" and self.target.narrow)
+        freedoms: dict[str, tuple[str, ...]] = {}
+        if overflows or "overflow" in self.policies:
+            freedoms["overflow"] = OVERFLOW_POLICIES[::-1]
+        if self.target == E8M0:
+            # Rounding down is also what a truncating kernel does by mistake, so a caller has to name it.
+            freedoms |= {"rounding": ("nearest", "up"), "nonpositive": POLICIES["nonpositive"]}
+        return freedoms
+
+    def policy_sample(self) -> Sample:
+        hard = inputs.hard_values(self.source, self.target, self.accepts.finite_only)
+        if self.target == E8M0:
+            # Far from any tie, so that a fault at the ties cannot pass for another rounding policy.
+            hard = np.append(hard, np.resize(encode([1.25, 1.75], self.source), 2 * len(hard)))
+        return filled("hard values", hard, self.source, self.accepts.fit(len(hard)))
+
+    def returns(self, sample: Sample) -> list[Returned]:
+        return [Returned("a result", self.target, sample["x"].shape)]
+
+    def _rule(self, terms: Terms) -> CastRule:
+        return CastRule(self.source, self.target, terms.policies)
+
+    def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
+        rule, x, got = self._rule(terms), sample["x"], Operand(outputs[0], self.target)
+        facts = Rounded(lambda: x.values, got, self.target, rule.cast)
+        yield exactly("codes", got, rule.expected(x), x, regions=OF_CASTS, facts=facts)
+
+    def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
+        return diagnosis.cause(self._rule(terms), terms.required, observations)
+
+    def cast_map(self, observation: Observation) -> str:
+        if observation.sample.name != inputs.EVERY_VALUE or not (self.source.narrow or self.target.narrow):
+            return ""
+        x = inputs.corpus(self.source, self.target, self.accepts.finite_only)
+        got = observation.outputs[0].ravel()[: len(x)]
+        got = np.where(np.isnan(values_of(got, self.target)), got.dtype.type(self.target.code_for_nan), got)
+        # A run never spans two signs, or NaN and numbers, so that its ends describe all of it.
+        traits = got, np.isnan(values_of(x, self.source)), x & x.dtype.type(self.source.sign_bit)
+        changes = np.logical_or.reduce([each[1:] != each[:-1] for each in traits])
+        starts = np.flatnonzero(np.append(True, changes))
+        stops = np.append(starts[1:], len(x))
+        runs = [Run(int(x[i]), int(x[j - 1]), int(j - i), int(got[i])) for i, j in zip(starts, stops, strict=True)]
+        return str(CastMap(self.source, self.target, runs)) if len(runs) <= MAX_RUNS else ""

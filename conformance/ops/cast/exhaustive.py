@@ -1,0 +1,75 @@
+"""All 2^32 float32 inputs of a cast."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from conformance import tensors
+from conformance.engine.calling import synchronize
+from conformance.engine.comparison import Observation
+from conformance.engine.inspection import Inspection
+from conformance.engine.samples import Operand, Sample
+from conformance.formats import FP32
+from conformance.ops.cast.rule import CastRule
+from conformance.reference.compiled import Array, kernel
+from conformance.reference.rounding import value_table
+
+CHUNK = 1 << 22
+# Every tie of every target is a multiple of this many float32 patterns. So within such a run only the first
+# pattern can round differently from the rest, and two reference values decide all 4,096.
+_RUN = 1 << 12
+_FIRST_TWO = np.arange(2, dtype=np.uint32)
+
+
+@kernel
+def _runs_match(codes: Array, expected: Array, is_nan: Array) -> bool:
+    """Whether each run has one code for its first pattern and one for the rest, and both are right."""
+    for run in range(len(codes)):
+        rest, stray = codes[run, 1:], codes.dtype.type(0)
+        for i in range(len(rest)):
+            stray = codes.dtype.type(stray | (rest[i] ^ rest[0]))
+        for i in range(2):
+            got, want = codes[run, i], expected[run, i]
+            if stray or not (got == want or (is_nan[got] and is_nan[want])):
+                return False
+    return True
+
+
+def chunk_starts(finite_only: bool) -> list[int]:
+    return [start for start in range(0, 1 << 32, CHUNK) if not finite_only or (start >> 23) & 0xFF != 0xFF]
+
+
+def every_float32(inspection: Inspection, rule: CastRule) -> Iterator[Observation]:
+    """Yields the first chunk that is wrong."""
+    check, call, tally = inspection.check, inspection.call, inspection.tally
+    shape = check.accepts.fit(CHUNK)
+    offsets = (torch.arange(math.prod(shape), dtype=torch.int32, device=call.device) % CHUNK).view(shape)
+    patterns, heads = torch.empty_like(offsets), np.arange(0, CHUNK, _RUN, dtype=np.uint32)[:, None] + _FIRST_TWO
+    is_nan = np.isnan(value_table(rule.target))
+
+    def quickly_right(start: int) -> bool:
+        torch.add(offsets, int(np.uint32(start).view(np.int32)), out=patterns)
+        try:
+            output = call.subject(patterns.view(torch.float32))
+            synchronize(call.device)
+            codes = tensors.words_of(output).cpu().numpy().reshape(-1)[:CHUNK].reshape(-1, _RUN)
+        except Exception:
+            return False  # the full path repeats the call and reports it
+        expected = rule.expected(Operand(heads + np.uint32(start), FP32)).bits
+        return codes.itemsize == expected.itemsize and _runs_match(codes.view(expected.dtype), expected, is_nan)
+
+    with inspection.now.uncaptured(), torch.cuda.device(call.device if call.device != "cpu" else -1):
+        title = f"float32 to {rule.target.name}"
+        for start in track(chunk_starts(check.accepts.finite_only), title, console=Console(stderr=True)):
+            if quickly_right(start):
+                tally.checked["codes"] += CHUNK
+                continue
+            bits = np.resize(np.arange(CHUNK, dtype=np.uint32) + np.uint32(start), shape)
+            sample = Sample(f"float32 patterns from 0x{start:08x}", {"x": Operand(bits, FP32)})
+            if (observation := tally.count(tally.judge(sample, call(sample)))).misses:
+                yield observation
+                return

@@ -1,0 +1,132 @@
+"""torch's precision flags: read, set for a while, and always put back."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from conformance.errors import InputError, Unsupported
+from conformance.formats import BF16, FP16, FP32, Format
+from conformance.scaling import ROW, Scaling
+from conformance.skus.registry import Sku
+from conformance.tensorcore.allowance import Allowance
+
+Reduction = bool | tuple[bool, bool]
+_REDUCTION_FLAGS = {BF16: "allow_bf16_reduced_precision_reduction", FP16: "allow_fp16_reduced_precision_reduction"}
+_matmul: Any = torch.backends.cuda.matmul
+
+
+def has_split_k_flag() -> bool:
+    return hasattr(_matmul, f"{_REDUCTION_FLAGS[BF16]}_split_k")
+
+
+def _read(name: str) -> Any:
+    """The getter of a reduction flag returns only its first half."""
+    return getattr(_matmul, name) if getattr(_matmul, f"{name}_split_k", True) else (False, False)
+
+
+def _tf32_flag() -> str:
+    """Reading `allow_tf32` raises once anyone has set `fp32_precision`, so prefer the newer name."""
+    return "fp32_precision" if hasattr(_matmul, "fp32_precision") else "allow_tf32"
+
+
+@dataclass(frozen=True)
+class Flags:
+    """For one dtype. None leaves torch's current setting."""
+
+    reduced_reduction: Reduction | None = None
+    fp16_accumulation: bool | None = None
+    tf32: bool | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.reduced_reduction, list):
+            object.__setattr__(self, "reduced_reduction", tuple(self.reduced_reduction))
+        if self.reduced_reduction not in (None, True, False, (True, True), (False, True), (False, False)):
+            raise InputError(f"reduced_reduction takes True, False or (False, False), got {self.reduced_reduction!r}")
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "reduced_reduction": self.reduced_reduction,
+            "fp16_accumulation": self.fp16_accumulation,
+            "tf32": self.tf32,
+        }
+
+    @staticmethod
+    def from_options(options: Mapping[str, Any]) -> "Flags":
+        return Flags(options["reduced_reduction"], options["fp16_accumulation"], options["tf32"])
+
+    def resolved(self, dtype: Format) -> "Flags":
+        reduction = _read(_REDUCTION_FLAGS[dtype]) if dtype in _REDUCTION_FLAGS else False
+        return Flags(
+            reduction if self.reduced_reduction is None else self.reduced_reduction,
+            _matmul.allow_fp16_accumulation if self.fp16_accumulation is None else self.fp16_accumulation,
+            getattr(_matmul, _tf32_flag()) in (True, "tf32") if self.tf32 is None else self.tf32,
+        )
+
+    def allowance(
+        self, sku: Sku, operand: Format, out: Format, scaling: Scaling = ROW, fast_accum: bool = False
+    ) -> Allowance:
+        flags = self.resolved(operand)
+        reduction = flags.reduced_reduction
+        reduced, split_k = reduction if isinstance(reduction, tuple) else (reduction, True)
+        return Allowance.of(
+            sku,
+            operand,
+            out,
+            scaling=scaling,
+            fast_accum=fast_accum,
+            reduced_reduction=bool(reduced),
+            split_k=split_k,
+            fp16_accumulation=bool(flags.fp16_accumulation),
+            tf32=bool(flags.tf32),
+        )
+
+    def assignments(self, dtype: Format) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if self.reduced_reduction is not None and dtype in _REDUCTION_FLAGS:
+            reduction = self.reduced_reduction
+            values[_REDUCTION_FLAGS[dtype]] = (
+                reduction[0] if isinstance(reduction, tuple) and reduction[1] else reduction
+            )
+        if self.fp16_accumulation is not None and dtype == FP16:
+            values["allow_fp16_accumulation"] = bool(self.fp16_accumulation)
+        if self.tf32 is not None and dtype == FP32:
+            precision = "tf32" if self.tf32 else "ieee"
+            values[_tf32_flag()] = bool(self.tf32) if _tf32_flag() == "allow_tf32" else precision
+        return values
+
+    @contextmanager
+    def applied(self, dtype: Format) -> Iterator[None]:
+        values = self.assignments(dtype)
+        if (False, False) in values.values() and not has_split_k_flag():
+            raise Unsupported(f"torch {torch.__version__} has no (False, False) form of the reduction flags")
+        with ExitStack() as restore:
+            for name, value in values.items():
+                restore.callback(setattr, _matmul, name, _read(name))
+                if name == "fp32_precision":
+                    _keep_old_getter_readable(restore, bool(self.tf32))
+                setattr(_matmul, name, value)
+            yield
+
+    def source(self, dtype: Format) -> list[str]:
+        return [
+            f"torch.backends.cuda.matmul.{name} = {value!r}"
+            for name, value in self.resolved(dtype).assignments(dtype).items()
+        ]
+
+
+def _keep_old_getter_readable(restore: ExitStack, tf32: bool) -> None:
+    """Kernels and Inductor still read `allow_tf32`, which raises unless the two settings agree."""
+    try:
+        current = _matmul.allow_tf32
+    except RuntimeError:
+        return  # the program already uses the newer name alone
+    if current != tf32:
+        mkldnn: Any = getattr(torch.backends.mkldnn, "matmul", None)
+        level = torch.get_float32_matmul_precision()
+        if mkldnn is not None:
+            restore.callback(setattr, mkldnn, "fp32_precision", mkldnn.fp32_precision)
+        restore.callback(torch.set_float32_matmul_precision, level)
+        _matmul.allow_tf32 = tf32

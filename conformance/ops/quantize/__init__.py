@@ -1,0 +1,1 @@
+"""Quantisers, which return codes and scales, and their inverses."""

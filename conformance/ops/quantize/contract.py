@@ -1,0 +1,83 @@
+"""What one rule from a block's maximum to its scale promises. The check applies any of them in the same two stages."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import numpy as np
+from hypothesis import strategies as st
+
+from conformance.catalogue import Region
+from conformance.catalogue.cast import SUBNORMAL_RESULT
+from conformance.engine.accepts import Accepts
+from conformance.engine.comparison import unequal
+from conformance.engine.samples import Operand, Sample
+from conformance.formats import Format
+from conformance.ops.quantize.quantized import Quantized
+from conformance.reference.compiled import Array
+from conformance.reference.rounding import encode, values_of
+from conformance.scaling import Scaling
+
+# A phrase, and the values that a subject with that fault would return for a call.
+Fault = tuple[str, Callable[[Quantized], Array]]
+
+
+class Inputs(Protocol):
+    def directed(self, depth: str) -> Iterable[Sample]: ...
+    def generated(self) -> st.SearchStrategy[Sample]: ...
+    def period(self, cols: int) -> Sample: ...
+    def from_values(self, values: Sequence[float]) -> Sample: ...
+    def policy_sample(self) -> Sample: ...
+
+
+@dataclass(frozen=True)
+class Contract(ABC):
+    elements_layer: ClassVar[str] = "codes"
+    scale_regions: ClassVar[tuple[Region, ...]] = ()
+    element_regions: ClassVar[tuple[Region, ...]] = (SUBNORMAL_RESULT,)
+
+    source: Format
+    element: Format
+    scaling: Scaling
+
+    @abstractmethod
+    def inputs(self, accepts: Accepts) -> Inputs: ...
+
+    def freedoms(self, accepts: Accepts) -> dict[str, tuple[str, ...]]:
+        return {}
+
+    @abstractmethod
+    def right_scales(self, call: Quantized) -> Operand:
+        """Where more than one is right, the one that the subject returned."""
+
+    def wrong_scales(self, call: Quantized, right: Operand) -> Array:
+        return unequal(call.scales, right)
+
+    @abstractmethod
+    def scaled(self, call: Quantized) -> Array:
+        """The values that are rounded to elements, under the scales that the subject returned."""
+
+    def cast(self, values: Array) -> Array:
+        return values_of(encode(values, self.element, "saturate"), self.element)
+
+    def encode(self, call: Quantized, scaled: Array) -> Array:
+        return encode(scaled, self.element, "saturate")
+
+    def free_codes(self, call: Quantized) -> Array:
+        """Where the code has no bearing on what the element decodes to."""
+        return np.asarray(False)
+
+    def wrong_codes(self, call: Quantized, right: Operand) -> Array:
+        return unequal(call.codes, right)
+
+    def scale_faults(self) -> Iterator[Fault]:
+        return iter(())
+
+    def unsure_scales(self, call: Quantized) -> Array:
+        """Where a fault need not predict the scale, since the contract leaves a choice."""
+        return np.asarray(False)
+
+    def element_faults(self) -> Iterator[Fault]:
+        """Beside those that any rounding can have."""
+        return iter(())

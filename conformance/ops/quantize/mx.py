@@ -1,0 +1,64 @@
+"""The contract of an MX cast: a power-of-two scale by a named mode, and elements that are exact under it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from conformance.catalogue import POLICIES
+from conformance.catalogue.quantize import OF_MX_ELEMENTS, OF_MX_SCALES
+from conformance.engine.accepts import Accepts
+from conformance.engine.samples import Operand
+from conformance.formats import E8M0
+from conformance.ops.quantize import mx_faults, mx_scales
+from conformance.ops.quantize.contract import Contract, Fault
+from conformance.ops.quantize.mx_inputs import MxInputs
+from conformance.ops.quantize.quantized import Quantized
+from conformance.reference.compiled import Array
+from conformance.reference.rounding import encode, values_of
+
+
+@dataclass(frozen=True)
+class MxContract(Contract):
+    elements_layer = "elements"
+    scale_regions = OF_MX_SCALES
+    element_regions = OF_MX_ELEMENTS
+
+    def inputs(self, accepts: Accepts) -> MxInputs:
+        return MxInputs(self.source, self.element, self.scaling, accepts)
+
+    def freedoms(self, accepts: Accepts) -> dict[str, tuple[str, ...]]:
+        return {} if accepts.finite_only else {key: POLICIES[key] for key in ("nonfinite", "inf_element")}
+
+    def right_scales(self, call: Quantized) -> Operand:
+        return Operand(mx_scales.right_codes(call), E8M0)
+
+    def scaled(self, call: Quantized) -> Array:
+        return np.asarray(call.x / call.per_element(call.scales.values))
+
+    def encode(self, call: Quantized, scaled: Array) -> Array:
+        codes = super().encode(call, scaled)
+        # Under an ordinary scale a saturated Inf would decode to an ordinary number.
+        if call.policies.get("inf_element") == "nonfinite" or call.policies.get("nonfinite") == "skip":
+            infinite = np.isinf(scaled)
+            codes[infinite] = encode(scaled[infinite], self.element)
+        return codes
+
+    def free_codes(self, call: Quantized) -> Array:
+        return call.per_element(call.scales.bits == E8M0.nan_code)
+
+    def scale_faults(self) -> Iterator[Fault]:
+        for phrase, codes in mx_faults.scale_faults(self.source, self.element, self.scaling.rule):
+            yield phrase, partial(lambda codes, call: values_of(codes(call).astype(np.uint8), E8M0), codes)
+
+    def unsure_scales(self, call: Quantized) -> Array:
+        return mx_scales.rceil_may_be_zero(call)
+
+    def element_faults(self) -> Iterator[Fault]:
+        def with_code_0_as(code: int, call: Quantized) -> Array:
+            used = call.scales.with_bits(np.where(call.scales.bits == 0, np.uint8(code), call.scales.bits))
+            return values_of(self.encode(call, self.scaled(replace(call, scales=used))), self.element)
+
+        yield "leaves blocks with scale code 0 unscaled, which wipes them out", partial(with_code_0_as, E8M0.bias)
+        yield "divides blocks with scale code 0 by 2^-126, which halves them", partial(with_code_0_as, 1)

@@ -1,0 +1,144 @@
+"""What a user's own test should use: an atol/rtol pair, calibrated by emulating every allowed plan."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from pickle import UnpicklingError
+
+import numpy as np
+import torch
+
+from conformance.engine.samples import seeded
+from conformance.errors import InputError, unknown
+from conformance.formats import Format
+from conformance.reference.compiled import Array
+from conformance.reference.gemm import Gemm
+from conformance.reference.rounding import rounded, spacing
+from conformance.reference.scales import quantize
+from conformance.scaling import GEMM_SCALINGS
+from conformance.signatures import read_gemm
+from conformance.tensorcore.allowance import Allowance
+from conformance.tensorcore.bounds import error_bound
+from conformance.tensorcore.plans import compute, round_output, unrounded
+
+SAMPLE_SIDE = 128
+DISTRIBUTIONS = {"normal": "N(0, 1)", "uniform": "uniform on [0, 1)", "symmetric": "uniform on [-1, 1)"}
+# atol is this many times the largest error seen, since fresh inputs and other plans give others.
+_MARGIN = 3
+# A test that has to allow a relative error above this gets a warning.
+_LARGE_ERROR = 0.01
+
+
+@dataclass(frozen=True)
+class Advice:
+    """`typical_error` is the root mean square for one chain. `relative_error` is the worst plan's, in norm."""
+
+    rule: str
+    typical_error: float
+    relative_error: float
+    worst_case_bound: float
+    atol: float
+    rtol: float
+    warning: str
+
+
+def advise(gemm: Gemm, allowance: Allowance, outputs: int) -> Advice:
+    """`gemm` is a sample of the real problem, which has `outputs` outputs.
+
+    rtol covers the final cast twice over. atol covers the error made before that cast, so it is taken from
+    unrounded values, where every output is evidence and not only the few that are near zero.
+    """
+    with np.errstate(all="ignore"):
+        exact, out = gemm.exact, gemm.out
+        usable = np.abs(exact) <= out.max
+        if not usable.any():
+            raise InputError(f"every result is beyond the range of {out.name}; scale the inputs down")
+        largest, worst_norm, overflows = 0.0, 0.0, not usable.all()
+        for plan in allowance.plans(gemm.k):
+            values = unrounded(gemm, plan)
+            finite = usable & np.isfinite(values)
+            overflows |= not finite.all()
+            largest = max(largest, np.abs(values - exact).max(where=finite, initial=0))
+            error = np.nan_to_num((round_output(values, out) - exact)[finite], posinf=0, neginf=0)
+            worst_norm = max(worst_norm, float(np.linalg.norm(error)))
+        typical = np.nan_to_num((compute(gemm, allowance.native_plan) - exact)[usable], posinf=0, neginf=0)
+        bound = error_bound(gemm, allowance)
+        bound += spacing(np.abs(exact) + bound, out) / 2
+    # The largest of n normal errors grows like the square root of log n.
+    growth = math.sqrt(math.log(max(outputs, exact.size) + 1) / math.log(exact.size + 1))
+    relative = worst_norm / (float(np.linalg.norm(exact[usable])) or 1)
+    warnings = []
+    if overflows:
+        warnings.append(f"some results or partial sums overflow {out.name}, which no tolerance covers")
+    if relative > max(_LARGE_ERROR, 2 * out.unit_roundoff):
+        warnings.append(f"a legitimate result can be off by {relative:.0%}; a test this loose shows little")
+    return Advice(
+        allowance.describe(),
+        float(np.sqrt(np.mean(typical**2))),
+        relative,
+        float(bound[usable].max()),
+        _rounded_up(_MARGIN * growth * largest + out.min_positive),
+        2 * out.unit_roundoff,
+        "; ".join(warnings),
+    )
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return float(f"{math.ceil(value / unit) * unit:.2g}")
+
+
+def drawn_gemm(
+    a: Format,
+    b: Format,
+    out: Format,
+    k: int,
+    distribution: str,
+    scale: float = 1,
+    scaling: str = "tensor",
+    seed: int = 0,
+) -> Gemm:
+    """fp8 operands are quantised by their maximum, per tensor, row or block."""
+    rng, shape = seeded("advice", seed), (2, SAMPLE_SIDE, k)
+    values = rng.standard_normal(shape) if distribution == "normal" else rng.random(shape)
+    left, right = (2 * values - 1 if distribution == "symmetric" else values) * scale
+    if not a.narrow:
+        return Gemm(rounded(left, a), rounded(right.T, b), a, b, out)
+    blocks = GEMM_SCALINGS[scaling][0]
+    if k % (blocks.length or 1):
+        raise InputError(f"{scaling} scaling needs K to be a multiple of {blocks.length}")
+    (left, scale_a), (right, scale_b) = quantize(left, a, blocks), quantize(right, b, blocks)
+    scale_a, scale_b = (np.broadcast_to(each, (SAMPLE_SIDE, each.shape[1])) for each in (scale_a, scale_b))
+    return Gemm(left, right.T, a, b, out, scale_a=scale_a, scale_b=scale_b.T, scaling=blocks)
+
+
+def saved_gemm(path: Path, out: Format | None) -> tuple[Gemm, int]:
+    """A sample of the rows and columns of tensors saved with `torch.save`, and the number of outputs."""
+    keys = ("a", "b", "c", "bias", "alpha", "beta", "scale_a", "scale_b", "scale_result")
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
+        raise InputError(f"{path}: not a file of plain tensors written by torch.save") from None
+    if not isinstance(saved, dict) or not {"a", "b"} <= saved.keys():
+        raise InputError(f"{path}: expected a dict with the tensors 'a' and 'b', and optionally {', '.join(keys[2:])}")
+    for key in saved.keys() - set(keys):
+        raise InputError(f"{path}: {unknown('key', key, keys)}")
+    a, b, addend = saved.pop("a"), saved.pop("b"), saved.pop("c", saved.pop("bias", None))
+    default = "bfloat16" if "float8" in str(getattr(a, "dtype", "")) else getattr(a, "dtype", None)
+    gemm = read_gemm(a, b, out or default, addend=addend, **saved)
+    if not gemm.a.size or not gemm.b.size:
+        raise InputError(f"{path}: the tensors are empty")
+
+    def chosen(vectors: Array) -> Array:
+        """The largest ones, which set atol, and a spread of the rest."""
+        order = np.argsort(-np.linalg.norm(vectors, axis=1))
+        if len(order) <= SAMPLE_SIDE:
+            return np.sort(order)
+        half = SAMPLE_SIDE // 2
+        return np.union1d(order[:half], order[np.linspace(0, len(order) - 1, SAMPLE_SIDE).astype(int)][::2])
+
+    rows, cols = gemm.with_scales(gemm.a, gemm.b)
+    return gemm.select(chosen(rows), chosen(cols.T)), math.prod(gemm.shape)
