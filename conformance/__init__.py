@@ -17,11 +17,12 @@ if TYPE_CHECKING:
         replay,
     )
     from conformance.engine.witness import Witness
-    from conformance.errors import InputError, Unsupported
+    from conformance.errors import ConformanceWarning, InputError, Unsupported
     from conformance.records import Mismatch, Verdict
     from conformance.tools.probe import probe
 
 __all__ = [
+    "ConformanceWarning",
     "InputError",
     "Mismatch",
     "Unsupported",
@@ -40,6 +41,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "ConformanceWarning": "errors",
     "InputError": "errors",
     "Unsupported": "errors",
     "Mismatch": "records",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,11 @@ from conformance.ops.gemm.scaled_mm import ScaledMmCheck
 from conformance.ops.quantize.check import QuantizeCheck
 from conformance.records import Verdict
 from conformance.scaling import SCALE_LAYOUTS, SCALE_MODES
-from conformance.signatures import read_gemm
+from conformance.signatures import read_coded, scale_b_is_ambiguous
 from conformance.skus.loading import load_registry
 
 Multiples = int | Sequence[int]
+Shapes = Sequence[Sequence[int | None]] | None
 
 
 def _named(**policies: str | None) -> dict[str, str]:
@@ -53,6 +55,9 @@ def check_cast(
     multiple_of: Multiples = 1,
     contiguous_only: bool = False,
     finite_only: bool = False,
+    shapes: Shapes = None,
+    ragged: bool = False,
+    time_limit: float | None = None,
     device: object = None,
     depth: str | None = None,
     sizes: Sequence[str] | None = None,
@@ -65,9 +70,15 @@ def check_cast(
     """
     __tracebackhide__ = True
     check = cast_check(
-        source, target, Accepts(multiple_of, contiguous_only, finite_only), overflow=overflow, rounding=rounding
+        source,
+        target,
+        Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
+        overflow=overflow,
+        rounding=rounding,
     )
-    return driver.run(check, fn, context.current(), device=device, depth=depth, sizes=sizes, raises=raises)
+    return driver.run(
+        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
+    )
 
 
 def mx_check(source: object, element: object, mode: str, axis: int, layout: str, accepts: Accepts) -> QuantizeCheck:
@@ -90,11 +101,15 @@ def check_mx_cast(
     scale_mode: str = "rceil",
     axis: int = -1,
     nonfinite: str | None = None,
+    padding: str | None = None,
     scale_layout: str = "linear",
     column_major: tuple[bool, bool] | None = None,
     multiple_of: Multiples = 1,
     contiguous_only: bool = False,
     finite_only: bool = False,
+    shapes: Shapes = None,
+    ragged: bool = False,
+    time_limit: float | None = None,
     device: object = None,
     depth: str | None = None,
     sizes: Sequence[str] | None = None,
@@ -107,11 +122,20 @@ def check_mx_cast(
     """
     __tracebackhide__ = True
     check = replace(
-        mx_check(source, element, scale_mode, axis, scale_layout, Accepts(multiple_of, contiguous_only, finite_only)),
+        mx_check(
+            source,
+            element,
+            scale_mode,
+            axis,
+            scale_layout,
+            Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
+        ),
         column_major=column_major,
-        policies=_named(nonfinite=nonfinite),
+        policies=_named(nonfinite=nonfinite, padding=padding),
     )
-    return driver.run(check, fn, context.current(), device=device, depth=depth, sizes=sizes, raises=raises)
+    return driver.run(
+        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
+    )
 
 
 def check_addmm(
@@ -127,6 +151,9 @@ def check_addmm(
     multiple_of: Multiples = 1,
     contiguous_only: bool = False,
     finite_only: bool = False,
+    shapes: Shapes = None,
+    ragged: bool = False,
+    time_limit: float | None = None,
     device: object = None,
     depth: str | None = None,
     sizes: Sequence[str] | None = None,
@@ -142,14 +169,16 @@ def check_addmm(
         raise InputError(f"addend_ranks holds 1, 2 or both, got {addend_ranks!r}")
     flags, accepts = (
         Flags(reduced_reduction, fp16_accumulation, tf32),
-        Accepts(multiple_of, contiguous_only, finite_only),
+        Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
     )
     check = replace(
         AddmmCheck.of(dtype, context.current().sku_for(sku, device), flags, accepts),
         addend_ranks=tuple(addend_ranks),
         allow_empty=allow_empty,
     )
-    return driver.run(check, fn, context.current(), device=device, depth=depth, sizes=sizes, raises=raises)
+    return driver.run(
+        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
+    )
 
 
 def check_scaled_mm(
@@ -167,6 +196,9 @@ def check_scaled_mm(
     multiple_of: Multiples = 1,
     contiguous_only: bool = False,
     finite_only: bool = False,
+    shapes: Shapes = None,
+    ragged: bool = False,
+    time_limit: float | None = None,
     device: object = None,
     depth: str | None = None,
     sizes: Sequence[str] | None = None,
@@ -178,7 +210,7 @@ def check_scaled_mm(
     `bias` or `scale_result`, `fn` gets that keyword too. `multiple_of` is for (M, N, K).
     """
     __tracebackhide__ = True
-    accepts = Accepts(multiple_of, contiguous_only, finite_only)
+    accepts = Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged)
     check = replace(
         ScaledMmCheck.of(
             a_dtype, b_dtype, out_dtype, scaling, fast_accum, context.current().sku_for(sku, device), accepts
@@ -189,7 +221,9 @@ def check_scaled_mm(
     )
     if scale_result and not check.out.narrow:
         raise InputError("scale_result applies only to an fp8 out_dtype")
-    return driver.run(check, fn, context.current(), device=device, depth=depth, sizes=sizes, raises=raises)
+    return driver.run(
+        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
+    )
 
 
 def assert_gemm_close(
@@ -205,6 +239,7 @@ def assert_gemm_close(
     bias: torch.Tensor | None = None,
     scale_result: Any = None,
     scale_layout: str | None = None,
+    scale_b_order: str | None = None,
     sku: object = None,
     fast_accum: bool = False,
     reduced_reduction: Reduction | None = None,
@@ -223,7 +258,9 @@ def assert_gemm_close(
         raise InputError("give c or bias, not both")
     addend, beta = (c, beta) if bias is None else (bias, 1)
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result, "scale_layout": scale_layout}
-    gemm = read_gemm(a, b, out.dtype, addend=addend, alpha=alpha, beta=beta, **scales)
+    read = partial(read_coded, a, b, out.dtype, addend=addend, alpha=alpha, beta=beta, **scales)
+    coded = read(scale_b_order=scale_b_order)
+    gemm = coded.codes
     if tuple(out.shape) != gemm.shape or not out.numel():
         problem = "is empty, so nothing can be checked" if tuple(out.shape) == gemm.shape else f"should be {gemm.shape}"
         raise InputError(f"out has shape {tuple(out.shape)} and {problem}")
@@ -232,9 +269,11 @@ def assert_gemm_close(
         context.current().sku_for(sku, out.device), gemm.a_format, gemm.out, gemm.scaling, fast_accum
     )
     check = GivenGemmCheck(a=gemm.a_format, b=gemm.b_format, out=gemm.out, scaling=gemm.scaling, allowance=allowance)
-    return driver.judge_given(
-        check, check.sample_of(gemm), [tensors.bits_of(out)], context.current(), out.device, raises
-    )
+    readings = [(check.sample_of(coded), "")]
+    if scale_b_order is None and scale_b_is_ambiguous(gemm, scale_b, scale_layout):
+        warning = "scale_b is square, so both orders were tried, and {0!r} fits better; pass scale_b_order={0!r}"
+        readings = [(check.sample_of(read(scale_b_order=order)), warning.format(order)) for order in ("nk", "kn")]
+    return driver.judge_given(check, readings, [tensors.shared_bits(out)], context.current(), out.device, raises)
 
 
 def replay(

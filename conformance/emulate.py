@@ -105,7 +105,7 @@ def scaled_mm(
 ) -> torch.Tensor:
     """`torch._scaled_mm` on `sku`. The scaling follows from the scales' shapes and dtype, as in torch."""
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result}
-    gemm = read_gemm(a, b, out_dtype, addend=bias, scale_layout=scale_layout, **scales)  # type: ignore[arg-type]
+    gemm = read_gemm(a, b, out_dtype, addend=bias, scale_layout=scale_layout, **scales)
     operand, target = format_of(gemm.a_format, OCP_FP8, "a"), context.current().sku(sku)
     if target.arithmetic and "fp8" not in target.arithmetic:
         raise InputError(f"SKU {target} has no fp8 tensor cores")

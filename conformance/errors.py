@@ -12,6 +12,10 @@ class Unsupported(Exception):
     """The check cannot run here. That is an outcome of its own, never a pass."""
 
 
+class ConformanceWarning(UserWarning):
+    """A check passed, but on weaker grounds than usual. The message is also in `verdict.warnings`."""
+
+
 class DeviceLost(BaseException):
     """CUDA is in a sticky error state.
 

@@ -10,6 +10,8 @@ REPORT_VERSION = 1
 
 Outcome = Literal["passed", "xfailed", "unsupported", "xpassed", "failed", "crashed"]
 Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# How a GEMM holds its sums, from the tightest to the loosest.
+ACCUMULATIONS = ("float32", "partials in the output type", "fp16 accumulator")
 RED = ("xpassed", "failed", "crashed")
 
 
@@ -105,6 +107,9 @@ class CaseRecord(BaseModel):
     inputs_digest: str = ""
     outputs_digest: str = ""
     cast_map: str = ""
+    accumulation: str = ""
+    coverage: str = ""
+    sweep_digest: str = ""
 
     @property
     def operation(self) -> str:
@@ -135,7 +140,8 @@ class Verdict:
 
     `checked` counts the values compared and `mismatched` those that were wrong. `diagnosis` is a sentence.
     `witness` is the smallest failing input that was found, a `conformance.Witness`, or None. `layers` names
-    the comparisons that applied, and `policies` the freedoms that the subject was found to take.
+    the comparisons that applied, and `policies` the freedoms that the subject was found to take. `coverage` says
+    which sizes were tried and which were not, and `accumulation` names the tightest that explains a GEMM.
     """
 
     passed: bool
@@ -148,12 +154,20 @@ class Verdict:
     warnings: tuple[str, ...]
     _record: CaseRecord = field(repr=False)
 
+    @property
+    def coverage(self) -> str:
+        return self._record.coverage
+
+    @property
+    def accumulation(self) -> str:
+        return self._record.accumulation
+
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
         failure = self._record.failure
-        parts = [failure.details, failure.snippet] if failure else []
+        parts = [failure.details, failure.snippet] if failure else [self.coverage]
         return "\n".join(filter(None, [self.diagnosis, *parts, *self.warnings]))
 
 

@@ -18,12 +18,17 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def words_of(tensor: torch.Tensor) -> torch.Tensor:
     """An integer view, on which comparisons and copies keep every bit."""
-    return tensor.detach().view(_WORDS[tensor.element_size()])
+    return tensor.detach().resolve_neg().view(_WORDS[tensor.element_size()])
 
 
 def bits_of(tensor: torch.Tensor) -> Array:
     """A C-ordered copy on the host, as unsigned integers."""
     return words_of(tensor).cpu().numpy().copy().view(f"uint{8 * tensor.element_size()}")
+
+
+def shared_bits(tensor: torch.Tensor) -> Array:
+    """As `bits_of`, but a tensor on the host is not copied, and keeps its strides."""
+    return words_of(tensor).cpu().numpy().view(f"uint{8 * tensor.element_size()}")
 
 
 def from_bits(bits: Array, dtype: str, device: str | torch.device = "cpu") -> torch.Tensor:

@@ -8,6 +8,13 @@ settings.register_profile("ours", derandomize=True, deadline=None, max_examples=
 settings.load_profile("ours")
 
 
+@pytest.fixture(autouse=True)
+def _brief_sweeps(request, monkeypatch):
+    """Hundreds of tests run a check, and a whole sweep takes seconds. Those that are about it carry the marker."""
+    if not request.node.get_closest_marker("whole_sweep"):
+        monkeypatch.setattr("conformance.engine.sweep.extent", lambda now, depth: "brief")
+
+
 def _outside_data(variable):
     if not os.environ.get(variable):
         pytest.skip(f"{variable} is not set; docs/evidence.md says where the data is published")

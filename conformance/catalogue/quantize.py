@@ -16,6 +16,7 @@ from conformance.scaling import SCALE_MODES
 POLICIES: dict[str, tuple[str, ...]] = {
     "nonfinite": ("nan", "max-scale", "exponent", "skip", "max-scale-skip-nan", "exponent-skip-nan"),
     "inf_element": OVERFLOW_POLICIES,
+    "padding": ("zero", "any"),
 }
 
 _MX = ("mx-cast/*", "mx-kernel/*")

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,17 @@ _LARGEST_PERIOD = 1 << 19
 
 @dataclass(frozen=True)
 class Accepts:
-    """`multiple_of` is one number for every dimension, or one per dimension, which also fixes the rank."""
+    """`multiple_of` is one number for every dimension, or one per dimension, which also fixes the rank.
+
+    `shapes`, if there are any, are the only ones; None in one stands for any size. With `ragged`, sizes need not be
+    multiples of what the operation usually needs.
+    """
 
     multiple_of: int | Sequence[int] = 1
     contiguous_only: bool = False
     finite_only: bool = False
+    shapes: Sequence[Sequence[int | None]] | None = None
+    ragged: bool = False
 
     def __post_init__(self) -> None:
         given = self.multiple_of
@@ -42,14 +49,24 @@ class Accepts:
         if not numbers or not all(isinstance(number, int) and number >= 1 for number in numbers):
             raise InputError(f"multiple_of takes a positive integer or a tuple of them, got {given!r}")
         object.__setattr__(self, "multiple_of", numbers if isinstance(given, Sequence) else given)
+        if self.shapes is not None:
+            object.__setattr__(self, "shapes", _checked_shapes(self.shapes))
 
     def options(self) -> dict[str, Any]:
         multiple_of = self.multiple_of if isinstance(self.multiple_of, int) else list(self.multiple_of)
-        return {"multiple_of": multiple_of, "contiguous_only": self.contiguous_only, "finite_only": self.finite_only}
+        options: dict[str, Any] = {
+            "multiple_of": multiple_of,
+            "contiguous_only": self.contiguous_only,
+            "finite_only": self.finite_only,
+        }
+        if self.shapes or self.ragged:
+            options |= {"shapes": self.shapes and list(map(list, self.shapes)), "ragged": self.ragged}
+        return options
 
     @staticmethod
     def from_options(options: Mapping[str, Any]) -> "Accepts":
-        return Accepts(options["multiple_of"], options["contiguous_only"], options["finite_only"])
+        later = options.get("shapes"), options.get("ragged", False)
+        return Accepts(options["multiple_of"], options["contiguous_only"], options["finite_only"], *later)
 
     def multiples(self, rank: int) -> Shape:
         return (self.multiple_of,) * rank if isinstance(self.multiple_of, int) else tuple(self.multiple_of)
@@ -58,7 +75,32 @@ class Accepts:
         """The same, with the rank and the multiples that the operation itself needs."""
         if len(own := self.multiples(len(multiples))) != len(multiples):
             raise InputError(f"multiple_of takes one number or {len(multiples)} here, got {self.multiple_of!r}")
-        return Accepts(tuple(map(math.lcm, own, multiples)), self.contiguous_only, self.finite_only)
+        return replace(self, multiple_of=tuple(map(math.lcm, own, multiples)))
+
+    def needing(self, *multiples: int) -> "Accepts":
+        """As `also`, for multiples that `ragged` lifts. Shapes that the caller gives have to keep to the rest."""
+        accepts = self.also(*((1,) * len(multiples) if self.ragged else multiples))
+        for shape in self.shapes or ():
+            if len(shape) != len(multiples):
+                raise InputError(f"each of shapes takes {len(multiples)} sizes here, got {shape}")
+            if any(size and size % step for size, step in zip(shape, accepts.multiples(len(shape)), strict=True)):
+                hint = "" if self.ragged else "; pass ragged=True if the kernel takes it"
+                raise InputError(f"the shape {shape} is not in multiples of {accepts.multiple_of}{hint}")
+        return accepts
+
+    def completed(self, given: Sequence[int | None], wish: Shape) -> Shape:
+        """One of `shapes`, with its open sizes taken from the end of `wish`."""
+        wish = ((1,) * len(given) + wish)[-len(given) :]
+        sizes = zip(given, wish, self.multiples(len(given)), strict=True)
+        return tuple(size or round_up(max(wanted, 1), step) for size, wanted, step in sizes)
+
+    def nearest(self, wish: Shape) -> Shape:
+        """The accepted shape that is closest to `wish`, in its last size above all."""
+
+        def distance(shape: Shape) -> list[float]:
+            return [abs(math.log(size / max(wanted, 1))) for size, wanted in zip(shape[::-1], wish[::-1], strict=False)]
+
+        return min((self.completed(given, wish) for given in self.shapes or ()), key=distance, default=wish)
 
     def fit(self, *shape: int) -> Shape:
         """An accepted shape near `shape` that holds at least as many elements."""
@@ -83,6 +125,17 @@ class Accepts:
         wraps = [(1 << bits) // cols + more for bits in (31, 32) for more in (0, 1)]
         primes = [prime for prime in _PRIMES if all(wrap % prime for wrap in wraps)]
         return rows * next((prime for prime in primes if prime * rows * cols <= _LARGEST_PERIOD), primes[-1]), cols
+
+
+def _checked_shapes(shapes: object) -> tuple[tuple[int | None, ...], ...]:
+    def is_shape(shape: object) -> bool:
+        if not isinstance(shape, Sequence) or not shape:
+            return False
+        return all(size is None or (isinstance(size, Integral) and int(size) >= 1) for size in shape)
+
+    if not isinstance(shapes, Sequence) or not shapes or not all(map(is_shape, shapes)):
+        raise InputError(f"shapes takes a list of tuples of positive integers or None, got {shapes!r}")
+    return tuple(tuple(size and int(size) for size in shape) for shape in shapes)
 
 
 def filled(name: str, bits: Array, fmt: Format | None, shape: Shape, layout: Layout = PLAIN) -> Sample:

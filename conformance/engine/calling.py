@@ -12,7 +12,7 @@ import torch
 from conformance import tensors
 from conformance.engine.check import Check, Returned
 from conformance.engine.comparison import Outputs
-from conformance.engine.samples import PLAIN, Operand, Sample
+from conformance.engine.samples import Operand, Sample
 from conformance.errors import DeviceLost, Unsupported
 from conformance.formats import Format
 
@@ -20,10 +20,12 @@ Subject = Callable[..., Any]
 
 # Fills what a kernel should neither read nor leave behind. As any float type it is finite and not small.
 _JUNK = 0x55
+# Junk follows every input, so that a read or a store past its end shows.
+_GUARD_BYTES = 4096
 # The C library hands out a block this large as fresh pages, so on a CPU it cannot hold an old result.
 _DIRTY_LIMIT = 1 << 26
 # An input of this many bytes is summed, not copied, to see whether the subject changed it.
-_COPY_LIMIT = 1 << 24
+_COPY_LIMIT = 1 << 20
 _SUMMED_BYTES = 4096
 
 
@@ -44,15 +46,14 @@ def materialise(operand: Operand, device: str, repeats: int = 1) -> tuple[torch.
         words = torch.cat([tensors.words_of(period)] * repeats, axis)
         return (words.t() if layout.transposed else words).view(period.dtype), words
     strides = layout.strides(bits.shape)
-    if layout == PLAIN:
-        storage = bits.flatten()
-    else:
-        length = layout.offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(bits.shape, strides, strict=True))
-        storage = np.full(length * bits.itemsize, _JUNK, np.uint8).view(bits.dtype)
-        byte_strides = [stride * bits.itemsize for stride in strides]
-        np.lib.stride_tricks.as_strided(storage[layout.offset :], bits.shape, byte_strides)[...] = bits
-    # Cloned, so that the storage is torch's own and is aligned as a user's tensors are.
-    flat = tensors.from_bits(storage, operand.dtype).to(device, copy=True)
+    length = layout.offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(bits.shape, strides, strict=True))
+    # torch's own storage, so that it is aligned as a user's tensors are.
+    storage = torch.empty(length * bits.itemsize + _GUARD_BYTES, dtype=torch.uint8, device="cpu")
+    raw = storage.numpy()
+    raw[length * bits.itemsize if length == bits.size else 0 :] = _JUNK
+    byte_strides = [stride * bits.itemsize for stride in strides]
+    np.lib.stride_tricks.as_strided(raw.view(bits.dtype)[layout.offset :], bits.shape, byte_strides)[...] = bits
+    flat = storage.to(device).view(tensors.torch_dtype(operand.dtype))
     return flat.as_strided(bits.shape, strides, layout.offset), tensors.words_of(flat)
 
 

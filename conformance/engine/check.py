@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from conformance.engine.accepts import Accepts
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
-from conformance.engine.samples import Operand, Sample
+from conformance.engine.samples import Operand, Pool, Sample
+from conformance.engine.shapes import Space
 from conformance.errors import Unsupported
 from conformance.formats import Format
 from conformance.sizes import Shape
@@ -107,6 +108,24 @@ class Check(ABC):
     def generated(self) -> st.SearchStrategy[Sample] | None:
         return None
 
+    def space(self, depth: str) -> Space | None:
+        """The shapes to sweep."""
+        return None
+
+    def at_shape(self, shape: Shape, turn: int) -> Iterable[Sample]:
+        """The sweep's inputs of one shape. Layouts and scalars change from one `turn` to the next."""
+        return ()
+
+    def fitted(self, sample: Sample) -> Iterable[Sample]:
+        """The same values in the shapes that the caller gave."""
+        return [sample]
+
+    def shape_of(self, sample: Sample) -> Shape:
+        return next(iter(sample.operands.values())).shape
+
+    def coverage_hint(self) -> str:
+        return ""
+
     def exhaust(self, inspection: "Inspection") -> Iterable[Observation]:
         """Runs what the exhaustive depth adds, and gives the calls that failed."""
         return ()
@@ -152,6 +171,10 @@ class Check(ABC):
     @abstractmethod
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterable[Comparison]: ...
 
+    def screen(self, pool: Pool, sample: Sample, outputs: Outputs, terms: Terms) -> list[Comparison] | None:
+        """A quick way to see that the outputs of a pooled sample are all right. None leaves it to `compare`."""
+        return None
+
     def freedoms(self) -> dict[str, tuple[str, ...]]:
         """The policies that a subject may choose, with the candidates for each."""
         return {}
@@ -164,7 +187,11 @@ class Check(ABC):
         """Warnings that hold for every verdict of this check."""
         return []
 
-    def cast_map(self, observation: Observation) -> str:
+    def losses(self, terms: Terms) -> list[str]:
+        """Warnings about policies that were found, and that lose information."""
+        return []
+
+    def cast_map(self, observations: Sequence[Observation]) -> str:
         return ""
 
     # The diagnosis

@@ -1,7 +1,7 @@
 """Outputs, judged."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,16 @@ from conformance.reference.compiled import Array
 from conformance.sizes import Shape
 
 Outputs = Sequence[Array]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows and columns of a large result that a comparison holds. `more_wrong` counts misses outside them."""
+
+    rows: Array
+    cols: Array
+    whole: Operand
+    more_wrong: int = 0
 
 
 @dataclass
@@ -40,7 +50,28 @@ class Comparison:
     counted: bool = True
     tolerance: Tolerance | None = None
     point: ErrorPoint | None = None
+    accumulation: str = ""
+    found_policies: Mapping[str, str] = field(default_factory=dict)
+    part: Part | None = None
     excused: Array | bool = False
+
+    @staticmethod
+    def all_right(layer: str, got: Operand, accumulation: str = "") -> "Comparison":
+        return Comparison(layer, np.zeros(got.shape, bool), got, got, accumulation=accumulation)
+
+    @property
+    def whole(self) -> Operand:
+        return self.part.whole if self.part else self.got
+
+    @property
+    def count(self) -> int:
+        """Of the wrong outputs. Those outside a part are counted only where no expected failure is at work."""
+        inside = int(np.count_nonzero(self.wrong))
+        return inside + self.part.more_wrong if inside and self.part and not np.any(self.excused) else inside
+
+    def in_whole(self, index: Sequence[Any]) -> tuple[Any, ...]:
+        """Takes an index, or one array of indices for each axis."""
+        return (self.part.rows[index[0]], self.part.cols[index[1]]) if self.part else tuple(index)
 
     def inside(self, region: Region, sample: Sample) -> Array:
         """A mask that broadcasts to `wrong`."""
@@ -59,12 +90,14 @@ class Comparison:
         return tuple(map(int, np.unravel_index(places[0], wrong.shape)))
 
     def position(self, index: Shape) -> Shape:
+        index = tuple(map(int, self.in_whole(index)))
         return tuple(i * span for i, span in zip(index, self.unit, strict=True)) if self.unit else index
 
     def show(self, index: Shape) -> str:
         source = f"input {self.inputs.show(index)}, " if self.inputs is not None else ""
         allowed = f", allowed error {self.allowed[index]:.3g}" if self.allowed is not None else ""
-        return f"{list(index)}: {source}got {self.got.show(index)}, expected {self.expected.show(index)}{allowed}"
+        place = list(map(int, self.in_whole(index)))
+        return f"{place}: {source}got {self.got.show(index)}, expected {self.expected.show(index)}{allowed}"
 
 
 def differ(got: Array, expected: Array) -> Array:

@@ -1,11 +1,13 @@
 """The ways to a verdict: on a subject, on one saved input, or on outputs that already exist."""
 
+import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from conformance.catalogue import DEPTHS, LARGE_SIZES
+from conformance.catalogue import DEPTHS, LARGE_SIZES, cases
 from conformance.context import Context
 from conformance.engine.calling import Caller, Subject, SubjectFault
 from conformance.engine.check import Check, Terms
@@ -15,7 +17,7 @@ from conformance.engine.inspection import Inspection
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
 from conformance.engine.witness import Witness
-from conformance.errors import InputError, one_of
+from conformance.errors import ConformanceWarning, InputError, one_of
 from conformance.records import Failure, Mismatch, Verdict
 from conformance.skus.registry import Registry
 
@@ -30,6 +32,7 @@ def run(
     device: object = None,
     depth: str | None = None,
     sizes: Sequence[str] | None = None,
+    time_limit: float | None = None,
     raises: bool = True,
 ) -> Verdict:
     __tracebackhide__ = True
@@ -39,7 +42,9 @@ def run(
     chosen = [one_of("size", size, _SIZES) for size in ([sizes] if isinstance(sizes, str) else sizes)]
     if not chosen:
         raise InputError("sizes is empty, so nothing would be checked")
-    return _inspect(check, subject, now, device, Terms(), lambda each: each.everything(depth, chosen), raises)
+    if time_limit is not None and not (isinstance(time_limit, int | float) and time_limit >= 0):
+        raise InputError(f"time_limit takes a number of seconds, got {time_limit!r}")
+    return _inspect(check, subject, now, device, Terms(), lambda it: it.everything(depth, chosen, time_limit), raises)
 
 
 def rerun(witness: Witness, subject: Subject, now: Context, device: object, raises: bool) -> Verdict:
@@ -75,14 +80,23 @@ def _inspect(
     return _conclude(tally, now, explained, raises, cast_map=inspection.cast_map())
 
 
-def judge_given(check: Check, sample: Sample, outputs: Outputs, now: Context, device: object, raises: bool) -> Verdict:
-    """For a result that the caller already has."""
+def judge_given(
+    check: Check, readings: Sequence[tuple[Sample, str]], outputs: Outputs, now: Context, device: object, raises: bool
+) -> Verdict:
+    """For a result that the caller already has.
+
+    Where the arguments can be read in more than one way, each reading comes with a warning, and the best is taken.
+    """
     __tracebackhide__ = True
     where = now.device_for(device)
     now = now.on(where)
     tally = Tally(check, Terms(override=now.claims.override), now.claims.expectations)
     with np.errstate(all="ignore"):
-        observation = tally.measure(tally.count(tally.judge(sample, outputs)))
+        judged = [(tally.judge(sample, outputs), warning) for sample, warning in readings]
+        observation, warning = min(judged, key=lambda pair: sum(miss.count for miss in pair[0].misses))
+        tally.measure(tally.count(observation))
+        if warning:
+            tally.warnings.append(warning)
         explained = Explainer(tally, [observation], None, now, where).mismatch() if observation.misses else None
     return _conclude(tally, now, explained, raises)
 
@@ -136,4 +150,15 @@ def _conclude(
     )
     if failure and raises:
         raise Mismatch(verdict)
+    # A built-in case has its warnings in the report.
+    if not failure and now.case_id not in cases():
+        for warning in record.warnings:
+            warnings.warn(warning, ConformanceWarning, stacklevel=_frames_to_the_caller())
     return verdict
+
+
+def _frames_to_the_caller() -> int:
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith("conformance."):
+        frame, level = frame.f_back, level + 1
+    return level

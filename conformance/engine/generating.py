@@ -33,7 +33,7 @@ def smallest_failure(tally: Tally, observe: Observe, depth: str) -> Observation 
 
     def fails(sample: Sample) -> bool:
         try:
-            observation = observe(sample)
+            observation = observe(next(iter(tally.check.fitted(sample))))
         except SubjectFault as fault:
             failures.append(fault)
             return True

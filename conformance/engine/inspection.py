@@ -1,14 +1,14 @@
-"""The order of one check: its policies, its corpus, the registry's witnesses, Hypothesis, then the large shapes."""
+"""The order of one check: policies, corpus, the registry's witnesses, Hypothesis, the sweep, then large shapes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 
 from conformance.catalogue import LARGE_SIZES
 from conformance.context import Context
-from conformance.engine import generating, large
+from conformance.engine import generating, large, sweep
 from conformance.engine.calling import Caller
 from conformance.engine.check import Terms
 from conformance.engine.comparison import Observation
@@ -17,6 +17,9 @@ from conformance.engine.tally import Tally
 from conformance.errors import Unsupported, unknown
 from conformance.skus.expectations import Expectation
 from conformance.skus.schema import parse_number
+
+# Passing calls are kept as evidence for a diagnosis. At a caller's own shapes, larger ones than this would fill memory.
+_LARGEST_KEPT = 1 << 21
 
 
 class Inspection:
@@ -29,7 +32,7 @@ class Inspection:
     def failed(self) -> bool:
         return any(each.misses for each in self.observations)
 
-    def everything(self, depth: str, sizes: Sequence[str]) -> None:
+    def everything(self, depth: str, sizes: Sequence[str], time_limit: float | None) -> None:
         self._find_policies()
         if "corpus" in sizes:
             self._corpus(depth)
@@ -37,13 +40,15 @@ class Inspection:
             self._witness(expectation)
         if "corpus" in sizes and not self.failed:
             self._search(depth)
+        if "corpus" in sizes and not self.failed:
+            self._sweep(depth, sweep.TIME_LIMITS[depth] if time_limit is None else time_limit)
         for size in LARGE_SIZES:
             if size in sizes and not self.failed:
                 self._large(size, alone=len(sizes) == 1)
 
     def sample(self, sample: Sample) -> None:
         if sample.repeats > 1:
-            self.observations += large.judge(self.call, self.tally, sample)
+            self.observations += large.judge(self.call, self.tally, sample, self.call.launch(sample))
         else:
             self.observations.append(self.tally.measure(self.tally.count(self.observe(sample))))
 
@@ -51,13 +56,33 @@ class Inspection:
         return self.tally.judge(sample, self.call(sample))
 
     def cast_map(self) -> str:
-        return self.check.cast_map(self.observations[0]) if self.observations else ""
+        return self.check.cast_map(self.observations)
 
     def _corpus(self, depth: str) -> None:
-        for sample in self.check.directed(depth):
-            self.sample(sample)
-        for sample in self.check.supplement(depth):
-            self.observations.append(self.tally.count(self.observe(sample)))
+        for samples, measured in ((self.check.directed(depth), True), (self.check.supplement(depth), False)):
+            for sample in chain.from_iterable(map(self.check.fitted, samples)):
+                observation = self.tally.count(self.observe(sample))
+                if measured:
+                    self.tally.measure(observation)
+                costly = self.check.accepts.shapes and sample.size + observation.outputs[0].size > _LARGEST_KEPT
+                if observation.misses or not costly:
+                    self.observations.append(observation)
+                if observation.misses and costly:
+                    return
+
+    def _sweep(self, depth: str, time_limit: float) -> None:
+        reach = sweep.extent(self.now, depth)
+        if (space := self.check.space(reach)) is None:
+            return
+        shapes = sweep.Sweep(space, sweep.shapes_of(self.check, space, reach), time_limit, self.now)
+        for turn, shape in enumerate(shapes):
+            for sample in self.check.at_shape(shape, turn):
+                if (observation := self.tally.swept(self.observe(sample))).misses:
+                    self.observations.append(observation)
+                    return
+        self.tally.coverage = shapes.coverage(self.check.accepts, self.check.coverage_hint())
+        if shapes.left_out:
+            self.tally.warnings.append(shapes.left_out)
 
     def _search(self, depth: str) -> None:
         if smallest := generating.smallest_failure(self.tally, self.observe, depth):
@@ -67,16 +92,20 @@ class Inspection:
 
     def _large(self, size: str, alone: bool) -> None:
         try:
-            for sample in (
+            if self.check.accepts.shapes:
+                raise Unsupported("only the given shapes are tried")
+            for sample, outputs in (
                 large.past_grid_limit(self.call) if size == "grid" else large.past_index_limit(self.call, alone)
             ):
-                self.sample(sample)
+                self.observations += large.judge(self.call, self.tally, sample, outputs)
+                outputs.clear()
                 if self.failed:
                     return
         except Unsupported as reason:
             if alone:
                 raise
-            self.tally.warnings.append(f"not run {LARGE_SIZES[size].replace('-', ' ')}: {reason}")
+            if not self.check.accepts.shapes:
+                self.tally.warnings.append(f"not run {LARGE_SIZES[size].replace('-', ' ')}: {reason}")
 
     def _candidate_terms(self) -> Iterator[Terms]:
         freedoms = self.check.freedoms()
@@ -92,14 +121,18 @@ class Inspection:
         self.tally.terms = candidates[0]
         if len(candidates) == 1:
             return
-        sample = self.check.policy_sample()
-        outputs = self.call(sample)
+        calls = [(sample, self.call(sample)) for sample in self.check.fitted(self.check.policy_sample())]
 
         def misses(terms: Terms) -> int:
             self.tally.terms = terms
-            return sum(int(np.count_nonzero(each.wrong)) for each in self.tally.judge(sample, outputs).misses)
+            return sum(int(np.count_nonzero(each.wrong)) for call in calls for each in self.tally.judge(*call).misses)
 
         self.tally.terms = min(candidates, key=misses)
+        self.tally.warnings += self.check.losses(self.tally.terms)
+        # The first call is where an autotuner or a fresh workspace goes wrong.
+        for call in calls:
+            if (observation := self.tally.judge(*call)).misses:
+                self.observations.append(self.tally.count(observation))
 
     def _witness(self, expectation: Expectation) -> None:
         if (entry := expectation.entry.witness) is None:
@@ -113,6 +146,7 @@ class Inspection:
             problem = unknown("sample", entry.sample, names) if entry.sample else "it needs a `sample` here"
             self.tally.warnings.append(f"the witness of {expectation.id} did not run: {problem}")
             return
+        sample = next(iter(self.check.fitted(sample)))
         observation = self.observe(replace(sample, name=f"witness of {expectation.id}"))
         result, excused = self.tally.results[expectation.id], self.tally.excused_by(expectation.id, observation)
         result.witness = "failed" if excused else "passed"

@@ -29,37 +29,44 @@ _FLAT_BLOCK = 1024
 _PERIODS_PAST = 2
 # The trial is this many times smaller than the input, and the estimate from it gets this margin.
 _TRIAL_SHARE, _MEMORY_MARGIN = 32, 1.25
+_TRIAL = "large, to measure the memory"
 _GIB = 1 << 30
 
+# Each input with the subject's outputs. The list is emptied once it is judged, which frees the memory.
+Calls = Iterator[tuple[Sample, list[torch.Tensor]]]
 
-def past_grid_limit(call: Caller) -> Iterator[Sample]:
+
+def past_grid_limit(call: Caller) -> Calls:
     for cols, rows in call.check.large_shapes.grid:
         period = call.check.period(cols)
         shape = period[call.check.tiled_operands[0]].shape
         length = rows if len(shape) > 1 else _FLAT_BLOCK * GRID_LIMIT
-        yield _affordable(call, period, length // shape[0] + _PERIODS_PAST)
+        yield from _affordable(call, period, length // shape[0] + _PERIODS_PAST)
 
 
-def past_index_limit(call: Caller, asked_for_alone: bool) -> Iterator[Sample]:
+def past_index_limit(call: Caller, asked_for_alone: bool) -> Calls:
     check = call.check
     if call.device == "cpu" and not check.large_shapes.index_on_cpu and not asked_for_alone:
         raise Unsupported("2^31 outputs of this operation run only on a GPU, unless sizes asks for them alone")
     period = check.period(WIDE_ROW)
-    yield _affordable(call, period, ceil_div(INDEX_LIMIT, check.indexed_elements(period)) + _PERIODS_PAST)
+    yield from _affordable(call, period, ceil_div(INDEX_LIMIT, check.indexed_elements(period)) + _PERIODS_PAST)
 
 
-def _affordable(call: Caller, period: Sample, repeats: int) -> Sample:
+def _affordable(call: Caller, period: Sample, repeats: int) -> Calls:
     """A small trial shows how much the subject takes for its temporaries."""
     sample = replace(period, repeats=repeats)
     outline = tiled_outline(call.check, sample)
     needed = sum(each.bits.nbytes for each in outline.operands.values())
     needed += sum(map(size_in_bytes, call.check.returns(outline)))
     if _GIB < needed < available_bytes(call.device):
-        trial = replace(period, repeats=max(repeats // _TRIAL_SHARE, 2))
-        needed = max(needed, peak_bytes(call.device, lambda: call.launch(trial)) * repeats // trial.repeats)
+        trial = replace(period, name=_TRIAL, repeats=max(repeats // _TRIAL_SHARE, 2))
+        outputs: list[torch.Tensor] = []
+        peak = peak_bytes(call.device, lambda: outputs.extend(call.launch(trial)))
+        needed = max(needed, peak * repeats // trial.repeats)
+        yield trial, outputs
     if (needed := int(needed * _MEMORY_MARGIN)) > (available := available_bytes(call.device)):
         raise Unsupported(f"needs {needed / _GIB:.1f} GiB on {call.device}, and {available / _GIB:.1f} GiB is free")
-    return sample
+    yield sample, call.launch(sample)
 
 
 def available_bytes(device: str) -> int:
@@ -98,9 +105,9 @@ def peak_bytes(device: str, action: Callable[[], object]) -> int:
     return int(max(readings) - readings[0])
 
 
-def judge(call: Caller, tally: Tally, sample: Sample) -> list[Observation]:
+def judge(call: Caller, tally: Tally, sample: Sample, outputs: list[torch.Tensor]) -> list[Observation]:
     """Returns the first wrong period, if any. Its sample has as many repeats as it takes to get there."""
-    outputs, period = call.launch(sample), replace(sample, repeats=1)
+    period = replace(sample, repeats=1)
     shapes = [each.shape for each in call.check.returns(period)]
     known: list[torch.Tensor] = []
     judged, times = None, 0
@@ -113,7 +120,7 @@ def judge(call: Caller, tally: Tally, sample: Sample) -> list[Observation]:
             tally.count(judged, times)
         judged = tally.judge(period, [tensors.bits_of(each) for each in chunk])
         known, times = chunk, 1
-        if repeat == 0:
+        if repeat == 0 and sample.name != _TRIAL:
             tally.measure(judged)
         if judged.misses:
             return [replace(tally.count(judged), sample=replace(sample, repeats=repeat + 1))]

@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike
 from conformance.formats import Format
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, values_of
-from conformance.sizes import Shape
+from conformance.sizes import Shape, ceil_div
+
+_SLAB = 1 << 20
 
 
 def seeded(*key: object) -> np.random.Generator:
@@ -81,8 +83,18 @@ class Operand:
     def digest(self) -> bytes:
         header = f"{self.dtype} {self.shape} {self.layout.strides(self.shape)} {self.layout.offset}"
         digest = hashlib.sha256(header.encode())
-        digest.update(np.ascontiguousarray(self.bits).data)
+        for slab in self.slabs():
+            digest.update(np.ascontiguousarray(slab.bits).data)
         return digest.digest()
+
+    def slabs(self) -> Iterator["Operand"]:
+        """Runs of rows, so that a pass over a large array makes no copy of all of it."""
+        if self.bits.size <= _SLAB:
+            yield self
+            return
+        rows = max(_SLAB * len(self.bits) // self.bits.size, 1)
+        for top in range(0, len(self.bits), rows):
+            yield self.with_bits(self.bits[top : top + rows])
 
     def show(self, index: Shape) -> str:
         code = int(self.bits[index])
@@ -115,6 +127,26 @@ class Data(Enum):
 
 
 @dataclass(frozen=True, eq=False)
+class Pool:
+    """A small sample, and which of its rows and columns a large one repeats. Its reference serves for both."""
+
+    sample: "Sample"
+    rows: Array
+    cols: Array
+
+
+def picks(count: int, pool: int, group: int = 1) -> Array:
+    """Which entry of a pool each of `count` repeats. Groups that share a scale stay together.
+
+    The pool comes first, in order. After that there is no period for a wrong stride to fall in with.
+    """
+    rng, groups = seeded("picks", count, pool), ceil_div(pool, group)
+    chosen = rng.integers(0, groups, ceil_div(count, group))
+    chosen[:groups] = np.arange(groups)[: len(chosen)]
+    return np.asarray(np.minimum(chosen[:, None] * group + np.arange(group), pool - 1).ravel()[:count])
+
+
+@dataclass(frozen=True, eq=False)
 class Sample:
     """With `repeats`, the rows are tiled that many times."""
 
@@ -123,6 +155,7 @@ class Sample:
     scalars: Mapping[str, float] = field(default_factory=dict)
     data: Data = Data.DIRECTED
     repeats: int = 1
+    pool: Pool | None = None
 
     def __getitem__(self, name: str) -> Operand:
         return self.operands[name]
@@ -137,11 +170,13 @@ class Sample:
 
     @property
     def digest(self) -> bytes:
+        if self.pool:
+            return self.pool.sample.digest + str(self).encode()
         scalars = repr((sorted(self.scalars.items()), self.repeats)).encode()
         return b"".join([scalars, *(operand.digest for operand in self.operands.values())])
 
     def with_operands(self, **operands: Operand) -> "Sample":
-        return replace(self, operands={**self.operands, **operands})
+        return replace(self, operands={**self.operands, **operands}, pool=None)
 
     def __str__(self) -> str:
         operands = [

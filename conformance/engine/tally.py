@@ -10,7 +10,7 @@ from conformance.catalogue import REGIONS
 from conformance.engine.check import Check, Terms
 from conformance.engine.comparison import Comparison, Observation, Outputs
 from conformance.engine.samples import Operand, Sample
-from conformance.records import CaseRecord, ErrorPoint, ExpectationResult, Tolerance
+from conformance.records import ACCUMULATIONS, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
 from conformance.reference.compiled import Array
 from conformance.skus.expectations import Expectation
 
@@ -26,6 +26,10 @@ def merged_tolerance(tolerances: Iterable[Tolerance | None]) -> Tolerance | None
     rule = "; ".join(dict.fromkeys(each.rule for each in given))
     override = next((each.override for each in given if each.override), None)
     return Tolerance(rule=rule, override=override, **figures)
+
+
+def loosest(accumulations: Iterable[str]) -> str:
+    return max(accumulations, key=("", *ACCUMULATIONS).index, default="")
 
 
 class Tally:
@@ -44,18 +48,27 @@ class Tally:
         }
         self.checked, self.mismatched = Counter[str](), Counter[str]()
         self.warnings = check.caveats()
+        self.coverage = ""
+        self._accumulation = ""
+        self._found_policies: dict[str, str] = {}
+        self._swept: list[bytes] = []
         self._tolerances: list[Tolerance | None] = []
         self._points: list[ErrorPoint] = []
         self._inputs, self._outputs = hashlib.sha256(), hashlib.sha256()
 
     def judge(self, sample: Sample, outputs: Outputs) -> Observation:
-        comparisons = list(self.check.compare(sample, outputs, self.terms))
-        for each in comparisons:
+        if sample.pool and (cleared := self.check.screen(sample.pool, sample, outputs, self.terms)):
+            return Observation(sample, outputs, cleared)
+        comparisons = []
+        for each in self.check.compare(sample, outputs, self.terms):
+            comparisons.append(each)
             if self.results and each.wrong.any():
                 each.excused = np.zeros_like(each.wrong)
                 for result in self.results.values():
                     each.excused |= each.wrong & each.inside(REGIONS[result.region], sample)
                 each.wrong = each.wrong & ~each.excused
+            if each.part and each.wrong.any():
+                break  # the other parts of a large result would only take time
         return Observation(sample, outputs, comparisons)
 
     def excused_by(self, name: str, observation: Observation) -> list[tuple[Comparison, Array]]:
@@ -68,14 +81,16 @@ class Tally:
 
     def count(self, observation: Observation, times: int = 1) -> Observation:
         for each in observation.comparisons:
-            self.checked[each.layer] += times * each.wrong.size if each.counted else 0
-            misses = int(np.count_nonzero(each.wrong))
+            self.checked[each.layer] += times * each.whole.bits.size if each.counted else 0
+            misses = each.count
             if misses and each.advisory:
                 self.warnings.append(f"{misses:,} of {each.wrong.size:,} outputs {each.note}")
             elif misses:
                 self.mismatched[each.layer] += times * misses
             if each.warning:
                 self.warnings.append(each.warning)
+            self._accumulation = loosest([self._accumulation, each.accumulation])
+            self._found_policies |= each.found_policies
         for name, result in self.results.items():
             for comparison, mask in self.excused_by(name, observation):
                 result.excused += times * int(np.count_nonzero(mask))
@@ -89,12 +104,17 @@ class Tally:
         self._inputs.update(observation.sample.digest)
         for each in observation.comparisons:
             if each.counted:
-                self._outputs.update(_canonical(each.got).data)
+                for slab in each.whole.slabs():
+                    self._outputs.update(_canonical(slab).data)
             if not np.any(each.excused) or each.advisory:
                 self._tolerances.append(each.tolerance)
                 if each.point:
                     self._points.append(each.point)
         return observation
+
+    def swept(self, observation: Observation) -> Observation:
+        self._swept.append(observation.sample.digest)
+        return self.count(observation)
 
     def record(self) -> CaseRecord:
         return CaseRecord(
@@ -103,13 +123,16 @@ class Tally:
             checked=self.checked.total(),
             mismatched=self.mismatched.total(),
             layers=tuple(self.checked),
-            policies=dict(self.terms.policies) or None,
+            policies={**self.terms.policies, **self._found_policies} or None,
             tolerance=merged_tolerance(self._tolerances),
             errors=tuple(self._points),
             expectations=tuple(self.results.values()),
             warnings=tuple(dict.fromkeys(self.warnings)),
             inputs_digest=self._inputs.hexdigest()[:16],
             outputs_digest=self._outputs.hexdigest()[:16],
+            accumulation=self._accumulation,
+            coverage=self.coverage,
+            sweep_digest=hashlib.sha256(b"".join(self._swept)).hexdigest()[:16] if self._swept else "",
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import pytest
 
-from conformance.engine.tally import merged_tolerance
+from conformance.engine.tally import loosest, merged_tolerance
 from conformance.records import CaseRecord, ExpectationResult, Mismatch
 
 
@@ -26,6 +26,9 @@ def combined(case_id: str, records: Sequence[CaseRecord]) -> CaseRecord:
         inputs_digest=_digest([each.inputs_digest for each in records]),
         outputs_digest=_digest([each.outputs_digest for each in records]),
         cast_map=records[0].cast_map if len(records) == 1 else "",
+        accumulation=loosest(each.accumulation for each in records),
+        coverage=" ".join(dict.fromkeys(each.coverage for each in records if each.coverage)),
+        sweep_digest=_digest([each.sweep_digest for each in records if each.sweep_digest]),
     )
 
 

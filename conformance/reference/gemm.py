@@ -7,7 +7,17 @@ import numpy as np
 
 from conformance.formats import Format
 from conformance.reference.compiled import Array
+from conformance.reference.rounding import values_of
 from conformance.scaling import ROW, Scaling
+
+Index = Array | slice
+
+
+def crossing(array: Array, rows: Index, cols: Index) -> Array:
+    """The entries where these rows and columns cross."""
+    if isinstance(rows, slice) or isinstance(cols, slice):
+        return array[rows, cols]
+    return np.asarray(array[np.ix_(rows, cols)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,12 +93,20 @@ class Gemm:
             terms = abs(self.alpha) * self.product_magnitude + np.abs(self.scaled_addend)
             return np.asarray(abs(self.scale_result) * terms)
 
-    def select(self, rows: Array | slice, cols: Array | slice) -> "Gemm":
+    @cached_property
+    def size(self) -> Array:
+        """The root of the summed squares of each output's terms and of its value. Real errors scale with it."""
+        a, b = self.with_scales(_aligned(self.a, self.a_format), _aligned(self.b, self.b_format))
+        with np.errstate(all="ignore"):
+            terms = self.alpha**2 * (np.square(a, out=a) @ np.square(b, out=b)) + self.scaled_addend**2
+            return np.asarray(np.sqrt(self.scale_result**2 * terms + self.exact**2))
+
+    def select(self, rows: Index, cols: Index) -> "Gemm":
         return replace(
             self,
             a=self.a[rows],
             b=self.b[:, cols],
-            addend=None if self.addend is None else self.addend[rows][:, cols],
+            addend=None if self.addend is None else crossing(self.addend, rows, cols),
             scale_a=None if self.scale_a is None else self.scale_a[rows],
             scale_b=None if self.scale_b is None else self.scale_b[:, cols],
         )
@@ -98,6 +116,22 @@ class Gemm:
         keys = rng.random(self.k) + (np.arange(self.k) // self.scale_block if self.scale_block else 0)
         order = np.argsort(keys)
         return replace(self, a=self.a[:, order], b=self.b[order])
+
+
+@dataclass(frozen=True, eq=False)
+class CodedGemm:
+    """A product that may be too large to decode at once. In `codes`, a, b and the addend are still codes."""
+
+    codes: Gemm
+    addend_format: Format
+
+    def select(self, rows: Index, cols: Index) -> Gemm:
+        part = self.codes.select(rows, cols)
+        addend = None if part.addend is None else values_of(part.addend, self.addend_format)
+        return replace(part, a=values_of(part.a, part.a_format), b=values_of(part.b, part.b_format), addend=addend)
+
+    def decoded(self) -> Gemm:
+        return self.select(slice(None), slice(None))
 
 
 def _aligned(x: Array, fmt: Format) -> Array:

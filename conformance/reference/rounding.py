@@ -150,6 +150,8 @@ def _look_up(table: Array, codes: Array, values: Array) -> None:
 
 
 def values_of(codes: Array, fmt: Format) -> Array:
+    if codes.ndim == 2 and 0 < codes.strides[0] < codes.strides[1]:
+        return values_of(codes.T, fmt).T  # in memory order, which is several times faster
     if fmt.bits <= 16:
         values = np.empty(codes.shape)
         _look_up(value_table(fmt), np.require(codes, code_dtype(fmt), ["C", "W"]).reshape(-1), values.reshape(-1))

@@ -6,6 +6,7 @@ from typing import Any
 
 from conformance.errors import Unsupported
 from conformance.formats import BF16, FP16, FP32, OCP_FP8, Format
+from conformance.records import ACCUMULATIONS
 from conformance.scaling import ROW, Scaling
 from conformance.sizes import ceil_div
 from conformance.skus.registry import Sku
@@ -14,6 +15,8 @@ from conformance.tensorcore.plans import Plan
 
 # A scalar fused multiply-add: a block of one product, aligned without loss.
 SCALAR_FMA = Arithmetic(block_length=1, alignment_bits=48, result_bits=23, rounding="nearest-even")
+# (tile, parts). A tile of 1 is the lanes of a vector, and the others are dealt to blocks of threads.
+INTERLEAVINGS = ((1, 16), *((tile, parts) for tile in (32, 64, 128) for parts in (2, 4, 16, 32)))
 
 
 def _adder_kind(sku: Sku, operand: Format, scaling: Scaling, tf32: bool) -> str | None:
@@ -41,6 +44,7 @@ class Allowance:
     fp16_accumulation: bool = False
     rounds_twice: bool = False  # the result passes through the output type before its scales are applied
     rounds_product: bool = False  # the product passes through the output type before the addend joins
+    flushes: bool = False  # subnormal operands, sums and results may count as zero, as in a CPU's bf16 instructions
     # Set where a GPU's entry names no adder for these operands, so that IEEE float32 stands in.
     caveat: str = field(default="", compare=False)
 
@@ -73,6 +77,7 @@ class Allowance:
             tf32,
             output_partials=reduced_reduction and operand == out and out in (BF16, FP16),
             fp16_accumulation=fp16_accumulation and operand == out == FP16,
+            flushes=sku.id == "cpu" and operand == BF16,
             caveat=f"SKU {sku.id} names no {kind} adder, so IEEE float32 is assumed" if missing else "",
         )
 
@@ -86,6 +91,7 @@ class Allowance:
             "output_partials": self.output_partials,
             "fp16_accumulation": self.fp16_accumulation,
             "rounds_twice": self.rounds_twice,
+            "flushes": self.flushes,
         }
 
     @staticmethod
@@ -99,7 +105,17 @@ class Allowance:
             options["output_partials"],
             options["fp16_accumulation"],
             options["rounds_twice"],
+            flushes=options.get("flushes", False),
         )
+
+    def ladder(self) -> dict[str, "Allowance"]:
+        """The kinds of accumulation that it allows, the tightest first. The last is the allowance itself."""
+        steps = {ACCUMULATIONS[0]: replace(self, output_partials=False, fp16_accumulation=False)}
+        if self.output_partials:
+            steps[ACCUMULATIONS[1]] = replace(self, fp16_accumulation=False)
+        if self.fp16_accumulation:
+            steps[ACCUMULATIONS[2]] = self
+        return steps
 
     @property
     def sums_in_float32(self) -> bool:
@@ -152,6 +168,29 @@ class Allowance:
         if self.output_partials:
             for splits in range(most - 1, 1, -1):
                 yield next(self._narrow_splits(self.native_plan, splits, k))
+
+    def stand_ins(self, k: int) -> Iterator[Plan]:
+        """Plans that stand for all the others, on any data. The first is the least accurate on ordinary data.
+
+        Interleaved parts are there for data whose sign follows the tiles, where each part piles up one sign.
+        """
+        counts = sorted({min(count, self.max_splits, max(k, 1)) for count in (2, 5, 16, self.max_splits)}, reverse=True)
+        native, narrow = self.native_plan, [] if self.sums_in_float32 else counts
+        if not self.fp16_accumulation:
+            for splits in narrow:
+                yield from self._narrow_splits(native, splits, k)
+        for plan in self.chains():
+            yield plan
+            if self.tf32:
+                yield replace(plan, tf32="nearest")
+        if self.fp16_accumulation:
+            for splits in narrow:
+                yield from self._narrow_splits(native, splits, k)
+        for tile, splits in INTERLEAVINGS:
+            if tile < k:
+                yield replace(native, splits=splits, split="interleaved", tile=tile)
+            if tile < k and tile > 1 and narrow and splits <= self.max_splits:
+                yield replace(native, splits=splits, split="interleaved", tile=tile, partials="in-place")
 
     def plans(self, k: int) -> Iterator[Plan]:
         """A spread over everything allowed, for calibration."""

@@ -24,6 +24,18 @@ def error_bound(gemm: Gemm, allowance: Allowance) -> Array:
 
     It assumes that nothing overflows, and is 0 where the exact value is not finite.
     """
+    with np.errstate(all="ignore"):
+        bound = relative_bound(gemm, allowance) * gemm.magnitude + other_errors(gemm, allowance)
+    return np.where(np.isfinite(gemm.exact), bound, 0.0)
+
+
+def relative_bound(gemm: Gemm, allowance: Allowance) -> float:
+    """What the sum's own roundings can lose, as a share of the sum of magnitudes."""
+    return _summation(gemm, allowance)[0] + gemm.k * 2.0**-52  # the reference rounds too
+
+
+def _summation(gemm: Gemm, allowance: Allowance) -> tuple[float, float]:
+    """The relative error of the sum, and its absolute error from underflow."""
     k, splits = gemm.k, min(allowance.max_splits, gemm.k)
     relative = _compound(_U32, k + _EPILOGUE_ROUNDINGS)
     underflow = (k + _EPILOGUE_ROUNDINGS) * FP32.min_positive
@@ -43,40 +55,38 @@ def error_bound(gemm: Gemm, allowance: Allowance) -> Array:
         roundings = splits + _OUTPUT_ROUNDINGS + (k if allowance.fp16_accumulation else 0)
         relative = _combine(relative, _compound(gemm.out.unit_roundoff, roundings))
         underflow += roundings * gemm.out.min_positive
+    if allowance.flushes:
+        underflow += (2 * k + _EPILOGUE_ROUNDINGS) * FP32.min_normal
+    return relative, underflow
 
+
+def other_errors(gemm: Gemm, allowance: Allowance) -> Array:
+    """Those that do not come from rounding the running sum: underflow, narrow scalars and early casts."""
+    relative, underflow = _summation(gemm, allowance)
     with np.errstate(all="ignore"):
         largest_scale, unscaled = _unscaled(gemm)
         reach = abs(gemm.scale_result) * (1 + relative)
-        bound = (relative + k * 2.0**-52) * gemm.magnitude
-        bound += reach * underflow * np.maximum(1, abs(gemm.alpha) * largest_scale)
+        errors = np.zeros(gemm.shape) + reach * underflow * np.maximum(1, abs(gemm.alpha) * largest_scale)
         # A factor that is subnormal in the type it is formed in has an absolute error.
-        bound += reach * FP32.min_positive * unscaled
+        errors += reach * FP32.min_positive * unscaled
+        if allowance.flushes:
+            errors += reach * abs(gemm.alpha) * _subnormal_terms(gemm)
         if allowance.fp16_accumulation:
             addend = np.abs(gemm.scaled_addend) / (abs(gemm.beta) or 1)
-            bound += reach * (_fp16_error(gemm.alpha) * unscaled + _fp16_error(gemm.beta) * addend)
+            errors += reach * (_fp16_error(gemm.alpha) * unscaled + _fp16_error(gemm.beta) * addend)
         if allowance.rounds_product:
-            product = np.abs(gemm.scale_result * gemm.alpha * gemm.product) + bound
-            bound += gemm.out.unit_roundoff * product + gemm.out.min_positive
+            product = np.abs(gemm.scale_result * gemm.alpha * gemm.product) + relative * gemm.magnitude + errors
+            errors += gemm.out.unit_roundoff * product + gemm.out.min_positive
         if allowance.rounds_twice:
-            bound += gemm.out.unit_roundoff * (np.abs(gemm.exact) + bound)
-    return np.where(np.isfinite(gemm.exact), bound, 0.0)
+            errors += gemm.out.unit_roundoff * (np.abs(gemm.exact) + relative * gemm.magnitude + errors)
+    return errors
 
 
-def may_overflow(gemm: Gemm, allowance: Allowance) -> Array:
-    """Where a legitimate partial sum can pass the largest value of the type that holds it.
-
-    The sum of |a||b| would excuse NaN in most long fp16 GEMMs. So this takes twice the widest swing of the
-    running sum, for contiguous parts, plus eight standard deviations of a sum of terms, for scattered ones.
-    """
-    a, b = gemm.with_scales(gemm.a, gemm.b)
-    running, low, high = (np.zeros(gemm.shape) for _ in range(3))
-    with np.errstate(all="ignore"):
-        for k in np.array_split(np.arange(gemm.k), 64):
-            running = running + a[:, k] @ b[k]
-            low, high = np.minimum(low, running), np.maximum(high, running)
-        partial = np.minimum(2 * (high - low) + 8 * np.sqrt(a**2 @ b**2), 2 * gemm.product_magnitude)
-        largest = partial * max(1, abs(gemm.alpha)) + np.abs(gemm.scaled_addend)
-    return np.asarray(largest > (FP32 if allowance.sums_in_float32 else gemm.out).max)
+def _subnormal_terms(gemm: Gemm) -> Array | float:
+    """The sum of |a||b| over the terms that have a subnormal factor."""
+    a, b = np.abs(gemm.a), np.abs(gemm.b)
+    small_a, small_b = a * (a < gemm.a_format.min_normal), b * (b < gemm.b_format.min_normal)
+    return np.asarray(small_a @ b + a @ small_b) if small_a.any() or small_b.any() else 0.0
 
 
 def _compound(unit: float, roundings: int) -> float:

@@ -16,7 +16,8 @@ from conformance.engine.tally import Tally
 from conformance.engine.witness import Recording, Witness, keep
 from conformance.records import Failure
 
-_SHRINK_CALLS = 80
+# Shrinking stops after this many calls, or this many input elements, which take a few seconds to judge.
+_SHRINK_CALLS, _SHRINK_ELEMENTS = 80, 1 << 27
 _LISTED = 5
 
 
@@ -95,8 +96,9 @@ class Explainer:
         if current.sample.repeats > 1:
             return current
         candidates = self._candidates(current)
+        budget = _SHRINK_ELEMENTS
         for _ in range(_SHRINK_CALLS):
-            if (candidate := next(candidates, None)) is None:
+            if (candidate := next(candidates, None)) is None or (budget := budget - candidate.size) < 0:
                 break
             if smaller := self._still_fails(candidate):
                 current, candidates = smaller, self._candidates(smaller)
@@ -104,7 +106,9 @@ class Explainer:
 
     def _candidates(self, failing: Observation) -> Iterator[Sample]:
         miss = failing.misses[0]
-        return self.tally.check.smaller(failing.sample, miss.position(miss.plainest_miss(miss.wrong)))
+        check = self.tally.check
+        smaller = check.smaller(failing.sample, miss.position(miss.plainest_miss(miss.wrong)))
+        return (each for each in smaller if check.accepts.nearest(check.shape_of(each)) == check.shape_of(each))
 
     def _still_fails(self, candidate: Sample) -> Observation | None:
         try:

@@ -30,7 +30,7 @@ def describe(check: Check, observations: Sequence[Observation]) -> str:
 
 
 def places_of(misses: list[Comparison]) -> list[str]:
-    if not all(miss.counted and miss.wrong.ndim for miss in misses):
+    if not all(miss.counted and miss.wrong.ndim and not (miss.part and miss.part.more_wrong) for miss in misses):
         return []
     return list(_tail(misses))[:1] or [*_lanes(misses), *_tiles(misses)]
 
@@ -61,11 +61,11 @@ def _ranges(magnitudes: Array) -> Iterator[str]:
 
 
 def _flat(miss: Comparison) -> Array:
-    return np.flatnonzero(miss.wrong)
+    return np.asarray(np.ravel_multi_index(miss.in_whole(np.nonzero(miss.wrong)), miss.whole.shape))
 
 
 def _along(miss: Comparison, axis: int) -> Array:
-    return np.nonzero(miss.wrong)[axis]
+    return np.asarray(miss.in_whole(np.nonzero(miss.wrong))[axis])
 
 
 def _needed(misses: list[Comparison]) -> int:
@@ -76,10 +76,10 @@ def _needed(misses: list[Comparison]) -> int:
 def _tail(misses: list[Comparison]) -> Iterator[str]:
     views = {
         "(columns mod {}) columns": [
-            (_along(miss, -1), miss.wrong.shape[-1]) for miss in misses if miss.wrong.ndim > 1
+            (_along(miss, -1), miss.whole.shape[-1]) for miss in misses if miss.wrong.ndim > 1
         ],
-        "(rows mod {}) rows": [(_along(miss, 0), miss.wrong.shape[0]) for miss in misses if miss.wrong.ndim > 1],
-        "(size mod {}) elements": [(_flat(miss), miss.wrong.size) for miss in misses],
+        "(rows mod {}) rows": [(_along(miss, 0), miss.whole.shape[0]) for miss in misses if miss.wrong.ndim > 1],
+        "(size mod {}) elements": [(_flat(miss), miss.whole.bits.size) for miss in misses],
     }
     for width in (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024):
         for name, spans in views.items():

@@ -1,7 +1,7 @@
 """Element-wise casts, judged bit for bit."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,20 @@ from hypothesis import strategies as st
 from conformance.castmap import MAX_RUNS, CastMap, Run
 from conformance.catalogue import POLICIES
 from conformance.catalogue.cast import OF_CASTS
+from conformance.engine import array_check
 from conformance.engine.accepts import Accepts, filled
 from conformance.engine.array_check import ArrayCheck
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, exactly
 from conformance.engine.inspection import Inspection
 from conformance.engine.samples import Operand, Sample
+from conformance.engine.shapes import Space
 from conformance.formats import E8M0, FP32, OVERFLOW_POLICIES, Format, stored_format
 from conformance.ops.cast import diagnosis, exhaustive, inputs
 from conformance.ops.cast.rounded import Rounded
 from conformance.ops.cast.rule import CastRule
 from conformance.reference.rounding import encode, values_of
+from conformance.sizes import Shape
 
 
 @dataclass(kw_only=True)
@@ -29,6 +32,10 @@ class CastCheck(ArrayCheck):
 
     source: Format
     target: Format
+
+    def __post_init__(self) -> None:
+        for shape in self.accepts.shapes or ():
+            replace(self.accepts, shapes=[shape], ragged=True).needing(*(1,) * len(shape))
 
     def options(self) -> dict[str, Any]:
         return {"source": self.source.name, "target": self.target.name, **self.accepts.options()}
@@ -44,8 +51,28 @@ class CastCheck(ArrayCheck):
     def generated(self) -> st.SearchStrategy[Sample]:
         return inputs.generated(self.source, self.target, self.accepts)
 
+    def space(self, depth: str) -> Space:
+        """A kernel that fixes its rank gets shapes of that rank."""
+        space = array_check.QUICK if depth in ("brief", "quick") else array_check.FULL
+        rank = len(self.accepts.multiples(2))
+        if rank == 1:
+            return replace(space, axes=(inputs.LENGTH,), landmarks=tuple((m * n,) for m, n in space.landmarks))
+        leading = (inputs.BATCH,) * (rank - 2)
+        landmarks = tuple((1,) * len(leading) + shape for shape in space.landmarks)
+        return replace(space, axes=leading + space.axes, landmarks=landmarks)
+
+    def at_shape(self, shape: Shape, turn: int) -> Iterable[Sample]:
+        accepts = self.accepts
+        if isinstance(accepts.multiple_of, int) and not accepts.shapes and turn % 4 == 3:
+            # The same elements in three dimensions, as activations come.
+            rows, cols = shape
+            batch = next((each for each in (2, 3, 5) if rows % (each * accepts.multiple_of) == 0), 1)
+            shape = accepts.fit(batch, rows // batch, cols)
+        values = inputs.swept_values(self.source, self.target, accepts.finite_only)
+        yield filled(f"shape {list(shape)}, from the sweep", values, self.source, shape, self.swept_layout(turn))
+
     def exhaust(self, inspection: Inspection) -> Iterable[Observation]:
-        if self.source != FP32:
+        if self.source != FP32 or self.accepts.shapes:
             return ()  # a narrower source is exhausted at every depth, and float64 cannot be
         return exhaustive.every_float32(inspection, self._rule(inspection.tally.terms))
 
@@ -67,6 +94,10 @@ class CastCheck(ArrayCheck):
 
     def policy_sample(self) -> Sample:
         hard = inputs.hard_values(self.source, self.target, self.accepts.finite_only)
+        if self.source.max > 4 * self.target.max:
+            # Enough ordinary overflows that a fault at the source's largest value cannot decide the policy.
+            beyond = self.target.max * np.array([1.25, -1.25, 1.5, -1.5, 2, -2, 3, -3, 4, -4])
+            hard = np.append(hard, encode(np.tile(beyond, 2), self.source))
         if self.target == E8M0:
             # Far from any tie, so that a fault at the ties cannot pass for another rounding policy.
             hard = np.append(hard, np.resize(encode([1.25, 1.75], self.source), 2 * len(hard)))
@@ -86,8 +117,9 @@ class CastCheck(ArrayCheck):
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
         return diagnosis.cause(self._rule(terms), terms.required, observations)
 
-    def cast_map(self, observation: Observation) -> str:
-        if observation.sample.name != inputs.EVERY_VALUE or not (self.source.narrow or self.target.narrow):
+    def cast_map(self, observations: Sequence[Observation]) -> str:
+        observation = next((each for each in observations if each.sample.name == inputs.EVERY_VALUE), None)
+        if observation is None or self.accepts.shapes or not (self.source.narrow or self.target.narrow):
             return ""
         x = inputs.corpus(self.source, self.target, self.accepts.finite_only)
         got = observation.outputs[0].ravel()[: len(x)]

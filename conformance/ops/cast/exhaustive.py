@@ -16,7 +16,7 @@ from conformance.engine.samples import Operand, Sample
 from conformance.formats import FP32
 from conformance.ops.cast.rule import CastRule
 from conformance.reference.compiled import Array, kernel
-from conformance.reference.rounding import value_table
+from conformance.reference.rounding import code_dtype, value_table
 
 CHUNK = 1 << 22
 # Every tie of every target is a multiple of this many float32 patterns. So within such a run only the first
@@ -51,25 +51,29 @@ def every_float32(inspection: Inspection, rule: CastRule) -> Iterator[Observatio
     patterns, heads = torch.empty_like(offsets), np.arange(0, CHUNK, _RUN, dtype=np.uint32)[:, None] + _FIRST_TWO
     is_nan = np.isnan(value_table(rule.target))
 
-    def quickly_right(start: int) -> bool:
+    def quick_call(start: int) -> Array | None:
         torch.add(offsets, int(np.uint32(start).view(np.int32)), out=patterns)
         try:
             output = call.subject(patterns.view(torch.float32))
             synchronize(call.device)
-            codes = tensors.words_of(output).cpu().numpy().reshape(-1)[:CHUNK].reshape(-1, _RUN)
+            codes = tensors.shared_bits(output).reshape(shape)
         except Exception:
-            return False  # the full path repeats the call and reports it
+            return None  # the full path repeats the call and reports it
+        return codes if codes.dtype == code_dtype(rule.target) else None
+
+    def quickly_right(start: int, codes: Array) -> bool:
         expected = rule.expected(Operand(heads + np.uint32(start), FP32)).bits
-        return codes.itemsize == expected.itemsize and _runs_match(codes.view(expected.dtype), expected, is_nan)
+        return _runs_match(codes.reshape(-1)[:CHUNK].reshape(-1, _RUN), expected, is_nan)
 
     with inspection.now.uncaptured(), torch.cuda.device(call.device if call.device != "cpu" else -1):
         title = f"float32 to {rule.target.name}"
         for start in track(chunk_starts(check.accepts.finite_only), title, console=Console(stderr=True)):
-            if quickly_right(start):
+            if (codes := quick_call(start)) is not None and quickly_right(start, codes):
                 tally.checked["codes"] += CHUNK
                 continue
             bits = np.resize(np.arange(CHUNK, dtype=np.uint32) + np.uint32(start), shape)
             sample = Sample(f"float32 patterns from 0x{start:08x}", {"x": Operand(bits, FP32)})
-            if (observation := tally.count(tally.judge(sample, call(sample)))).misses:
+            outputs = call(sample) if codes is None else [codes.copy()]
+            if (observation := tally.count(tally.judge(sample, outputs))).misses:
                 yield observation
                 return

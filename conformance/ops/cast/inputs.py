@@ -8,12 +8,17 @@ from hypothesis import strategies as st
 
 from conformance.engine.accepts import Accepts, filled
 from conformance.engine.samples import Sample, seeded
+from conformance.engine.shapes import COLUMNS, ROWS, Axis, drawn
 from conformance.formats import Format
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import code_dtype, encode, value_table, values_of
 
 EVERY_VALUE = "every tie and binade"
 LANES = 128
+LENGTH = Axis("length", (1, 16, 64, 256, 1024, 4096, 16_384, 65_536, 262_144, 1_048_576))
+BATCH = Axis("batch", (1, 4))
+# Of an input from Hypothesis.
+MOST_GENERATED = 1 << 14
 _LENGTHS = (1, 2, 3, 7, 9, 15, 17, 31, 33, 63, 65, 127, 129, 255, 257, 1023, 1025, 4099)
 
 
@@ -108,7 +113,7 @@ def directed(source: Format, target: Format, accepts: Accepts) -> Iterator[Sampl
 
 @st.composite
 def generated(draw: st.DrawFn, source: Format, target: Format, accepts: Accepts) -> Sample:
-    shape = accepts.fit(*draw(st.tuples(st.integers(1, 3000)) | st.tuples(st.integers(1, 70), st.integers(1, 140))))
+    shape = accepts.fit(*draw(drawn([LENGTH], MOST_GENERATED) | drawn([ROWS, COLUMNS], MOST_GENERATED)))
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     every, hard = (corpus(source, target, accepts.finite_only), hard_values(source, target, accepts.finite_only))
     value_class = draw(st.sampled_from(["normal", "ties", "any bits"]))
@@ -122,6 +127,14 @@ def generated(draw: st.DrawFn, source: Format, target: Format, accepts: Accepts)
     for place in draw(st.lists(st.integers(-bits.size, bits.size - 1), max_size=3)):
         bits.flat[place] = rng.choice(hard)
     return filled("generated", bits, source, shape, draw(accepts.layouts()))
+
+
+@cache
+def swept_values(source: Format, target: Format, finite_only: bool) -> Array:
+    """A prime number of ordinary and hard values, so that repeating them lines up with no row or tile."""
+    rng, count = seeded("sweep"), 8191
+    ordinary = encode(rng.standard_normal(count), source, "saturate")
+    return np.where(rng.random(count) < 0.75, ordinary, rng.choice(hard_values(source, target, finite_only), count))
 
 
 def period(source: Format, target: Format, accepts: Accepts, cols: int) -> Sample:

@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Options
 from conformance.engine.explain.shrinking import plain_layouts
-from conformance.engine.samples import Sample
+from conformance.engine.samples import Sample, picks
+from conformance.engine.shapes import Space
 from conformance.formats import GEMM_FLOATS, format_of, stored_format
+from conformance.ops.gemm import pools
 from conformance.ops.gemm.addmm_inputs import AddmmInputs
-from conformance.ops.gemm.check import GemmCheck
+from conformance.ops.gemm.check import GemmCheck, pooled
 from conformance.ops.gemm.flags import Flags
-from conformance.reference.gemm import Gemm
+from conformance.reference.gemm import CodedGemm, Gemm
 from conformance.sizes import Shape
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
@@ -31,7 +33,7 @@ class AddmmCheck(GemmCheck):
     allow_empty: bool = True
 
     def __post_init__(self) -> None:
-        self.accepts = self.accepts.also(1, 1, 1)
+        self.accepts = self.accepts.needing(1, 1, 1)
 
     @staticmethod
     def of(dtype: object, sku: Sku, flags: Flags, accepts: Accepts) -> "AddmmCheck":
@@ -73,7 +75,20 @@ class AddmmCheck(GemmCheck):
         return self.inputs.directed(depth)
 
     def supplement(self, depth: str) -> Iterable[Sample]:
-        return self.inputs.aligned_tails()
+        yield from self.inputs.aligned_tails()
+        yield from self.inputs.dominant_arguments()
+
+    def space(self, depth: str) -> Space | None:
+        return pools.QUICK if depth in ("brief", "quick") else pools.FULL
+
+    def pool(self, fill: str, k: int, variant: int) -> Sample:
+        return self.inputs.pool(fill, k, variant)
+
+    def repeated(self, pool: Sample, m: int, n: int) -> Sample:
+        a, b, c = (pool[name] for name in "abc")
+        rows, cols = picks(m, a.shape[0]), picks(n, b.shape[1])
+        addend = pools.taken(c, rows, cols) if c.bits.ndim == 2 else c.with_bits(c.bits[cols])
+        return pooled(pool, rows, cols, a=pools.taken(a, rows), b=pools.taken(b, cols=cols), c=addend)
 
     def generated(self) -> st.SearchStrategy[Sample] | None:
         return self.inputs.generated()
@@ -90,10 +105,10 @@ class AddmmCheck(GemmCheck):
     def settings_source(self) -> list[str]:
         return self.flags.source(self.out)
 
-    def gemm(self, sample: Sample) -> Gemm:
-        a, b = sample["a"].values, sample["b"].values
-        addend = np.broadcast_to(sample["c"].values, (len(a), b.shape[1]))
-        return Gemm(a, b, self.out, self.out, self.out, sample.scalars["alpha"], sample.scalars["beta"], addend)
+    def coded(self, sample: Sample) -> CodedGemm:
+        a, b, scalars = sample["a"].bits, sample["b"].bits, sample.scalars
+        addend = np.broadcast_to(sample["c"].bits, (len(a), b.shape[1]))
+        return CodedGemm(Gemm(a, b, self.out, self.out, self.out, scalars["alpha"], scalars["beta"], addend), self.out)
 
     def cropped(self, sample: Sample, rows: slice, cols: slice, terms: slice) -> Sample:
         a, b, c = (sample[name] for name in "abc")

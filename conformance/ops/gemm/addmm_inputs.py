@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Layout, Operand, Sample, seeded
+from conformance.engine.shapes import drawn
 from conformance.formats import FP16, Format
 from conformance.ops.gemm import fills
+from conformance.ops.gemm.pools import AXES, POOL_COLUMNS, POOL_ROWS
 from conformance.reference.rounding import encode
+from conformance.sizes import Shape
 
 Layouts = tuple[Layout, Layout, Layout]
 _LAYOUTS: tuple[Layouts, ...] = (
@@ -23,6 +26,8 @@ _LAYOUTS: tuple[Layouts, ...] = (
     (Layout(pad=3), Layout(pad=8), Layout(transposed=True, pad=1)),
     (Layout(step=2), Layout(step=2), PLAIN),
 )
+# Plain, as in a linear layer, and unaligned. Neighbours run on one shape, so each shape has an aligned call.
+_SWEPT_LAYOUTS = (_LAYOUTS[1], _LAYOUTS[0], _LAYOUTS[3])
 # (alpha, beta). They are exact in bf16, since torch rounds beta to the dtype when K is 0.
 _INTEGER_SCALARS = ((1.0, 1.0), (2.0, -3.0), (-1.0, 2.0), (1.0, 0.0))
 _PROBE_SHAPES = (
@@ -55,7 +60,7 @@ class AddmmInputs:
     def sample(
         self,
         fill: str,
-        shape: tuple[int, int, int],
+        shape: Shape,
         scalars: tuple[float, float] = (1.0, 0.0),
         rank: int = 2,
         layouts: Layouts = _LAYOUTS[1],
@@ -63,6 +68,7 @@ class AddmmInputs:
         name: str = "",
     ) -> Sample:
         m, n, k = self.accepts.fit(*shape)
+        k = self.accepts.nearest((m, n, k))[2]
         rank = rank if rank in self.addend_ranks else self.addend_ranks[0]
         layouts = _LAYOUTS[0] if self.accepts.contiguous_only else layouts
         a, b = fills.operands(fill, m, n, k, self.dtype, self.dtype, seed)
@@ -110,6 +116,23 @@ class AddmmInputs:
             for layouts in _LAYOUTS[:2]:
                 yield self.sample("sparse", (1, 8, k), layouts=layouts, name=f"aligned 1x8x{k}")
 
+    def dominant_arguments(self) -> Iterator[Sample]:
+        """Beside a long product, an error in alpha or beta hides in what the sum may lose. Here each stands alone."""
+        for rank in self.addend_ranks:
+            sample = self.sample("normal", (32, 48, 16), (1.0, fills.AWKWARD), rank, name="the addend alone")
+            yield replace(sample.with_operands(a=fills.zeros_like(sample["a"])), data=Data.DIRECTED)
+        sample = self.sample("normal", (32, 48, 16), (fills.AWKWARD, 0.0), name="alpha on one term")
+        yield replace(sample.with_operands(a=fills.one_term_of(sample["a"])), data=Data.DIRECTED)
+
+    def pool(self, fill: str, k: int, variant: int) -> Sample:
+        """A linear layer's bias goes with its weights' layout, since that pair takes a path of its own."""
+        layouts = _SWEPT_LAYOUTS[variant % len(_SWEPT_LAYOUTS)]
+        if layouts is _LAYOUTS[1]:
+            scalars, rank = (1.0, 1.0), 1
+        else:
+            scalars, rank = (2.0, -3.0) if fill == "sparse" else (0.75, 0.5), 2
+        return self.sample(fill, (POOL_ROWS, POOL_COLUMNS, k), scalars, rank, layouts)
+
     def _tiny_alpha(self) -> Sample:
         """An alpha that fp16 cannot hold, on a product large enough for the result to be normal."""
         sample = self.sample("uniform", (8, 8, 16), (2.0**-26, 0.0), name="alpha below fp16's range")
@@ -125,7 +148,7 @@ class AddmmInputs:
         c = Operand.of(-(product if rank == 2 else product[0]), self.dtype)
         return replace(sample.with_operands(a=a, c=c), data=Data.DIRECTED)
 
-    def _nan_addend(self, name: str, shape: tuple[int, int, int], beta: float) -> Sample:
+    def _nan_addend(self, name: str, shape: Shape, beta: float) -> Sample:
         sample = self.sample("sparse", shape, (1.0, beta), name=name)
         bits = sample["c"].bits.copy()
         bits.flat[::3], bits.flat[1::7] = encode([np.nan, np.inf], self.dtype)
@@ -134,12 +157,14 @@ class AddmmInputs:
     def generated(self) -> st.SearchStrategy[Sample]:
         # A long sum of wide values overflows fp16.
         choices = fills.generated(self.dense_probe) if self.dtype == FP16 else fills.generated(self.dense_probe, "wide")
-        k = st.integers(0 if self.allow_empty else 1, 300) | st.integers(300, 3000)
+        shapes = drawn(AXES, fills.MOST_GENERATED_TERMS)
+        if self.allow_empty:
+            shapes = st.one_of(shapes, shapes.map(lambda shape: shape if shape[2] > 1 else (*shape[:2], 0)))
         layouts = self.accepts.layouts()
         return st.builds(
             self.sample,
             st.sampled_from(choices),
-            st.tuples(st.integers(1, 40), st.integers(1, 40), k),
+            shapes,
             st.sampled_from(_INTEGER_SCALARS),
             st.sampled_from(self.addend_ranks),
             st.tuples(layouts, layouts, layouts),

@@ -1,9 +1,11 @@
 """What the checks of a single matrix product share."""
 
 import math
+import zlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,15 +13,14 @@ from conformance.catalogue.gemm import BFLOAT16_CODES, OF_PRODUCTS
 from conformance.engine.check import GRID_LIMIT, Check, LargeShapes, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
 from conformance.engine.explain.shrinking import windows
-from conformance.engine.samples import Data, Sample
+from conformance.engine.samples import Data, Operand, Pool, Sample
 from conformance.formats import Format
 from conformance.ops.gemm.diagnosis import GemmDiagnosis, Product
-from conformance.ops.gemm.layers import judge
+from conformance.ops.gemm.pools import Intervals
 from conformance.ops.gemm.regions import Facts
-from conformance.ops.gemm.result import Result
+from conformance.ops.gemm.tiling import Whole, fits_in_memory
 from conformance.reference.compiled import Array
-from conformance.reference.gemm import Gemm
-from conformance.reference.rounding import values_of
+from conformance.reference.gemm import CodedGemm, Gemm
 from conformance.sizes import Shape
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import round_output
@@ -38,6 +39,7 @@ class GemmCheck(Check):
 
     out: Format
     allowance: Allowance
+    _intervals: dict[object, dict[str, Intervals]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def tiled_operands(self) -> tuple[str, ...]:
@@ -50,7 +52,48 @@ class GemmCheck(Check):
         return [self.allowance.caveat] if self.allowance.caveat else []
 
     @abstractmethod
-    def gemm(self, sample: Sample) -> Gemm: ...
+    def coded(self, sample: Sample) -> CodedGemm: ...
+
+    def gemm(self, sample: Sample) -> Gemm:
+        return self.coded(sample).decoded()
+
+    def shape_of(self, sample: Sample) -> Shape:
+        return sample["a"].shape[0], sample["b"].shape[1], sample["a"].shape[1]
+
+    def pool(self, fill: str, k: int, variant: int) -> Sample:
+        """A small sample whose rows and columns the sweep repeats. Variant 1 has unaligned or padded operands."""
+        raise NotImplementedError
+
+    def repeated(self, pool: Sample, m: int, n: int) -> Sample:
+        """The pool's rows and columns, repeated up to these sizes."""
+        raise NotImplementedError
+
+    def at_shape(self, shape: Shape, turn: int) -> Iterator[Sample]:
+        m, n, k = shape
+        for number, fill in enumerate(("normal", "sparse")):
+            sample = self.repeated(self.pool(fill, k, turn + number), m, n)
+            yield replace(sample, name=f"{fill} {m}x{n}x{k}, from the sweep")
+
+    def fitted(self, sample: Sample) -> Iterable[Sample]:
+        m, n, _ = self.accepts.nearest(shape := self.shape_of(sample))
+        if (m, n) == shape[:2]:
+            return [sample]
+        sample = self.repeated(sample, m, n)
+        # A small one is judged in full, so that the statistics apply.
+        return [replace(sample, pool=None) if fits_in_memory(m, n, shape[2]) else sample]
+
+    def screen(self, pool: Pool, sample: Sample, outputs: Outputs, terms: Terms) -> list[Comparison] | None:
+        got, data = Operand(outputs[0], self.out), pool.sample.data
+        if terms.override and not data.is_exact and (terms.override[1].factor or 0) < 1:
+            return None
+        if (key := _values_digest(pool.sample)) not in self._intervals:
+            gemm = partial(self.gemm, pool.sample)
+            self._intervals[key] = {name: Intervals(gemm, each, data) for name, each in self.allowance.ladder().items()}
+        for name, intervals in self._intervals[key].items():
+            if intervals.hold(got, pool.rows, pool.cols):
+                accumulation = name if data.is_random else ""
+                return [Comparison.all_right("probes" if data.is_exact else "bound", got, accumulation)]
+        return None
 
     def cropped(self, sample: Sample, rows: slice, cols: slice, terms: slice) -> Sample | None:
         return None
@@ -67,30 +110,34 @@ class GemmCheck(Check):
         return [Returned("a result", self.out, (sample["a"].shape[0], sample["b"].shape[1]))]
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
-        result = Result(self.gemm(sample), self.allowance, outputs[0], sample.data, terms.override)
+        whole = Whole(self.coded(sample), self.allowance, outputs[0], sample.data, terms.override)
         has_bias = any(len(sample[name].shape) == 1 for name in ("c", "bias") if name in sample.operands)
-        for comparison in judge(result):
+        for result, comparison in whole.judged():
             yield replace(comparison, regions=OF_PRODUCTS, facts=Facts(result, has_bias))
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
-        def product(observation: Observation, wrong: Array | None = None) -> Product:
-            gemm, got = self.gemm(observation.sample), values_of(observation.outputs[0], self.out)
-            wrong = got != round_output(gemm.exact, self.out) if wrong is None else wrong
-            return Product(gemm, got, observation.sample.data, wrong)
-
         def probes() -> list[Product]:
-            return [product(observe(sample)) for sample in self.accumulator_probes()] if observe else []
+            found = [self._product(observe(sample)) for sample in self.accumulator_probes()] if observe else []
+            return [replace(each, wrong=each.got != round_output(each.gemm.exact, self.out)) for each in found]
 
         if any(one.misses and one.partly_excused for one in observations):
             return None  # two faults in one output
         if all(one.misses_only_in(BFLOAT16_CODES) for one in observations):
             return "writes bfloat16 codes into a float16 result"
-        products = [
-            product(one, np.logical_or.reduce([each.wrong for each in one.comparisons]))
-            for one in observations
-            if not one.partly_excused
-        ]
+        products = [self._product(one) for one in observations if one.comparisons[0].facts and not one.partly_excused]
         return GemmDiagnosis(self.allowance, products, probes).cause()
+
+    def _product(self, observation: Observation) -> Product:
+        """Of a large result, the part that was found wrong."""
+        chosen = (observation.misses or observation.comparisons)[0]
+        assert isinstance(chosen.facts, Facts)
+        result = chosen.facts.result
+        same = [
+            each for each in observation.comparisons if isinstance(each.facts, Facts) and each.facts.result is result
+        ]
+        wrong = np.logical_or.reduce([each.wrong for each in same])
+        origin = (self.coded(observation.sample).codes, chosen.part.rows, chosen.part.cols) if chosen.part else None
+        return Product(result.gemm, result.values, result.data, wrong, origin)
 
     def whereabouts(self, failing: Sequence[Sample]) -> list[str]:
         depths = sorted({sample["a"].shape[1] for sample in failing})
@@ -108,3 +155,15 @@ class GemmCheck(Check):
             if smaller := self.cropped(sample, *crop):
                 no_longer_exact = crop[2] != everything and sample.data is Data.EXACT_IF_WHOLE
                 yield replace(smaller, data=Data.DIRECTED) if no_longer_exact else smaller
+
+
+def pooled(pool: Sample, rows: Array, cols: Array, **operands: Operand) -> Sample:
+    # Repeated rows are not independent, as the sharp statistics need.
+    data = Data.GIVEN if pool.data.is_random else pool.data
+    return replace(pool.with_operands(**operands), data=data, pool=Pool(pool, rows, cols))
+
+
+def _values_digest(sample: Sample) -> object:
+    """The same for any layout."""
+    checksums = [(each.shape, zlib.crc32(np.ascontiguousarray(each.bits).data)) for each in sample.operands.values()]
+    return *checksums, *sample.scalars.values(), sample.data

@@ -32,10 +32,21 @@ _FEWEST_TO_MATCH, _FEWEST_TO_COMPARE = 64, 16
 
 @dataclass(frozen=True)
 class Product:
+    """`origin` is for a part of a large result: the whole problem, as codes, and the part's rows and columns."""
+
     gemm: Gemm
     got: Array
     data: Data
     wrong: Array
+    origin: tuple[Gemm, Array, Array] | None = None
+
+    def mistaken(self, mistake: Callable[[Gemm], Gemm]) -> Gemm:
+        """Which scale a wrong layout reads depends on the whole array of scales."""
+        if self.origin is None or not isinstance(mistake, mistakes.WrongScales):
+            return mistake(self.gemm)
+        whole, rows, cols = self.origin
+        changed = mistake(replace(whole, a=whole.a[:, :0], b=whole.b[:0], addend=None)).select(rows, cols)
+        return replace(self.gemm, scale_a=changed.scale_a, scale_b=changed.scale_b)
 
     def corner(self) -> tuple[Array, Array]:
         """A few rows and columns with the most wrong outputs. A candidate is tried there first, and most fail."""
@@ -73,7 +84,7 @@ class GemmDiagnosis:
             (strict, mistakes.narrowed_operands()),
         ):
             for phrase, mistake in candidates:
-                if _brings_nearer(mistake(products[0].gemm).select(*where), corner) and _explains(
+                if _brings_nearer(products[0].mistaken(mistake).select(*where), corner) and _explains(
                     mistake, allowance, products
                 ):
                     return phrase
@@ -109,7 +120,7 @@ def _explains(mistake: Callable[[Gemm], Gemm], allowance: Allowance, products: S
     """Outputs whose scales would come from unknown memory are left out, but most wrong ones must not be."""
     explained = []
     for product in products:
-        known = replace(product, gemm=(gemm := mistake(product.gemm)))
+        known = replace(product, gemm=(gemm := product.mistaken(mistake)))
         if gemm.scale_a is not None and gemm.scale_b is not None:
             known = known.select(~np.isnan(gemm.scale_a.sum(axis=1)), ~np.isnan(gemm.scale_b.sum(axis=0)))
         if known.got.size and any(each.wrong.any() for each in judge(known.under(allowance))):

@@ -9,7 +9,6 @@ from conformance.formats import Format
 from conformance.ops.gemm.result import Result
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import rounded
-from conformance.tensorcore.bounds import may_overflow
 from conformance.tensorcore.plans import round_output
 
 FinalCast = Callable[[Array, Format], Array]
@@ -57,7 +56,8 @@ def _partial_overflow(result: Result, allowed: Array | float, wrong: Array) -> A
     overflowed = wrong & ~np.isfinite(result.values) & np.isfinite(result.gemm.exact)
     if result.data.is_exact or not overflowed.any():
         return False
-    return np.asarray(overflowed & may_overflow(result.gemm, result.allowance))
+    up, down = result.may_overflow
+    return np.asarray(overflowed & (up | (result.values < 0)) & (down | (result.values > 0)))
 
 
 EXCUSES = (
@@ -78,9 +78,16 @@ def _rounds_near(
 
 def within(result: Result, allowed: Array | float, cast: FinalCast = round_output) -> Array:
     """Whether each output is the final cast of some value within `allowed` of the exact one, or is excused."""
+    return with_excuses(result, allowed, cast)[0]
+
+
+def with_excuses(result: Result, allowed: Array | float, cast: FinalCast = round_output) -> tuple[Array, str]:
+    """As `within`, and a warning that names each excuse that it took."""
     exact, got = result.gemm.exact, result.values
     right = _rounds_near(exact, allowed, got, result.gemm.out, cast) | (np.isnan(exact) & np.isnan(got))
+    taken = []
     for excuse in EXCUSES:
-        if not right.all():
-            right |= excuse.covers(result, allowed, ~right)
-    return np.asarray(right)
+        if not right.all() and (covered := excuse.covers(result, allowed, ~right) & ~right).any():
+            right |= covered
+            taken.append(f"some outputs pass only by the rule {excuse.name}: {excuse.reason}")
+    return np.asarray(right), "; ".join(taken)

@@ -11,9 +11,13 @@ from conformance.reference.compiled import Array
 _DATA = {"sparse": Data.EXACT, "dense": Data.EXACT_IF_WHOLE, "normal": Data.NORMAL, "uniform": Data.UNIFORM}
 # With alpha up to 2 and a small addend, every partial sum stays an integer of at most 256: exact in bf16.
 SPARSE_TERMS = 100
+# Nearly half a step from the nearest value of both bf16 and fp16, so that a factor rounded to either shows.
+AWKWARD = 1 + 2.0**-8 - 2.0**-11 - 2.0**-14
+# M N K of an input from Hypothesis, which the whole model may have to run on.
+MOST_GENERATED_TERMS = 1 << 20
 
 
-@lru_cache(maxsize=96)
+@lru_cache(maxsize=128)
 def operands(fill: str, m: int, n: int, k: int, a: Format, b: Format, seed: int = 0) -> tuple[Operand, Operand]:
     rng = seeded(fill, m, n, k, seed)
     left, right = _FILLS[fill](rng, m, n, k, a)
@@ -90,6 +94,16 @@ _FILLS = {
     "wide": _wide,
     "nonfinite": _nonfinite,
 }
+
+
+def zeros_like(operand: Operand) -> Operand:
+    return operand.with_bits(np.zeros_like(operand.bits))
+
+
+def one_term_of(a: Operand) -> Operand:
+    """Each row keeps one element, so that the sum has nothing to round."""
+    rows, k = a.shape
+    return a.with_bits(a.bits * (np.arange(k) == np.arange(rows)[:, None] * 7 % max(k, 1)))
 
 
 def data_of(fill: str) -> Data:

@@ -68,7 +68,8 @@ class Flags:
     def allowance(
         self, sku: Sku, operand: Format, out: Format, scaling: Scaling = ROW, fast_accum: bool = False
     ) -> Allowance:
-        flags = self.resolved(operand)
+        # cuBLAS's flags do not act on a CPU, so there None means off.
+        flags = self if sku.id == "cpu" else self.resolved(operand)
         reduction = flags.reduced_reduction
         reduced, split_k = reduction if isinstance(reduction, tuple) else (reduction, True)
         return Allowance.of(

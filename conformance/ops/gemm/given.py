@@ -1,6 +1,6 @@
 """A GEMM that the user has already run, on their own tensors."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +11,17 @@ from conformance.engine.comparison import Observation, Outputs
 from conformance.engine.samples import Data, Operand, Sample
 from conformance.formats import FP64, Format, stored_format
 from conformance.ops.gemm.check import GemmCheck
+from conformance.ops.gemm.regions import Facts
 from conformance.ops.gemm.statistics import suspects
-from conformance.reference.gemm import Gemm
+from conformance.ops.gemm.tiling import fits_in_memory
+from conformance.reference.gemm import CodedGemm, Gemm, crossing
 from conformance.scaling import BLOCK_1X128, MX, ROW, Scaling
 from conformance.tensorcore.allowance import Allowance
 
 
 @dataclass(kw_only=True)
 class GivenGemmCheck(GemmCheck):
-    """The addend and the scales are stored as float64, expanded as in `Gemm`."""
+    """The addend and the scales are expanded as in `Gemm`. All are stored as float64, but for a large addend."""
 
     kind = "gemm"
     keyword_operands = ("c", "scale_a", "scale_b")
@@ -53,10 +55,15 @@ class GivenGemmCheck(GemmCheck):
         return cls.from_options({**options, "scaling": scaling.options()})
 
     @staticmethod
-    def sample_of(gemm: Gemm) -> Sample:
-        operands = {"a": Operand.of(gemm.a, gemm.a_format), "b": Operand.of(gemm.b, gemm.b_format)}
-        extras: Mapping[str, Any] = {"c": gemm.addend, "scale_a": gemm.scale_a, "scale_b": gemm.scale_b}
-        operands |= {name: Operand.of(values, FP64) for name, values in extras.items() if values is not None}
+    def sample_of(coded: CodedGemm) -> Sample:
+        gemm = coded.codes
+        operands = {"a": Operand(gemm.a, gemm.a_format), "b": Operand(gemm.b, gemm.b_format)}
+        if gemm.addend is not None:
+            operands["c"] = Operand(gemm.addend, coded.addend_format)
+            if fits_in_memory(*gemm.shape, gemm.k):
+                operands["c"] = Operand.of(operands["c"].values, FP64)
+        if gemm.scale_a is not None and gemm.scale_b is not None:
+            operands |= {"scale_a": Operand.of(gemm.scale_a, FP64), "scale_b": Operand.of(gemm.scale_b, FP64)}
         scalars = {"alpha": gemm.alpha, "beta": gemm.beta, "scale_result": gemm.scale_result}
         return Sample("the given tensors", operands, scalars, Data.GIVEN)
 
@@ -64,26 +71,31 @@ class GivenGemmCheck(GemmCheck):
         return ()
 
     def parts(self, observation: Observation) -> Iterator[tuple[Sample, Outputs]]:
-        gemm, (output,), miss = self.gemm(observation.sample), observation.outputs, observation.misses[0]
-        one_output = np.array(miss.plainest_miss(miss.wrong))[:, None]
-        for rows, cols in (one_output, suspects(gemm, miss.got.values)):
+        coded, (output,), miss = self.coded(observation.sample), observation.outputs, observation.misses[0]
+        assert isinstance(miss.facts, Facts)
+        one_output = tuple(np.array(miss.plainest_miss(miss.wrong))[:, None])
+        everything = tuple(map(np.arange, miss.wrong.shape))
+        for index in (one_output, suspects(miss.facts.gemm, miss.got.values), everything):
+            rows, cols = miss.in_whole(index)
             if len(rows) * len(cols) < output.size:
-                part = replace(self.sample_of(gemm.select(rows, cols)), name="part of the given tensors")
-                yield part, [output[rows][:, cols]]
+                part = self.sample_of(replace(coded, codes=coded.codes.select(rows, cols)))
+                yield replace(part, name="part of the given tensors"), [crossing(output, rows, cols)]
 
-    def gemm(self, sample: Sample) -> Gemm:
-        values, scalars = {name: operand.values for name, operand in sample.operands.items()}, sample.scalars
-        return Gemm(
-            values["a"],
-            values["b"],
+    def coded(self, sample: Sample) -> CodedGemm:
+        scalars, addend = sample.scalars, sample.operands.get("c")
+        scales = [sample[name].values if name in sample.operands else None for name in ("scale_a", "scale_b")]
+        codes = Gemm(
+            sample["a"].bits,
+            sample["b"].bits,
             self.a,
             self.b,
             self.out,
             scalars["alpha"],
             scalars["beta"],
-            values.get("c"),
-            values.get("scale_a"),
-            values.get("scale_b"),
+            addend.bits if addend else None,
+            scales[0],
+            scales[1],
             self.scaling,
             scalars["scale_result"],
         )
+        return CodedGemm(codes, addend.fmt if addend and addend.fmt else FP64)

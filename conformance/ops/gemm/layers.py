@@ -1,12 +1,16 @@
-"""Judges one GEMM result: exactly for a probe, otherwise by the worst-case bound and the statistics."""
+"""Judges one GEMM result: exactly for a probe, otherwise by the envelope and the statistics."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from conformance.engine.comparison import Comparison
 from conformance.engine.samples import Data, Operand
-from conformance.ops.gemm.excuses import within
+from conformance.ops.gemm.envelope import Envelope
+from conformance.ops.gemm.excuses import with_excuses, within
 from conformance.ops.gemm.result import Result
 from conformance.ops.gemm.statistics import SHARP_OUTPUTS, Statistic, relative_errors, statistic
 from conformance.records import ErrorPoint, Tolerance
@@ -15,6 +19,17 @@ from conformance.reference.rounding import spacing
 from conformance.skus.schema import Override
 from conformance.tensorcore.bounds import error_bound
 from conformance.tensorcore.plans import round_output
+
+ACCEPTS_ZEROS = "the error that these inputs and flags allow is as large as the result, so zeros would pass too"
+# Zeros would widen the envelope through further plans, but not by this factor.
+_CLEAR_OF_ZERO = 8
+
+
+@lru_cache(maxsize=1)
+def envelope_of(result: Result) -> Envelope:
+    """The last is kept, since a part of a large result is asked for its envelope again."""
+    envelope = Envelope(result.gemm, result.allowance, max(result.outputs_in_all, result.codes.size))
+    return envelope.fitted(result.excess, lambda allowed: ~within(result, allowed))
 
 
 def figure(values: Array) -> float:
@@ -38,41 +53,59 @@ def judge(result: Result) -> Iterator[Comparison]:
     out = result.gemm.out
     got, expected = Operand(result.codes, out), Operand.of(round_output(result.gemm.exact, out), out)
     if result.data.is_exact:
+        right, warning = with_excuses(result, 0.0)
         note = "integer inputs whose result is exact under every allowed plan"
-        yield Comparison("probes", ~within(result, 0.0), got, expected, note=note)
+        yield Comparison("probes", ~right, got, expected, note=note, warning=warning)
         return
     bounded = _bound_layer(result, got, expected)
-    factor = result.override[1].factor if result.override else 1
-    found = statistic(result, factor) if factor and not bounded.wrong.any() else None
-    if result.data is Data.GIVEN and not found and not bounded.wrong.any() and _accepts_zeros(result, bounded):
-        bounded.warning = "too few distinct outputs for the statistics, and the bound alone would accept zeros here"
     yield bounded
-    if found:
+    factor = result.override[1].factor if result.override else 1
+    if factor and not bounded.wrong.any() and (found := statistic(result, factor)):
         yield _statistics_layer(result, found, got, expected)
 
 
-def _in_range(result: Result) -> Array:
-    return np.asarray(np.isfinite(result.values) & (np.abs(result.gemm.exact) <= result.gemm.out.max))
-
-
 def _bound_layer(result: Result, got: Operand, expected: Operand) -> Comparison:
-    gemm, values, finite = result.gemm, result.values, _in_range(result)
-    bound = error_bound(gemm, result.allowance)
-    right = within(result, bound)
-    error = np.where(finite, np.abs(values - gemm.exact), 0)
-    allowed = np.where(finite, bound + spacing(np.abs(gemm.exact) + bound, gemm.out) / 2, 0)
-    # Every result has the error of the final cast, so the share used leaves that out.
-    used = figure(np.maximum(error - spacing(values, gemm.out) / 2, 0) / bound)
+    gemm, finite, envelope = result.gemm, result.in_range, envelope_of(result)
+    before_cast = envelope.allowed
+    right, warning = with_excuses(result, before_cast)
+    allowed = _after_cast(result, before_cast)
     # Directed samples span the format's range, so only the others give a meaningful absolute figure.
     shown = finite & (result.data is not Data.DIRECTED)
+    # Every result has the error of the final cast, so the share used leaves that out.
+    used = figure(np.where(finite, result.excess, 0) / before_cast)
     tolerance = Tolerance(rule=result.allowance.describe(), used=used, derived=figure(allowed[shown]))
-    point = _error_point(result, allowed)
+    point = _error_point(result, _after_cast(result, envelope.bound))
+    accumulation = _accumulation(result) if right.all() else ""
     if result.override:
         name, override = result.override
+        error = np.where(finite, np.abs(result.values - gemm.exact), 0)
         allowed = override_allowance(override, gemm.exact, allowed)
         right = np.where(finite, error <= allowed, right)
         tolerance = with_override(tolerance, name, allowed[shown], error / allowed)
-    return Comparison("bound", ~right, got, expected, allowed=allowed, tolerance=tolerance, point=point)
+    if result.data is Data.GIVEN and right.all() and _accepts_zeros(result, allowed):
+        warning = "; ".join(filter(None, [warning, ACCEPTS_ZEROS]))
+    figures: dict[str, Any] = {"tolerance": tolerance, "point": point, "accumulation": accumulation}
+    return Comparison("bound", ~right, got, expected, allowed=allowed, warning=warning, **figures)
+
+
+def _after_cast(result: Result, before_cast: Array) -> Array:
+    last_place = spacing(np.abs(result.gemm.exact) + before_cast, result.gemm.out)
+    return np.where(result.in_range, before_cast + last_place / 2, 0)
+
+
+def _accumulation(result: Result) -> str:
+    """The tightest that explains a right result. Only ordinary data tells them apart."""
+    if result.data is Data.DIRECTED:
+        return ""
+    *tighter, (loosest, _) = result.allowance.ladder().items()
+    for name, allowance in tighter:
+        strict = replace(result, allowance=allowance)
+        if (
+            within(strict, error_bound(result.gemm, allowance)).all()
+            and within(strict, envelope_of(strict).allowed).all()
+        ):
+            return name
+    return loosest
 
 
 def _error_point(result: Result, allowed: Array) -> ErrorPoint | None:
@@ -84,9 +117,15 @@ def _error_point(result: Result, allowed: Array) -> ErrorPoint | None:
     return ErrorPoint(inputs=result.data.value, k=gemm.k, rms=rms, max=largest, bound=bound)
 
 
-def _accepts_zeros(result: Result, bounded: Comparison) -> bool:
-    exact, finite = result.gemm.exact, _in_range(result)
-    return bool(np.any(exact[finite]) and (np.abs(exact) <= bounded.allowed)[finite].all())
+def _accepts_zeros(result: Result, allowed: Array) -> bool:
+    finite, exact = result.in_range, result.gemm.exact
+    if (
+        not round_output(exact[finite], result.gemm.out).any()
+        or (np.abs(exact) > _CLEAR_OF_ZERO * allowed)[finite].any()
+    ):
+        return False
+    zeros = replace(result, codes=np.where(finite, 0, result.codes).astype(result.codes.dtype), data=Data.DIRECTED)
+    return not next(judge(zeros)).wrong.any()
 
 
 def _statistics_layer(result: Result, found: Statistic, got: Operand, expected: Operand) -> Comparison:

@@ -1,7 +1,7 @@
 """Mistakes that turn a GEMM into another exact problem. One fits if every output is right for that problem."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -45,9 +45,9 @@ def structural() -> Mistakes:
         yield f"drops the last K mod {width} terms", partial(keep_terms, partial(lambda w, k: k - k % w, width))
     for changes, mx_only in ((_scale_values(), False), (_mx_layouts(), True)):
         for phrase, change in changes:
-            yield phrase, partial(_with_scales, change, change, mx_only)
-            yield f"{phrase} (scale_a only)", partial(_with_scales, change, np.asarray, mx_only)
-            yield f"{phrase} (scale_b only)", partial(_with_scales, np.asarray, change, mx_only)
+            yield phrase, WrongScales(change, change, mx_only)
+            yield f"{phrase} (scale_a only)", WrongScales(change, np.asarray, mx_only)
+            yield f"{phrase} (scale_b only)", WrongScales(np.asarray, change, mx_only)
 
 
 def narrowed_operands() -> Mistakes:
@@ -74,10 +74,16 @@ def narrowed_operands() -> Mistakes:
         yield f"rounds alpha and beta to {name}", partial(narrow_scalars, fmt)
 
 
-def _with_scales(for_a: ScaleChange, for_b: ScaleChange, mx_only: bool, gemm: Gemm) -> Gemm:
-    if gemm.scale_a is None or gemm.scale_b is None or (mx_only and not gemm.scaling.is_mx):
-        return gemm
-    return replace(gemm, scale_a=for_a(gemm.scale_a), scale_b=for_b(gemm.scale_b.T).T)
+@dataclass(frozen=True)
+class WrongScales:
+    for_a: ScaleChange
+    for_b: ScaleChange
+    mx_only: bool
+
+    def __call__(self, gemm: Gemm) -> Gemm:
+        if gemm.scale_a is None or gemm.scale_b is None or (self.mx_only and not gemm.scaling.is_mx):
+            return gemm
+        return replace(gemm, scale_a=self.for_a(gemm.scale_a), scale_b=self.for_b(gemm.scale_b.T).T)
 
 
 def _scale_values() -> Iterator[tuple[str, ScaleChange]]:

@@ -1,5 +1,6 @@
 """Inputs for scaled fp8 GEMMs. Scales are kept in their logical shape until the call."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -8,11 +9,14 @@ from hypothesis import strategies as st
 
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Layout, Operand, Sample, seeded
+from conformance.engine.shapes import drawn
 from conformance.formats import BF16, FP32, Format
 from conformance.ops.gemm import fills
+from conformance.ops.gemm.pools import AXES, POOL_COLUMNS, POOL_ROWS
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode
 from conformance.scaling import GEMM_SCALINGS, TENSOR, Scaling
+from conformance.sizes import Shape
 
 # The (M, N, K) multiples that CUDA needs.
 MULTIPLES = {
@@ -51,13 +55,14 @@ class ScaledMmInputs:
     def sample(
         self,
         fill: str,
-        shape: tuple[int, int, int],
+        shape: Shape,
         seed: int = 0,
         pad: int = 0,
         scale_result: float = 1.0,
         name: str = "",
     ) -> Sample:
         m, n, k = self.accepts.fit(*shape)
+        k = self.accepts.nearest((m, n, k))[2]
         rng, probe = seeded("scales", fill, m, n, k, seed), fills.data_of(fill).is_exact
         a, b = fills.operands(fill, m, n, k, self.a, self.b, seed)
         # Random results are kept near 8, well inside the range of every output type.
@@ -76,7 +81,7 @@ class ScaledMmInputs:
             # A probe must stay exact even if the product is rounded before the bias is added.
             survives = fill == "sparse" and (k <= 128 or not self._blocks.length)
             bias = rng.integers(-8, 9, n) * survives if probe else rng.standard_normal(n) * 4
-            operands["bias"] = Operand.of(bias, self.out if self.out.bits == 16 else BF16)
+            operands["bias"] = Operand.of(bias, bias_format(self.out))
         if self.scale_result:
             operands["scale_result"] = Operand.of(scale_result, FP32)
         return Sample(name or f"{fill} {m}x{n}x{k}", operands, data=fills.data_of(fill))
@@ -118,6 +123,21 @@ class ScaledMmInputs:
             yield self.sample("sparse", (16, 16, 16), scale_result=0.5, name="scale_result of one half")
             yield self.sample("normal", (64, 64, 256), scale_result=1.3, name="scale_result of 1.3")
 
+    def dominant_arguments(self) -> Iterator[Sample]:
+        """Beside a long product, an error in a scale or the bias hides in what the sum may lose."""
+        sample = self.sample("normal", (32, 48, 32), name="the scales on one term")
+        yield replace(sample.with_operands(a=fills.one_term_of(sample["a"])), data=Data.DIRECTED)
+        if self.bias:
+            yield replace(
+                sample.with_operands(a=fills.zeros_like(sample["a"])), name="the bias alone", data=Data.DIRECTED
+            )
+
+    def pool(self, fill: str, k: int, variant: int) -> Sample:
+        """Where columns share a scale, the pool needs more than one such group."""
+        group = GEMM_SCALINGS[self.scaling][1].block[0] or 1
+        pad = 16 if variant % 3 == 2 and not self.accepts.contiguous_only else 0
+        return self.sample(fill, (POOL_ROWS, max(POOL_COLUMNS, 2 * group), k), pad=pad)
+
     def _wide_scales(self) -> Sample:
         sample = self.sample("normal", (32, 32, 128), name="scales over a wide range")
         scale, rng = sample["scale_a"], seeded("wide scales")
@@ -126,17 +146,18 @@ class ScaledMmInputs:
 
     def _cancelling_bias(self) -> Sample:
         sample = self.sample("uniform", (8, 16, 128), name="cancelling bias")
-        block = self._blocks.length or sample["a"].shape[1]
+        k = sample["a"].shape[1]
+        block = self._blocks.length or k
         scale_a, scale_b = expanded_scales(sample, self.scaling)
-        row = sample["a"].values[0] * np.repeat(scale_a[0], block)
-        product = row @ (sample["b"].values * np.repeat(scale_b, block, axis=0))
+        row = sample["a"].values[0] * np.repeat(scale_a[0], block)[:k]
+        product = row @ (sample["b"].values * np.repeat(scale_b, block, axis=0)[:k])
         return replace(sample.with_operands(bias=Operand.of(-product, sample["bias"].fmt or BF16)), data=Data.DIRECTED)
 
     def generated(self) -> st.SearchStrategy[Sample]:
         return st.builds(
             self.sample,
             st.sampled_from(fills.generated(self.dense_probe)),
-            st.tuples(st.integers(1, 40), st.integers(1, 48), st.integers(1, 1200)),
+            drawn(AXES, fills.MOST_GENERATED_TERMS // math.prod(self.accepts.multiples(3)[:2])),
             st.integers(0, 2**16),
             st.sampled_from([0] if self.accepts.contiguous_only else [0, 16, 48]),
             name=st.just("generated"),
@@ -146,6 +167,10 @@ class ScaledMmInputs:
         m, n, _ = self.accepts.multiples(3)
         rows, n = Accepts((int(np.lcm(m, 128)) if self._blocks.is_mx else m, n)).period(cols)
         return self.sample("sparse", (rows, n, 16), name="large")
+
+
+def bias_format(out: Format) -> Format:
+    return out if out.bits == 16 else BF16
 
 
 def expanded_scales(sample: Sample, scaling: str) -> tuple[Array, Array]:

@@ -9,14 +9,17 @@ from hypothesis import strategies as st
 
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Options
-from conformance.engine.samples import Operand, Sample
+from conformance.engine.samples import Operand, Sample, picks
+from conformance.engine.shapes import Space
 from conformance.errors import one_of
 from conformance.formats import E8M0, GEMM_FLOATS, OCP_FP8, Format, format_of, stored_format
-from conformance.ops.gemm.check import GemmCheck
-from conformance.ops.gemm.scaled_inputs import MULTIPLES, ScaledMmInputs, expanded_scales, scale_strides
-from conformance.reference.gemm import Gemm
+from conformance.ops.gemm import pools
+from conformance.ops.gemm.check import GemmCheck, pooled
+from conformance.ops.gemm.scaled_inputs import MULTIPLES, ScaledMmInputs, bias_format, expanded_scales, scale_strides
+from conformance.reference.gemm import CodedGemm, Gemm
 from conformance.reference.mx import swizzle_scales
 from conformance.scaling import GEMM_SCALINGS, TENSOR
+from conformance.sizes import ceil_div
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensors import torch_dtype
@@ -37,7 +40,7 @@ class ScaledMmCheck(GemmCheck):
     scale_result: bool = False
 
     def __post_init__(self) -> None:
-        self.accepts = self.accepts.also(*MULTIPLES[self.scaling])
+        self.accepts = self.accepts.needing(*MULTIPLES[self.scaling])
 
     @staticmethod
     def of(
@@ -88,6 +91,31 @@ class ScaledMmCheck(GemmCheck):
     def directed(self, depth: str) -> Iterable[Sample]:
         return self.inputs.directed(depth)
 
+    def supplement(self, depth: str) -> Iterable[Sample]:
+        return self.inputs.dominant_arguments()
+
+    def space(self, depth: str) -> Space:
+        return pools.QUICK if depth in ("brief", "quick") else pools.FULL
+
+    def coverage_hint(self) -> str:
+        return "" if self.accepts.ragged else " ragged=True adds the sizes that cuBLAS does not take."
+
+    def pool(self, fill: str, k: int, variant: int) -> Sample:
+        return self.inputs.pool(fill, k, variant)
+
+    def repeated(self, pool: Sample, m: int, n: int) -> Sample:
+        of_a, of_b = GEMM_SCALINGS[self.scaling]
+        group = of_b.block[0] or 1
+        rows, cols = picks(m, pool["a"].shape[0]), picks(n, pool["b"].shape[1], group)
+        operands = {"a": pools.taken(pool["a"], rows), "b": pools.taken(pool["b"], cols=cols)}
+        if of_a != TENSOR:
+            operands["scale_a"] = pools.taken(pool["scale_a"], rows)
+        if of_b != TENSOR:
+            operands["scale_b"] = pools.taken(pool["scale_b"], cols=cols[::group] // group)
+        if self.bias:
+            operands["bias"] = pool["bias"].with_bits(pool["bias"].bits[cols])
+        return pooled(pool, rows, cols, **operands)
+
     def generated(self) -> st.SearchStrategy[Sample]:
         return self.inputs.generated()
 
@@ -108,23 +136,26 @@ class ScaledMmCheck(GemmCheck):
     def keywords(self, sample: Sample) -> dict[str, Any]:
         return {"out_dtype": torch_dtype(self.out.name), "use_fast_accum": self.fast_accum}
 
-    def gemm(self, sample: Sample) -> Gemm:
+    def coded(self, sample: Sample) -> CodedGemm:
         scale_a, scale_b = expanded_scales(sample, self.scaling)
-        gemm = Gemm(sample["a"].values, sample["b"].values, self.a, self.b, self.out)
-        return replace(
+        gemm = Gemm(sample["a"].bits, sample["b"].bits, self.a, self.b, self.out)
+        codes = replace(
             gemm,
-            addend=np.broadcast_to(sample["bias"].values, gemm.shape) if self.bias else None,
+            addend=np.broadcast_to(sample["bias"].bits, gemm.shape) if self.bias else None,
             scale_a=scale_a,
             scale_b=scale_b,
             scaling=GEMM_SCALINGS[self.scaling][0],
             scale_result=float(sample["scale_result"].values) if self.scale_result else 1.0,
         )
+        return CodedGemm(codes, bias_format(self.out))
 
-    def cropped(self, sample: Sample, rows: slice, cols: slice, terms: slice) -> Sample:
+    def cropped(self, sample: Sample, rows: slice, cols: slice, terms: slice) -> Sample | None:
         def coarse(part: slice, size: int) -> slice:
-            return slice(part.start // size, part.stop // size) if size and part.stop else slice(None)
+            return slice(part.start // size, ceil_div(part.stop, size)) if size and part.stop else slice(None)
 
         of_a, of_b = GEMM_SCALINGS[self.scaling]
+        if (terms.start or 0) % (of_a.length or 1) or (cols.start or 0) % (of_b.block[0] or 1):
+            return None  # it would start inside a block
         blocks = coarse(terms, of_a.length)
         parts = {"a": (rows, terms), "b": (terms, cols), "bias": (cols,)}
         if of_a != TENSOR:

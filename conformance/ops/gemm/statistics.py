@@ -1,6 +1,6 @@
 """The third layer: is the error as small as that of the least accurate plan allowed?
 
-The worst-case bound grows like K and real errors like its square root, so at long K only this layer bites. There are
+The envelope leaves each output a wide margin, so a small error that is everywhere shows only in the norm. There are
 two tests: a sharp one for our own random inputs, and a guarded one for data that we know nothing about.
 """
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from conformance.engine.samples import Data
 from conformance.formats import FP32
+from conformance.ops.gemm.envelope import sides
 from conformance.ops.gemm.result import Result
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
@@ -30,11 +31,16 @@ NARROW_DEVIATIONS = 3.5
 WIDE_LIMIT = 2.5
 # On unknown data the errors need not be independent, and a few orders have to stand for all.
 GUARDED_LIMIT = 4.0
-FEWEST_EFFECTIVE_OUTPUTS = 256
+# The ratio of two norms of this many errors passes 4 by chance less than once in 10^20 times.
+FEWEST_EFFECTIVE_OUTPUTS = 64
 # In unit roundoffs. Truncation drifts toward zero by about 0.7, and rounding to nearest not at all.
 BIAS_LIMIT = -0.25
-# The guarded test looks at this many rows and columns, and tries this many plans in this many other k orders.
-_SIDE, _SHUFFLED_PLANS, _SHUFFLES = 128, 4, 4
+# The guarded test looks at this many outputs, in at most this many rows or columns.
+_AREA, _LONGEST_SIDE = 128 * 128, 512
+# A row with fewer outputs than this can have the largest errors by chance, so such rows are not ranked.
+_FEWEST_TO_RANK = 16
+# It tries this many plans in this many other k orders.
+_SHUFFLED_PLANS, _SHUFFLES = 4, 4
 
 
 @dataclass(frozen=True)
@@ -143,7 +149,8 @@ def _drift(errors: Array, signal: Array) -> float:
 
 
 def _model_errors(gemm: Gemm, allowance: Allowance, shuffles: int = 0) -> Iterator[Array]:
-    for plan in allowance.worst_plans(gemm.k):
+    plans = allowance.worst_plans(gemm.k)
+    for plan in dict.fromkeys([*plans, *allowance.stand_ins(gemm.k)]) if shuffles else plans:
         yield relative_errors(gemm, compute(gemm, plan))
     rng = np.random.default_rng(0)
     for _ in range(shuffles):
@@ -156,12 +163,17 @@ def suspects(gemm: Gemm, got: Array) -> tuple[Array, Array]:
     """The distinct rows and columns with the largest errors. Repeats would pose as independent evidence."""
     squares = relative_errors(gemm, got) ** 2
 
-    def worst(vectors: Array, weights: Array) -> Array:
+    def worst(vectors: Array, errors: Array, count: int) -> Array:
+        if errors.shape[1] >= _FEWEST_TO_RANK:
+            order = np.argsort(-errors.sum(axis=1), kind="stable")
+        else:
+            order = np.random.default_rng(0).permutation(len(errors))
         distinct: dict[bytes, int] = {}
-        for index in np.argsort(-weights, kind="stable"):
+        for index in order:
             distinct.setdefault(vectors[index].tobytes(), index)
-            if len(distinct) == _SIDE:
+            if len(distinct) == count:
                 break
         return np.array(sorted(distinct.values()), int)
 
-    return worst(gemm.a, squares.sum(axis=1)), worst(gemm.b.T, squares.sum(axis=0))
+    rows, cols = sides(gemm.shape, _AREA, _LONGEST_SIDE)
+    return worst(gemm.a, squares, rows), worst(gemm.b.T, squares.T, cols)

@@ -54,6 +54,9 @@ class _OneInput(AddmmCheck):
     def generated(self) -> st.SearchStrategy[Sample] | None:
         return None
 
+    def space(self, depth: str) -> None:
+        return None
+
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
         return iter(())
 

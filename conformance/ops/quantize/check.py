@@ -9,20 +9,24 @@ from hypothesis import strategies as st
 
 from conformance import scaling as scalings
 from conformance.catalogue.quantize import NAN_BLOCK
+from conformance.engine import array_check
 from conformance.engine.accepts import Accepts
 from conformance.engine.array_check import ArrayCheck
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
-from conformance.engine.samples import Operand, Sample
+from conformance.engine.samples import Operand, Pool, Sample
+from conformance.engine.shapes import Space
 from conformance.formats import Format, stored_format
-from conformance.ops.quantize import layouts
+from conformance.ops.quantize import layouts, sweep
 from conformance.ops.quantize.contract import Contract, Inputs
 from conformance.ops.quantize.diagnosis import Diagnosis, Stage
 from conformance.ops.quantize.float_scales import MultiplierContract, RowwiseContract, SourceQuotientContract
 from conformance.ops.quantize.mx import MxContract
 from conformance.ops.quantize.quantized import Elements, Quantized
+from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
 from conformance.scaling import Scaling
+from conformance.sizes import Shape
 
 _CONTRACTS: dict[str, type[Contract]] = {
     **dict.fromkeys(scalings.SCALE_MODES, MxContract),
@@ -48,7 +52,7 @@ class QuantizeCheck(ArrayCheck):
     column_major: tuple[bool, bool] | None = None
 
     def __post_init__(self) -> None:
-        self.accepts = self.accepts.also(*(span or 1 for span in self.scaling.block))
+        self.accepts = self.accepts.needing(*(span or 1 for span in self.scaling.block))
 
     def options(self) -> dict[str, Any]:
         return {
@@ -90,7 +94,8 @@ class QuantizeCheck(ArrayCheck):
 
     @property
     def _inputs(self) -> Inputs:
-        return self.contract.inputs(self.accepts)
+        """Directed values are made of whole blocks. The sweep brings the ragged ones."""
+        return self.contract.inputs(self.accepts.also(*(span or 1 for span in self.scaling.block)))
 
     @property
     def _layout(self) -> layouts.Linear:
@@ -102,6 +107,22 @@ class QuantizeCheck(ArrayCheck):
     def generated(self) -> st.SearchStrategy[Sample]:
         return self._inputs.generated()
 
+    def space(self, depth: str) -> Space:
+        return array_check.QUICK if depth in ("brief", "quick") else array_check.FULL
+
+    def coverage_hint(self) -> str:
+        whole_blocks = not self.accepts.ragged and any((span or 1) > 1 for span in self.scaling.block)
+        return " ragged=True adds partial last blocks." if whole_blocks else ""
+
+    def at_shape(self, shape: Shape, turn: int) -> Iterator[Sample]:
+        if shape[1] == 1 and self.scaling.block[1] is None and not self.accepts.shapes:
+            return  # torchao 0.18 refuses to scale one column per row
+        yield sweep.sample(self.source, self.scaling, shape, self.swept_layout(turn))
+
+    @property
+    def runs_down(self) -> bool:
+        return self.scaling.runs_down
+
     def period(self, cols: int) -> Sample:
         return self._inputs.period(cols)
 
@@ -109,7 +130,12 @@ class QuantizeCheck(ArrayCheck):
         return self._inputs.from_values(values)
 
     def freedoms(self) -> dict[str, tuple[str, ...]]:
-        return self.contract.freedoms(self.accepts)
+        return {key: (value,) for key, value in self.policies.items() if key == "padding"} | self.contract.freedoms(
+            self.accepts
+        )
+
+    def losses(self, terms: Terms) -> list[str]:
+        return self.contract.losses({key: value for key, value in terms.policies.items() if key not in terms.required})
 
     def policy_sample(self) -> Sample:
         return self._inputs.policy_sample()
@@ -118,15 +144,34 @@ class QuantizeCheck(ArrayCheck):
         return self._layout.returns(sample["x"].shape)
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
-        x, contract = sample["x"], self.contract
-        codes, scales = self._layout.unpack(x.shape, outputs)
+        x = sample["x"]
+        scales, elements = self._stages(x, *self._layout.unpack(x.shape, outputs), terms)
+        yield from (scales, *self._layout.rest(x.shape, outputs, terms.policies), elements)
+
+    def screen(self, pool: Pool, sample: Sample, outputs: Outputs, terms: Terms) -> list[Comparison] | None:
+        shape = sample["x"].shape
+        whole = self._layout.unpack(shape, outputs)
+        if (own := sweep.pooled_outputs(pool, self.scaling, *whole)) is None:
+            return None
+        stages, rest = (
+            list(self._stages(pool.sample["x"], *own, terms)),
+            self._layout.rest(shape, outputs, terms.policies),
+        )
+        scales, elements = (
+            Comparison.all_right(stage.layer, stage.got.with_bits(bits))
+            for stage, bits in zip(stages, whole[::-1], strict=True)
+        )
+        cleared = [scales, *rest, elements]
+        return None if any(each.wrong.any() for each in (*stages, *cleared[1:-1])) else cleared
+
+    def _stages(self, x: Operand, codes: Array, scales: Array, terms: Terms) -> Iterator[Comparison]:
+        contract = self.contract
         returned = Operand(codes, self.element), Operand(scales, self.scaling.scale_format)
         call = Quantized(x.values, *returned, self.source, self.element, self.scaling, terms.policies)
 
         amax, right = Operand.of(call.amax, self.source), contract.right_scales(call)
         wrong, unit = contract.wrong_scales(call, right), self.scaling.block_in(x.shape)
         yield Comparison("scales", wrong, call.scales, right, amax, unit, contract.scale_regions, call)
-        yield from self._layout.rest(x.shape, outputs, amax)
 
         right, free = Operand(contract.encode(call, contract.scaled(call)), self.element), contract.free_codes(call)
         # A free code is no part of the result, so it is kept out of the digest too.
@@ -138,6 +183,8 @@ class QuantizeCheck(ArrayCheck):
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
         if departure := self._other_policy(observations, terms):
             return departure
+        if all(miss.layer == layouts.PADDING for each in observations for miss in each.misses):
+            return "leaves stale bytes in the padding of its scales, which cuBLAS reads"
         scales, elements, contract = [], [], self.contract
         for observation in observations:
             first, *between, last = observation.comparisons

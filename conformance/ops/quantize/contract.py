@@ -1,7 +1,7 @@
 """What one rule from a block's maximum to its scale promises. The check applies any of them in the same two stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -46,6 +46,9 @@ class Contract(ABC):
 
     def freedoms(self, accepts: Accepts) -> dict[str, tuple[str, ...]]:
         return {}
+
+    def losses(self, found: Mapping[str, str]) -> list[str]:
+        return []
 
     @abstractmethod
     def right_scales(self, call: Quantized) -> Operand:

@@ -1,6 +1,6 @@
 """The forms in which a quantiser returns its codes and scales."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +11,12 @@ from conformance.engine.samples import Operand
 from conformance.formats import FP32, Format
 from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
-from conformance.reference.mx import SWIZZLE_TILE, swizzled_tiles, unswizzle_scales
+from conformance.reference.mx import SWIZZLE_TILE, swizzle_scales, swizzled_tiles, unswizzle_scales
 from conformance.scaling import TENSOR, Scaling
 from conformance.sizes import Shape
 
 IN_ROWS = "in-rows"
+PADDING = "padding"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Linear:
         """The codes, and the scales' bits with one entry per block."""
         return outputs[0], outputs[1]
 
-    def rest(self, shape: Shape, outputs: Outputs, amax: Operand) -> Iterator[Comparison]:
+    def rest(self, shape: Shape, outputs: Outputs, policies: Mapping[str, str]) -> Iterator[Comparison]:
         """Judges whatever else the form holds."""
         return iter(())
 
@@ -67,6 +68,10 @@ class Swizzled(Linear):
         scales = unswizzle_scales(outputs[1], *self._along_rows(shape))
         return outputs[0], scales.T if self.scaling.runs_down else scales
 
+    def rest(self, shape: Shape, outputs: Outputs, policies: Mapping[str, str]) -> Iterator[Comparison]:
+        padding = ~swizzle_scales(np.ones(self._along_rows(shape), bool))
+        yield from _padding(Operand(outputs[1].ravel(), None), padding, policies)
+
     def _along_rows(self, shape: Shape) -> Shape:
         grid = self.scaling.grid(shape)
         return grid[::-1] if self.scaling.runs_down else grid
@@ -82,9 +87,22 @@ class InRows(Linear):
         codes, scales, _ = Rowwise.unpack(outputs[0])
         return codes[:, : shape[1]], scales
 
-    def rest(self, shape: Shape, outputs: Outputs, amax: Operand) -> Iterator[Comparison]:
+    def rest(self, shape: Shape, outputs: Outputs, policies: Mapping[str, str]) -> Iterator[Comparison]:
         words = Rowwise.unpack(outputs[0])[2]
-        yield exactly("zero words", Operand(words, FP32), Operand(np.zeros_like(words), FP32), amax)
+        yield exactly("zero words", Operand(words, FP32), Operand(np.zeros_like(words), FP32))
+
+
+def _padding(stored: Operand, padding: Array, policies: Mapping[str, str]) -> Iterator[Comparison]:
+    stale, zeros = padding & (stored.bits != 0), stored.with_bits(np.zeros_like(stored.bits))
+    if policies.get("padding") == "zero":
+        yield Comparison(PADDING, stale, stored, zeros, counted=False)
+    elif stale.any() and "padding" not in policies:
+        warning = (
+            'the padding of its scales is not all zeros, which cuBLAS requires; padding="zero" makes that a failure, '
+            'and padding="any" accepts it'
+        )
+        nothing, found = np.zeros_like(stale), {"padding": "any"}
+        yield Comparison("scales", nothing, stored, zeros, warning=warning, counted=False, found_policies=found)
 
 
 LAYOUTS: dict[str, type[Linear]] = {"linear": Linear, "transposed": Transposed, "swizzled": Swizzled, IN_ROWS: InRows}

@@ -1,6 +1,6 @@
 """The contract of an MX cast: a power-of-two scale by a named mode, and elements that are exact under it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,6 +30,14 @@ class MxContract(Contract):
 
     def freedoms(self, accepts: Accepts) -> dict[str, tuple[str, ...]]:
         return {} if accepts.finite_only else {key: POLICIES[key] for key in ("nonfinite", "inf_element")}
+
+    def losses(self, found: Mapping[str, str]) -> list[str]:
+        if "skip" not in (policy := found.get("nonfinite", "")):
+            return []
+        return [
+            "it leaves NaN out of a block's maximum, so the scale does not show it; "
+            f'nonfinite="nan" makes that a failure, and nonfinite="{policy}" accepts it'
+        ]
 
     def right_scales(self, call: Quantized) -> Operand:
         return Operand(mx_scales.right_codes(call), E8M0)

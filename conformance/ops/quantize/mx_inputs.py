@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, Layout, Operand, Sample, seeded
+from conformance.engine.shapes import COLUMNS, ROWS, drawn
 from conformance.formats import Format
-from conformance.ops.cast.inputs import beside, both_signs, ties_of
+from conformance.ops.cast.inputs import MOST_GENERATED, beside, both_signs, ties_of
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, value_table, values_of
 from conformance.scaling import MX_BLOCK, Scaling
@@ -130,7 +131,8 @@ class MxInputs:
     def generated(self) -> st.SearchStrategy[Sample]:
         hard = self._hard()
 
-        def expand(rows: int, across: int, seed: int, hard_share: float, layout: Layout) -> Sample:
+        def expand(shape: Shape, seed: int, hard_share: float, layout: Layout) -> Sample:
+            rows, across = shape[0], ceil_div(shape[1], MX_BLOCK)
             rng, count = np.random.default_rng(seed), rows * across
             blocks = ordinary_blocks(self.source, count, rng)
             places = rng.random(count) < hard_share
@@ -138,9 +140,8 @@ class MxInputs:
             return self.arrange("generated", blocks, (rows, across), layout)
 
         shares = st.sampled_from([0.0, 0.1, 1.0])
-        return st.builds(
-            expand, st.integers(1, 140), st.integers(1, 6), st.integers(0, 2**16), shares, self.accepts.layouts()
-        )
+        shapes = drawn([ROWS, COLUMNS], MOST_GENERATED)
+        return st.builds(expand, shapes, st.integers(0, 2**16), shares, self.accepts.layouts())
 
     def period(self, cols: int) -> Sample:
         # Swizzled scales repeat only in whole tiles.

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, Layout, Operand, Sample, seeded
+from conformance.engine.shapes import COLUMNS, ROWS, drawn
 from conformance.formats import Format
-from conformance.ops.cast.inputs import beside, both_signs, ties_of
+from conformance.ops.cast.inputs import MOST_GENERATED, beside, both_signs, ties_of
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode
 from conformance.scaling import TENSOR, Scaling
@@ -92,16 +93,17 @@ class RowInputs:
         return self.accepts.views() or {f"view offset by {n}": Layout(offset=n) for n in (1, 2, 3)}
 
     def generated(self) -> st.SearchStrategy[Sample]:
-        def expand(rows: int, cols: int, seed: int, zero_row: int | None, layout: Layout) -> Sample:
+        def expand(shape: Shape, seed: int, zero_row: int | None, layout: Layout) -> Sample:
+            # Not one column: torchao 0.18 refuses to scale that per row.
+            rows, cols = shape[0], max(shape[1], 2)
             bits = uneven(self.source, (rows, cols), np.random.default_rng(seed))
             if zero_row is not None:
                 bits[zero_row % rows] = 0
             return as_sample("generated", bits, self.source, layout)
 
         layouts = st.sampled_from([PLAIN, *self._views().values()])
-        # Not one column: torchao 0.18 refuses to scale that per row.
-        sizes = st.integers(1, 45), st.integers(2, 140)
-        return st.builds(expand, *sizes, st.integers(0, 2**16), st.none() | st.integers(0, 44), layouts)
+        shapes = drawn([ROWS, COLUMNS], MOST_GENERATED)
+        return st.builds(expand, shapes, st.integers(0, 2**16), st.none() | st.integers(0, 44), layouts)
 
     def period(self, cols: int) -> Sample:
         return as_sample("large", uneven(self.source, Accepts().period(cols), seeded("period")), self.source)

@@ -1,0 +1,128 @@
+"""Classes of sizes, and sets of shapes that cover their combinations. Libraries choose a kernel by such classes."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import combinations, product
+
+from hypothesis import strategies as st
+
+from conformance.sizes import Shape, round_up
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Each class runs up to one of `tops`. The last also holds sizes just beyond its top."""
+
+    name: str
+    tops: tuple[int, ...]
+
+    def members(self) -> list[tuple[int, ...]]:
+        """For each class its whole-tile size, and then the ragged sizes, which take turns."""
+        groups: list[tuple[int, ...]] = []
+        for below, top in zip((0, *self.tops), self.tops, strict=False):
+            groups.append((top,))
+            # Odd, and then aligned for vector loads but with a partial tile of 32 or of 128.
+            start = top if top == self.tops[-1] else top * 5 // 8
+            ragged = [start + start // 50 | 3, start // 32 * 32 + 16, start // 128 * 128 + 64]
+            inside = [size for size in ragged if below < size < top or (top == self.tops[-1] and size > top)]
+            if inside:
+                groups.append(tuple(dict.fromkeys(inside)))
+        return groups
+
+    def sizes(self, most: int) -> st.SearchStrategy[int]:
+        """Any size up to about `most`, with each class as likely as the next and whole tiles as likely as others."""
+        classes = [
+            (below + 1, top) for below, top in zip((0, *self.tops), self.tops, strict=False) if top <= max(most, 1)
+        ]
+        return st.sampled_from(classes).flatmap(lambda ends: st.integers(*ends) | st.just(ends[1]))
+
+
+ROWS = Axis("rows", (1, 4, 16, 32, 64, 128, 256, 512, 1024))
+COLUMNS = Axis("columns", (1, 16, 32, 64, 128, 256, 512, 1024, 4096))
+DEPTH = Axis("K", (1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 16_384, 32_768))
+
+
+@dataclass(frozen=True)
+class Space:
+    """The shapes of one operation. `landmarks` are those of real models, and `work` is what a call costs us.
+
+    `most_work` leaves out the combinations of large classes, for which the landmarks stand.
+    """
+
+    axes: tuple[Axis, ...]
+    landmarks: tuple[Shape, ...]
+    work: Callable[[Shape], int]
+    most_work: int
+
+
+def drawn(axes: Sequence[Axis], most: int) -> st.SearchStrategy[Shape]:
+    """Shapes from the same classes as the sweep, whose sizes multiply to about `most` or less."""
+
+    @st.composite
+    def shapes(draw: st.DrawFn) -> Shape:
+        sizes = [1] * len(axes)
+        for axis in draw(st.permutations(range(len(axes)))):
+            sizes[axis] = draw(axes[axis].sizes(most // math.prod(sizes)))
+        return tuple(sizes)
+
+    return shapes()
+
+
+@lru_cache(maxsize=64)
+def covering(space: Space, strength: int, multiples: Shape) -> list[Shape]:
+    """Shapes in which every `strength` axes meet in every combination of members. The most telling come first."""
+    members = [axis.members() for axis in space.axes]
+    shapes = [_at(members, choice) for choice in _choices(space, members, min(strength, len(members)))]
+    shapes = sorted(shapes, key=space.work)
+    fitted = [tuple(map(round_up, shape, multiples)) for shape in [*space.landmarks, *_novel_first(shapes)]]
+    return list(dict.fromkeys(fitted))
+
+
+Members = list[list[tuple[int, ...]]]
+
+
+def _at(members: Members, choice: Shape) -> Shape:
+    """The ragged sizes of a class take turns with the classes of the other axes."""
+    groups = [members[axis][index] for axis, index in enumerate(choice)]
+    return tuple(group[sum(each // 2 for each in choice) % len(group)] for group in groups)
+
+
+def _choices(space: Space, members: Members, strength: int) -> Iterator[Shape]:
+    """Greedy: each combination that is still open takes the cheap completion that closes the most others."""
+    everything = [range(len(groups)) for groups in members]
+    affordable = {
+        each: work for each in product(*everything) if (work := space.work(_at(members, each))) <= space.most_work
+    }
+    if strength == len(members):
+        yield from affordable
+        return
+    subsets = list(combinations(range(len(members)), strength))
+
+    def parts(choice: Shape) -> set[tuple[Shape, Shape]]:
+        return {(axes, tuple(choice[axis] for axis in axes)) for axes in subsets}
+
+    completions: dict[tuple[Shape, Shape], list[Shape]] = {}
+    for choice in sorted(affordable, key=affordable.__getitem__):
+        for part in parts(choice):
+            completions.setdefault(part, []).append(choice)
+    closed: set[tuple[Shape, Shape]] = set()
+    for part in sorted(completions, key=lambda part: (-affordable[completions[part][0]], part)):
+        if part not in closed:
+            ceiling = affordable[completions[part][0]] * 5 // 4 + space.most_work // 64
+            cheap = [choice for choice in completions[part] if affordable[choice] <= ceiling]
+            best = max(cheap, key=lambda choice: (len(parts(choice) - closed), min(choice)))
+            closed |= parts(best)
+            yield best
+
+
+def _novel_first(shapes: list[Shape]) -> list[Shape]:
+    """Those that bring a size not seen before go ahead, so that a sweep that is cut short has tried every class."""
+    seen: set[tuple[int, int]] = set()
+    novel: list[Shape] = []
+    others: list[Shape] = []
+    for shape in shapes:
+        (others if set(enumerate(shape)) <= seen else novel).append(shape)
+        seen |= set(enumerate(shape))
+    return novel + others
