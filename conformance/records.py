@@ -1,7 +1,7 @@
 """Verdicts, and the schema of the JSON report. docs/reports.md explains the fields."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 
@@ -11,7 +11,8 @@ REPORT_VERSION = 1
 Outcome = Literal["passed", "xfailed", "unsupported", "xpassed", "failed", "crashed"]
 Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # How a GEMM holds its sums, from the tightest to the loosest.
-ACCUMULATIONS = ("float32", "partials in the output type", "fp16 accumulator")
+Accumulation = Literal["", "float32", "partials in the output type", "fp16 accumulator"]
+ACCUMULATIONS: tuple[Accumulation, ...] = get_args(Accumulation)[1:]
 RED = ("xpassed", "failed", "crashed")
 
 
@@ -107,7 +108,7 @@ class CaseRecord(BaseModel):
     inputs_digest: str = ""
     outputs_digest: str = ""
     cast_map: str = ""
-    accumulation: str = ""
+    accumulation: Accumulation = ""
     coverage: str = ""
     sweep_digest: str = ""
 

@@ -84,7 +84,7 @@ def _addmm() -> Iterator[Case]:
         if backend == "blas" and "split_k_flag" in needs:
             continue  # torch refuses it
         params = {"backend": backend, "dtype": dtype, **flags}
-        case = Case(case_id("addmm", dtype, backend, name), params, _BACKENDS[backend] + needs)
+        case = Case(case_id("addmm", dtype, backend, name), params, _BACKENDS[backend] + needs, sweeps_deep=True)
         yield case
         if backend == "blas" and name in ("full", "ieee"):
             yield case.as_compiled()
@@ -161,7 +161,8 @@ class _ScaledMm:
         operands, speed = f"{self.a.short}-{self.b.short}", "fast" if self.fast else "slow"
         name = case_id("scaled-mm", self.scaling, operands, self.out, speed, self.extra)
         depth = "quick" if self.is_quick() else "full"
-        return Case(name, params, self.requires(), depth, trial=not self.is_documented())
+        plain = self.both_e4m3 and self.out == BF16 and not self.extra
+        return Case(name, params, self.requires(), depth, trial=not self.is_documented(), sweeps_deep=plain)
 
 
 def _scaled_mm() -> Iterator[Case]:

@@ -13,7 +13,10 @@ RECENT_TORCHAO = ("torchao", "torchao_recent")
 
 @dataclass(frozen=True)
 class Case:
-    """`trial` marks a GEMM whose support on CUDA is undocumented, so that a trial call decides."""
+    """`trial` marks a GEMM whose support on CUDA is undocumented, so that a trial call decides.
+
+    On a GPU every case gets the quick sweep. One that `sweeps_deep` gets the full sweep at full depth.
+    """
 
     id: str
     params: Mapping[str, Any] = field(default_factory=dict)
@@ -22,6 +25,7 @@ class Case:
     compiled: bool = False
     size: str = "corpus"
     trial: bool = False
+    sweeps_deep: bool = False
 
     @property
     def operation(self) -> str:

@@ -30,6 +30,8 @@ class ArrayCheck(Check):
         return min(period.size, math.prod(self.returns(period)[0].shape))
 
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
+        if len(position) != (rank := len(sample["x"].shape)):
+            position = (0,) * rank  # a miss in the padding of an output has no place in the input
         return shrinking.smaller_arrays(sample, "x", position, self.accepts.multiples(len(position)))
 
     def swept_layout(self, turn: int) -> Layout:

@@ -87,6 +87,11 @@ class Operand:
             digest.update(np.ascontiguousarray(slab.bits).data)
         return digest.digest()
 
+    @cached_property
+    def checksum(self) -> int:
+        """Of the bits alone."""
+        return zlib.crc32(np.ascontiguousarray(self.bits).data)
+
     def slabs(self) -> Iterator["Operand"]:
         """Runs of rows, so that a pass over a large array makes no copy of all of it."""
         if self.bits.size <= _SLAB:
@@ -113,6 +118,7 @@ class Data(Enum):
     DIRECTED = "directed"  # nothing
     EXACT = "probe"  # the result is exact, and so is that of any part
     EXACT_IF_WHOLE = "whole-probe"  # the result is exact, but that of a part need not be
+    ROUNDED_ONCE = "rounded-once"  # every partial sum is exact in the output type, and only the result is not
     NORMAL = "normal"  # independent, with a mean of zero
     UNIFORM = "uniform"  # independent, and of one sign
     GIVEN = "given"  # ordinary values of an unknown distribution
@@ -120,6 +126,10 @@ class Data(Enum):
     @property
     def is_exact(self) -> bool:
         return self in (Data.EXACT, Data.EXACT_IF_WHOLE)
+
+    @property
+    def is_ordinary(self) -> bool:
+        return self.is_random or self is Data.GIVEN
 
     @property
     def is_random(self) -> bool:
@@ -171,7 +181,7 @@ class Sample:
     @property
     def digest(self) -> bytes:
         if self.pool:
-            return self.pool.sample.digest + str(self).encode()
+            return repr([str(self), *(each.checksum for each in self.pool.sample.operands.values())]).encode()
         scalars = repr((sorted(self.scalars.items()), self.repeats)).encode()
         return b"".join([scalars, *(operand.digest for operand in self.operands.values())])
 

@@ -27,7 +27,7 @@ def extent(now: Context, depth: str) -> str:
     emulated = now.environment is not None and now.environment.origin == "emulated"
     if case.compiled or emulated or now.device_for(None) == "cpu":
         return "brief"
-    return depth if case.depth == "quick" and case.operation == "addmm" else "quick"
+    return depth if case.sweeps_deep else "quick"
 
 
 def shapes_of(check: Check, space: Space, reach: str) -> list[Shape]:
@@ -75,7 +75,8 @@ class Sweep:
 
     def coverage(self, accepts: Accepts, hint: str) -> str:
         names, ranges = [axis.name for axis in self.space.axes], []
-        for name, sizes in zip(names, zip(*self.done, strict=True), strict=True):
+        done = [((1,) * len(names) + shape)[-len(names) :] for shape in self.done]
+        for name, sizes in zip(names, zip(*done, strict=True), strict=True):
             ranges.append(f"{name} " + " to ".join(dict.fromkeys(f"{end:,}" for end in (min(sizes), max(sizes)))))
         gaps = ["any shape but those given" if accepts.shapes else "larger sizes"]
         for name, multiple in zip(names, accepts.multiples(len(names)), strict=True):

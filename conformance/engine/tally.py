@@ -10,7 +10,7 @@ from conformance.catalogue import REGIONS
 from conformance.engine.check import Check, Terms
 from conformance.engine.comparison import Comparison, Observation, Outputs
 from conformance.engine.samples import Operand, Sample
-from conformance.records import ACCUMULATIONS, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
+from conformance.records import ACCUMULATIONS, Accumulation, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
 from conformance.reference.compiled import Array
 from conformance.skus.expectations import Expectation
 
@@ -28,8 +28,9 @@ def merged_tolerance(tolerances: Iterable[Tolerance | None]) -> Tolerance | None
     return Tolerance(rule=rule, override=override, **figures)
 
 
-def loosest(accumulations: Iterable[str]) -> str:
-    return max(accumulations, key=("", *ACCUMULATIONS).index, default="")
+def loosest(accumulations: Iterable[str]) -> Accumulation:
+    seen = set(accumulations)
+    return next((each for each in reversed(ACCUMULATIONS) if each in seen), "")
 
 
 class Tally:
@@ -49,7 +50,7 @@ class Tally:
         self.checked, self.mismatched = Counter[str](), Counter[str]()
         self.warnings = check.caveats()
         self.coverage = ""
-        self._accumulation = ""
+        self._accumulation: Accumulation = ""
         self._found_policies: dict[str, str] = {}
         self._swept: list[bytes] = []
         self._tolerances: list[Tolerance | None] = []

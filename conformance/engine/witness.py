@@ -179,7 +179,7 @@ def _from_version_1(header: Mapping[str, Any]) -> dict[str, Any]:
         "check": check.kind,
         "options": check.options(),
         "policies": old["policies"],
-        "required_policies": old["required_policies"],
+        "required_policies": old.get("required_policies", ()),
         # It did not say which probes survive being cut.
         "data": (Data.EXACT_IF_WHOLE if data.is_exact else data).value,
     }

@@ -136,6 +136,6 @@ class CodedGemm:
 
 def _aligned(x: Array, fmt: Format) -> Array:
     magnitude: Array = np.abs(x)
-    np.maximum(magnitude, fmt.min_normal, out=magnitude)
-    magnitude *= x != 0
+    if not magnitude.min(initial=np.inf) >= fmt.min_normal:
+        magnitude[(magnitude < fmt.min_normal) & (x != 0)] = fmt.min_normal
     return magnitude

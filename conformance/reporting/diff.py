@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from conformance.castmap import CastMap, Run
 from conformance.errors import InputError
-from conformance.records import RED, CaseRecord, Environment
+from conformance.records import ACCUMULATIONS, RED, CaseRecord, Environment
 from conformance.reporting.outline import Block, Grid, Heading, Listing
 from conformance.reporting.store import Stored
 from conformance.reporting.summary import Device
@@ -136,6 +136,9 @@ def _changes(case: str, old: CaseRecord | None, new: CaseRecord | None) -> Itera
         return
     was, now = old.policies or {}, new.policies or {}
     policies = [f"{key} policy {was[key]} -> {now[key]}" for key in was if now.get(key, was[key]) != was[key]]
+    if old.accumulation and new.accumulation and old.accumulation != new.accumulation:
+        looser = ACCUMULATIONS.index(new.accumulation) > ACCUMULATIONS.index(old.accumulation)
+        yield Change(case, "accumulation", looser, f"{old.accumulation} -> {new.accumulation}")
     if grown := _growth(old, new):
         yield Change(case, "error grew", True, grown)
     elif old.outputs_digest != new.outputs_digest or policies:

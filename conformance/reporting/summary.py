@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from conformance.records import RED, CaseRecord, Environment, ErrorPoint, ExpectationResult
+from conformance.records import ACCUMULATIONS, RED, CaseRecord, Environment, ErrorPoint, ExpectationResult
 from conformance.reporting.store import Stored
 
 _WORST_FIRST = ("crashed", "failed", "xpassed", "xfailed", "passed", "unsupported")
@@ -96,10 +96,17 @@ class Device:
             "SMs": environment.sm_count,
             "versions": environment.version_line,
             "run": f"{report.created}, depth {report.depth}, {'complete' if report.complete else 'INCOMPLETE'}",
+            "accumulation seen": "; ".join(f"{kind} in {some(ids)}" for kind, ids in self.accumulations.items()),
             "notices": "; ".join(environment.notices),
             "file": self.stored.path.name,
         }
         return {name: str(value) for name, value in facts.items() if value}
+
+    @property
+    def accumulations(self) -> dict[str, list[str]]:
+        """The cases by the tightest accumulation that explains their results, the loosest kind first."""
+        groups = {kind: [each.id for each in self.records if each.accumulation == kind] for kind in ACCUMULATIONS[::-1]}
+        return {kind: ids for kind, ids in groups.items() if ids}
 
     @cached_property
     def operations(self) -> dict[str, Cell]:
@@ -117,11 +124,8 @@ class Device:
         for rank, record in enumerate(judged):
             if (tolerance := record.tolerance) and (rank < _NEAREST or tolerance.override):
                 allowed = f"{tolerance.derived:.4g} derived"
-                allowed += (
-                    f"; {tolerance.overridden or 0:.4g} under override {tolerance.override}"
-                    if tolerance.override
-                    else ""
-                )
+                if tolerance.override:
+                    allowed += f"; {tolerance.overridden or 0:.4g} under override {tolerance.override}"
                 rows.append((record.id, percent(share_used(record)), allowed, tolerance.rule))
         return rows
 
@@ -130,7 +134,8 @@ class Device:
         seen: dict[str, list[tuple[str, ExpectationResult]]] = defaultdict(list)
         for record in self.records:
             for result in record.expectations:
-                seen[result.id] += [(record.id, result)] if result.confirmed or result.excused else []
+                if result.confirmed or result.excused:
+                    seen[result.id].append((record.id, result))
             if record.outcome == "xfailed" and not record.expectations:
                 marked = ExpectationResult(
                     id=record.id, region="everywhere", evidence="reported", strict=False, reason=record.reason
@@ -139,7 +144,6 @@ class Device:
         return [
             KnownFault(pairs[0][1], [case for case, _ in pairs], sum(result.excused for _, result in pairs))
             for pairs in seen.values()
-            if pairs
         ]
 
     @property

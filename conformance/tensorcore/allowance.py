@@ -110,7 +110,7 @@ class Allowance:
 
     def ladder(self) -> dict[str, "Allowance"]:
         """The kinds of accumulation that it allows, the tightest first. The last is the allowance itself."""
-        steps = {ACCUMULATIONS[0]: replace(self, output_partials=False, fp16_accumulation=False)}
+        steps: dict[str, Allowance] = {ACCUMULATIONS[0]: replace(self, output_partials=False, fp16_accumulation=False)}
         if self.output_partials:
             steps[ACCUMULATIONS[1]] = replace(self, fp16_accumulation=False)
         if self.fp16_accumulation:

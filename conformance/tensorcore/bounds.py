@@ -85,8 +85,8 @@ def other_errors(gemm: Gemm, allowance: Allowance) -> Array:
 def _subnormal_terms(gemm: Gemm) -> Array | float:
     """The sum of |a||b| over the terms that have a subnormal factor."""
     a, b = np.abs(gemm.a), np.abs(gemm.b)
-    small_a, small_b = a * (a < gemm.a_format.min_normal), b * (b < gemm.b_format.min_normal)
-    return np.asarray(small_a @ b + a @ small_b) if small_a.any() or small_b.any() else 0.0
+    small_a, small_b = a < gemm.a_format.min_normal, b < gemm.b_format.min_normal
+    return np.asarray((a * small_a) @ b + a @ (b * small_b)) if a[small_a].any() or b[small_b].any() else 0.0
 
 
 def _compound(unit: float, roundings: int) -> float:

@@ -19,7 +19,10 @@ MEASURED = [name for name, entry in REGISTRY.file.expected_failures.items() if e
 def first_case(name):
     here = detection.detect(REGISTRY, "cpu")
     for case_id in catalogue.matching(REGISTRY.file.expected_failures[name].cases):
-        if name in [each.id for each in claims_for(REGISTRY, here, case_id).expectations]:
+        # A lone scale leaves no room for a second fault.
+        if "tensorwise" not in case_id and name in [
+            each.id for each in claims_for(REGISTRY, here, case_id).expectations
+        ]:
             if "fbgemm" in catalogue.cases()[case_id].requires and (reason := trials.feature("cpu", "fbgemm")):
                 pytest.skip(reason)
             return case_id

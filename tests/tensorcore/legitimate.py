@@ -18,6 +18,7 @@ from conformance.reference.rounding import encode
 from conformance.scaling import GEMM_SCALINGS
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import PARTIALS, SPLITS, compute
+from tests.tensorcore.data_kinds import KINDS
 
 
 def pick(rng, options):
@@ -49,24 +50,39 @@ def draw_plan(rng, allowance, k):
     )
 
 
-def alarms(seed):
+def directed_sample(rng, check, k, seed):
+    fill = pick(rng, ["normal", "normal", "uniform", "uniform", "sparse", "subnormal", "wide", "absorbed", "dense"])
+    fill = "sparse" if fill == "dense" and not check.dense_probe_is_exact else fill
+    shape = (64, 64, k) if rng.random() < 0.6 else (int(rng.integers(1, 70)), int(rng.integers(1, 70)), k)
+    scalars = {"scalars": pick(rng, [(1.0, 0.0), (1.0, 1.0), (2.0, -3.0)])} if check.kind == "addmm" else {}
+    return check.inputs.sample(fill, shape, seed=seed, **scalars)
+
+
+def users_sample(rng, check, k, seed):
+    """One of the fourteen kinds of data, beside the check's own addend and scales."""
+    m, n = (int(np.exp2(rng.uniform(0, 7.7))) for _ in range(2))
+    scalars = {"scalars": pick(rng, [(1.0, 0.0), (1.0, 1.0), (0.3, -1.7)])} if check.kind == "addmm" else {}
+    sample, kind = check.inputs.sample("normal", (m, n, k), seed=seed, **scalars), pick(rng, KINDS)
+    values = kind(rng, *check.shape_of(sample))
+    a, b = (
+        sample[name].with_bits(encode(each, sample[name].fmt, "saturate"))
+        for name, each in zip("ab", values, strict=True)
+    )
+    return replace(sample.with_operands(a=a, b=b), name=f"{kind.__name__} {check.shape_of(sample)}", data=Data.GIVEN)
+
+
+def alarms(seed, draw_sample=directed_sample):
     """What was flagged for this seed, and the layers that applied."""
     rng = np.random.default_rng(seed)
     check = draw_check(rng)
-    fill = pick(rng, ["normal", "normal", "uniform", "uniform", "sparse", "subnormal", "wide", "absorbed", "dense"])
-    fill = "sparse" if fill == "dense" and not check.dense_probe_is_exact else fill
-    k = int(np.exp2(rng.uniform(0, 14 if rng.random() < 0.1 else 11)))
-    shape = (64, 64, k) if rng.random() < 0.6 else (int(rng.integers(1, 70)), int(rng.integers(1, 70)), k)
-    scalars = {"scalars": pick(rng, [(1.0, 0.0), (1.0, 1.0), (2.0, -3.0)])} if check.kind == "addmm" else {}
-    sample = check.inputs.sample(fill, shape, seed=seed, **scalars)
+    sample = draw_sample(rng, check, int(np.exp2(rng.uniform(0, 14 if rng.random() < 0.15 else 12))), seed)
     gemm = check.gemm(sample)
-    plan = draw_plan(rng, check.allowance, gemm.k)
+    plan, shuffled = draw_plan(rng, check.allowance, gemm.k), rng.random() < 0.5
     with np.errstate(all="ignore"):
-        got = encode(compute(gemm.reordered(rng) if rng.random() < 0.5 else gemm, plan), gemm.out)
-        layers = [
-            each for data in (sample.data, Data.GIVEN) for each in judge(Result(gemm, check.allowance, got, data))
-        ]
-    setting = (
-        f"seed {seed}: {sample.name} {gemm.a_format.short}->{gemm.out.short} [{check.allowance.describe()}] {plan}"
-    )
-    return [f"{setting}: {each.layer} {each.note}" for each in layers if each.wrong.any()], {e.layer for e in layers}
+        got = encode(compute(gemm.reordered(rng) if shuffled else gemm, plan), gemm.out)
+        kinds = dict.fromkeys([sample.data, Data.GIVEN])
+        layers = [each for data in kinds for each in judge(Result(gemm, check.allowance, got, data))]
+    formats = f"{gemm.a_format.short}->{gemm.out.short}"
+    setting = f"seed {seed}: {sample.name} {formats} [{check.allowance.describe()}] {plan}, shuffled: {shuffled}"
+    found = [f"{setting}: {each.layer} {each.note} {each.tolerance}" for each in layers if each.wrong.any()]
+    return found, {each.layer for each in layers}

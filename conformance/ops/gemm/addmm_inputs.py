@@ -12,7 +12,7 @@ from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Layout, Operand,
 from conformance.engine.shapes import drawn
 from conformance.formats import FP16, Format
 from conformance.ops.gemm import fills
-from conformance.ops.gemm.pools import AXES, POOL_COLUMNS, POOL_ROWS
+from conformance.ops.gemm.pools import AXES, pool_shape
 from conformance.reference.rounding import encode
 from conformance.sizes import Shape
 
@@ -120,18 +120,18 @@ class AddmmInputs:
         """Beside a long product, an error in alpha or beta hides in what the sum may lose. Here each stands alone."""
         for rank in self.addend_ranks:
             sample = self.sample("normal", (32, 48, 16), (1.0, fills.AWKWARD), rank, name="the addend alone")
-            yield replace(sample.with_operands(a=fills.zeros_like(sample["a"])), data=Data.DIRECTED)
+            yield replace(sample.with_operands(a=fills.zeros_like(sample["a"])), data=Data.ROUNDED_ONCE)
         sample = self.sample("normal", (32, 48, 16), (fills.AWKWARD, 0.0), name="alpha on one term")
-        yield replace(sample.with_operands(a=fills.one_term_of(sample["a"])), data=Data.DIRECTED)
+        yield replace(sample.with_operands(a=fills.one_term_of(sample["a"])), data=Data.ROUNDED_ONCE)
 
     def pool(self, fill: str, k: int, variant: int) -> Sample:
         """A linear layer's bias goes with its weights' layout, since that pair takes a path of its own."""
-        layouts = _SWEPT_LAYOUTS[variant % len(_SWEPT_LAYOUTS)]
+        layouts = _SWEPT_LAYOUTS[variant]
         if layouts is _LAYOUTS[1]:
             scalars, rank = (1.0, 1.0), 1
         else:
             scalars, rank = (2.0, -3.0) if fill == "sparse" else (0.75, 0.5), 2
-        return self.sample(fill, (POOL_ROWS, POOL_COLUMNS, k), scalars, rank, layouts)
+        return self.sample(fill, pool_shape(k, fill == "sparse"), scalars, rank, layouts)
 
     def _tiny_alpha(self) -> Sample:
         """An alpha that fp16 cannot hold, on a product large enough for the result to be normal."""

@@ -1,7 +1,6 @@
 """What the checks of a single matrix product share."""
 
 import math
-import zlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,6 +28,8 @@ from conformance.tensorcore.plans import round_output
 _LARGE_N = 144
 # The dense probe holds 4096 and 1 in one sum.
 _DENSE_PROBE_BITS = 13
+# Of layouts and scalars in the sweep.
+_VARIANTS = 3
 
 
 @dataclass(kw_only=True)
@@ -39,6 +40,7 @@ class GemmCheck(Check):
 
     out: Format
     allowance: Allowance
+    _pools: dict[tuple[str, int, int], Sample] = field(default_factory=dict, init=False, repr=False, compare=False)
     _intervals: dict[object, dict[str, Intervals]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -61,7 +63,7 @@ class GemmCheck(Check):
         return sample["a"].shape[0], sample["b"].shape[1], sample["a"].shape[1]
 
     def pool(self, fill: str, k: int, variant: int) -> Sample:
-        """A small sample whose rows and columns the sweep repeats. Variant 1 has unaligned or padded operands."""
+        """A small sample whose rows and columns the sweep repeats. The last variant is unaligned or padded."""
         raise NotImplementedError
 
     def repeated(self, pool: Sample, m: int, n: int) -> Sample:
@@ -71,7 +73,9 @@ class GemmCheck(Check):
     def at_shape(self, shape: Shape, turn: int) -> Iterator[Sample]:
         m, n, k = shape
         for number, fill in enumerate(("normal", "sparse")):
-            sample = self.repeated(self.pool(fill, k, turn + number), m, n)
+            if (key := (fill, k, (turn + number) % _VARIANTS)) not in self._pools:
+                self._pools[key] = self.pool(*key)
+            sample = self.repeated(self._pools[key], m, n)
             yield replace(sample, name=f"{fill} {m}x{n}x{k}, from the sweep")
 
     def fitted(self, sample: Sample) -> Iterable[Sample]:
@@ -90,6 +94,8 @@ class GemmCheck(Check):
             gemm = partial(self.gemm, pool.sample)
             self._intervals[key] = {name: Intervals(gemm, each, data) for name, each in self.allowance.ladder().items()}
         for name, intervals in self._intervals[key].items():
+            if data is Data.ROUNDED_ONCE and not intervals.allowance.sums_in_float32:
+                break
             if intervals.hold(got, pool.rows, pool.cols):
                 accumulation = name if data.is_random else ""
                 return [Comparison.all_right("probes" if data.is_exact else "bound", got, accumulation)]
@@ -117,7 +123,9 @@ class GemmCheck(Check):
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
         def probes() -> list[Product]:
-            found = [self._product(observe(sample)) for sample in self.accumulator_probes()] if observe else []
+            if observe is None or self.accepts.shapes:
+                return []
+            found = [self._product(observe(sample)) for sample in self.accumulator_probes()]
             return [replace(each, wrong=each.got != round_output(each.gemm.exact, self.out)) for each in found]
 
         if any(one.misses and one.partly_excused for one in observations):
@@ -165,5 +173,5 @@ def pooled(pool: Sample, rows: Array, cols: Array, **operands: Operand) -> Sampl
 
 def _values_digest(sample: Sample) -> object:
     """The same for any layout."""
-    checksums = [(each.shape, zlib.crc32(np.ascontiguousarray(each.bits).data)) for each in sample.operands.values()]
+    checksums = [(each.shape, each.checksum) for each in sample.operands.values()]
     return *checksums, *sample.scalars.values(), sample.data

@@ -101,9 +101,10 @@ def zeros_like(operand: Operand) -> Operand:
 
 
 def one_term_of(a: Operand) -> Operand:
-    """Each row keeps one element, so that the sum has nothing to round."""
+    """Each row holds a single 1, so that the sum has nothing to round."""
     rows, k = a.shape
-    return a.with_bits(a.bits * (np.arange(k) == np.arange(rows)[:, None] * 7 % max(k, 1)))
+    assert a.fmt
+    return Operand.of(np.arange(k) == np.arange(rows)[:, None] * 7 % max(k, 1), a.fmt, a.layout)
 
 
 def data_of(fill: str) -> Data:

@@ -28,7 +28,10 @@ _CLEAR_OF_ZERO = 8
 @lru_cache(maxsize=1)
 def envelope_of(result: Result) -> Envelope:
     """The last is kept, since a part of a large result is asked for its envelope again."""
-    envelope = Envelope(result.gemm, result.allowance, max(result.outputs_in_all, result.codes.size))
+    allowance = result.allowance
+    if result.data is Data.ROUNDED_ONCE:
+        allowance = replace(allowance, output_partials=False)
+    envelope = Envelope(result.gemm, allowance, max(result.outputs_in_all, result.codes.size))
     return envelope.fitted(result.excess, lambda allowed: ~within(result, allowed))
 
 
@@ -70,7 +73,7 @@ def _bound_layer(result: Result, got: Operand, expected: Operand) -> Comparison:
     right, warning = with_excuses(result, before_cast)
     allowed = _after_cast(result, before_cast)
     # Directed samples span the format's range, so only the others give a meaningful absolute figure.
-    shown = finite & (result.data is not Data.DIRECTED)
+    shown = finite & result.data.is_ordinary
     # Every result has the error of the final cast, so the share used leaves that out.
     used = figure(np.where(finite, result.excess, 0) / before_cast)
     tolerance = Tolerance(rule=result.allowance.describe(), used=used, derived=figure(allowed[shown]))
@@ -95,7 +98,7 @@ def _after_cast(result: Result, before_cast: Array) -> Array:
 
 def _accumulation(result: Result) -> str:
     """The tightest that explains a right result. Only ordinary data tells them apart."""
-    if result.data is Data.DIRECTED:
+    if not result.data.is_ordinary:
         return ""
     *tighter, (loosest, _) = result.allowance.ladder().items()
     for name, allowance in tighter:

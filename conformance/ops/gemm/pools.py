@@ -17,12 +17,12 @@ from conformance.sizes import Shape
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import round_output
 
-# Primes, so that no tile lines up with the pool.
-POOL_ROWS, POOL_COLUMNS = 61, 67
+# Primes, so that no tile lines up with the pool. From this K on a pool is dear, and takes the smaller sides.
+_SIDES, _SMALLER_SIDES, _LONG_K = (61, 67), (13, 17), 1024
 AXES = (replace(ROWS, name="M"), replace(COLUMNS, name="N"), DEPTH)
 
 # Decoding and a small batch at a model's width, a prefill tile, and a long ragged K with more than one tile each way.
-_QUICK_LANDMARKS = ((1, 4096, 4096), (16, 2048, 4096), (256, 256, 2048), (1024, 1024, 1024), (17, 25, 32_771))
+_QUICK_LANDMARKS = ((1, 4096, 4096), (16, 1024, 4096), (256, 256, 2048), (1024, 1024, 1024), (17, 25, 32_771))
 # The layers of Llama 3 8B and DeepSeek-V3, from decoding to prefill.
 _LAYERS = ((4096, 4096), (6144, 4096), (14_336, 4096), (4096, 14_336), (576, 7168), (7168, 2048))
 _FULL_LANDMARKS = (*((m, n, k) for m in (1, 8, 48, 333) for n, k in _LAYERS), (4096, 4096, 4096), (4096, 4096, 14_336))
@@ -35,8 +35,14 @@ def _work(shape: Shape) -> int:
     return m * k + k * n + 2 * m * n + m * n * k // _MULTIPLIES_PER_ELEMENT
 
 
-QUICK = Space(AXES, _QUICK_LANDMARKS, _work, 9 << 20)
+QUICK = Space(AXES, _QUICK_LANDMARKS, _work, 5 << 20)
 FULL = Space(AXES, _QUICK_LANDMARKS + _FULL_LANDMARKS, _work, 40 << 20)
+
+
+def pool_shape(k: int, exact: bool) -> Shape:
+    """Each row of a probe holds few terms, so it keeps all its rows."""
+    rows, cols = _SMALLER_SIDES if k >= _LONG_K else _SIDES
+    return _SIDES[0] if exact else rows, cols, k
 
 
 def taken(operand: Operand, rows: Array | None = None, cols: Array | None = None) -> Operand:

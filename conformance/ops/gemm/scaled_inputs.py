@@ -12,7 +12,7 @@ from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Layout, Operand,
 from conformance.engine.shapes import drawn
 from conformance.formats import BF16, FP32, Format
 from conformance.ops.gemm import fills
-from conformance.ops.gemm.pools import AXES, POOL_COLUMNS, POOL_ROWS
+from conformance.ops.gemm.pools import AXES, pool_shape
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode
 from conformance.scaling import GEMM_SCALINGS, TENSOR, Scaling
@@ -135,8 +135,9 @@ class ScaledMmInputs:
     def pool(self, fill: str, k: int, variant: int) -> Sample:
         """Where columns share a scale, the pool needs more than one such group."""
         group = GEMM_SCALINGS[self.scaling][1].block[0] or 1
-        pad = 16 if variant % 3 == 2 and not self.accepts.contiguous_only else 0
-        return self.sample(fill, (POOL_ROWS, max(POOL_COLUMNS, 2 * group), k), pad=pad)
+        pad = 16 if variant == 2 and not self.accepts.contiguous_only else 0
+        rows, cols, _ = pool_shape(k, fill == "sparse")
+        return self.sample(fill, (rows, max(cols, 2 * group), k), pad=pad)
 
     def _wide_scales(self) -> Sample:
         sample = self.sample("normal", (32, 32, 128), name="scales over a wide range")

@@ -112,8 +112,8 @@ def _square_all(values: Array, factor: float, squares: Array) -> None:
 def _share(got: Any, exact: Any, squares: Any, spec: Any) -> Any:
     min_normal, roundoff, largest = spec
     target = min(max(exact, -largest), largest) if exact == exact else exact
-    # Just under the value, so that a power of two gets the narrower gap below it.
-    binade = bitcast((bitcast(max(abs(got), 2 * min_normal)) - 1) & (0x7FF << 52))
+    # The gap on the side of the exact value, which below a power of two is the narrower one.
+    binade = max(bitcast((bitcast(abs(got)) - (abs(target) < abs(got))) & (0x7FF << 52)), min_normal)
     beyond = abs(got - target) - binade * roundoff
     if beyond <= 0 or got == target or (got != got and exact != exact):
         return 0.0

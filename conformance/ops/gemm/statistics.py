@@ -31,8 +31,10 @@ NARROW_DEVIATIONS = 3.5
 WIDE_LIMIT = 2.5
 # On unknown data the errors need not be independent, and a few orders have to stand for all.
 GUARDED_LIMIT = 4.0
-# The ratio of two norms of this many errors passes 4 by chance less than once in 10^20 times.
-FEWEST_EFFECTIVE_OUTPUTS = 64
+FEWEST_EFFECTIVE_OUTPUTS = 256
+# A thin result has fewer to offer, but its sample is not ranked by error. The ratio of two norms of this many
+# errors passes 4 by chance about once in 10^12 times.
+FEWEST_IN_A_THIN_RESULT = 32
 # In unit roundoffs. Truncation drifts toward zero by about 0.7, and rounding to nearest not at all.
 BIAS_LIMIT = -0.25
 # The guarded test looks at this many outputs, in at most this many rows or columns.
@@ -113,13 +115,14 @@ def _sharp(result: Result, factor: float) -> Iterator[Statistic]:
 def _guarded(result: Result, factor: float) -> Iterator[Statistic]:
     rows, cols = suspects(result.gemm, result.values)
     gemm, got, allowance = result.gemm.select(rows, cols), result.values[rows][:, cols], result.allowance
-    if got.size < FEWEST_EFFECTIVE_OUTPUTS:
+    fewest = FEWEST_EFFECTIVE_OUTPUTS if min(result.codes.shape) >= _FEWEST_TO_RANK else FEWEST_IN_A_THIN_RESULT
+    if got.size < fewest:
         return
     errors, signal = relative_errors(gemm, got), _signal(gemm)
     floor = np.maximum(_luck_floor(signal), np.abs(signal) * 2.0**-allowance.precision)
     for run, model in enumerate(_model_errors(gemm, allowance, _SHUFFLES)):
         squares = np.maximum(model**2, floor**2)
-        if run == 0 and _effective_count(squares) < FEWEST_EFFECTIVE_OUTPUTS:
+        if run == 0 and _effective_count(squares) < fewest:
             return
         yield Statistic(_norm_ratio(errors, squares.sum()) / factor, GUARDED_LIMIT)
 

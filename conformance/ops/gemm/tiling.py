@@ -22,7 +22,7 @@ from conformance.tensorcore.bounds import relative_bound
 # Judging in full holds about 20 float64 arrays of the outputs, and 4 of the operands.
 _MOST_OUTPUTS, _MOST_OPERANDS = 1 << 19, 1 << 22
 # The first part stands for the whole in the statistics and the diagnosis, and these are enough for that.
-_FIRST_AREA, _FIRST_LONGEST_SIDE = 64 * 64, 384
+_FIRST_AREA, _FIRST_LONGEST_SIDE = 64 * 64, 512
 # The scan sums squares in float32, which can overstate a size by this share.
 _SCAN_ERROR = 1e-3
 
@@ -69,7 +69,7 @@ class Whole:
     def _most_suspect(self, found: Scan) -> tuple[Array, Array]:
         """The worst outputs, and as many random rows and columns again, which keep the part typical."""
         m, n = self.codes.shape
-        longest = min(_FIRST_LONGEST_SIDE, max(_MOST_OPERANDS // (2 * self.coded.codes.k + 1), 2))
+        longest = min(_FIRST_LONGEST_SIDE, max(_MOST_OPERANDS // (self.coded.codes.k + 1), 2))
         down, across = sides((m, n), _FIRST_AREA, longest)
         # In a thin result many suspects would make the statistics look worse than they are.
         count = max(min(down, across) // 2, 1)
@@ -101,7 +101,7 @@ class Whole:
                 fresh = ~(np.isin(down, seen_rows)[:, None] & np.isin(across, seen_cols))
                 if not fresh.any():
                     continue
-                result = self._part(down, across, self.data if self.data.is_exact else Data.DIRECTED)
+                result = self._part(down, across, Data.DIRECTED if self.data.is_ordinary else self.data)
                 comparison = next(judge(result))
                 if (wrong := comparison.wrong & fresh).any() or comparison.warning not in warned:
                     warned.add(comparison.warning)

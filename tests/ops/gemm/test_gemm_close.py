@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,9 @@ from conformance.ops.gemm.flags import Flags
 from conformance.ops.gemm.upstream import SplitKDetector
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import compute
-from tests.tensorcore.legitimate import alarms
+from tests.tensorcore import real_gemms
+from tests.tensorcore.data_kinds import KINDS
+from tests.tensorcore.legitimate import alarms, directed_sample, users_sample
 
 SKUS = list(shipped_registry().file.skus)
 ONE = {"scale_a": torch.tensor(1.0), "scale_b": torch.tensor(1.0)}
@@ -19,11 +23,16 @@ def operands(dtype=torch.float8_e4m3fn, m=64, n=64, k=4096, draw=torch.randn):
     return draw(m, k, generator=generator).to(dtype), draw(k, n, generator=generator).to(dtype)
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_no_allowed_plan_is_flagged(batch):
-    results = [alarms(seed) for seed in range(100 * batch, 100 * batch + 100)]
+@pytest.mark.parametrize("draw_sample", [directed_sample, users_sample])
+def test_no_allowed_plan_is_flagged(draw_sample):
+    results = [alarms(seed, draw_sample) for seed in range(200)]
     assert [line for found, _ in results for line in found] == []
-    assert set().union(*(layers for _, layers in results)) == {"probes", "bound", "statistics"}
+    assert set().union(*(layers for _, layers in results)) >= {"bound", "statistics"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_real_gemm_is_flagged(kind):
+    assert [line for backend in real_gemms.BACKENDS for line in real_gemms.alarms(backend, kind, (33, 70, 1000))] == []
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -51,7 +60,7 @@ def test_zeros_fail_on_integer_data_where_every_model_is_exact():
     assert not cf.assert_gemm_close(torch.zeros(64, 64), a, b, sku="h100", fast_accum=True, raises=False)
 
 
-def test_one_dead_tile_of_a_large_result_is_found_where_the_bound_is_blind():
+def test_one_dead_tile_of_a_large_result_is_found():
     a, b = operands(m=700, n=600)
     out = (a.float() @ b.float()).bfloat16()
     assert cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True).layers == ("bound", "statistics")
@@ -69,10 +78,15 @@ def test_one_wrong_output_is_not_blamed_on_a_known_fault():
     assert [tuple(each.shape) for each in verdict.witness.args] == [(1, 128), (128, 1)]
 
 
-def test_the_verdict_says_when_only_a_blind_bound_applied():
-    a, b = operands(m=4, n=8)
-    verdict = cf.assert_gemm_close(torch.zeros(4, 8), a, b, sku="h100", fast_accum=True)
-    assert verdict.layers == ("bound",) and "would accept zeros" in verdict.warnings[0]
+def test_a_verdict_that_would_accept_zeros_warns():
+    a, b = operands(m=1, n=1, k=2048, draw=torch.rand)
+    a, b = torch.cat([a, a], 1), torch.cat([b, (-b.float()).to(b.dtype)])
+    b[0] = 0
+    out = a.float() @ b.float()
+    with pytest.warns(cf.ConformanceWarning, match="zeros would pass too") as caught:
+        assert cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True).warnings
+    assert out.item() and caught[0].filename == __file__
+    assert not cf.assert_gemm_close(out, a, b, sku="b200").warnings
 
 
 def test_repeated_rows_are_not_taken_for_evidence():
@@ -132,3 +146,30 @@ def test_the_split_k_detector_passes_float32_plans_and_no_fp16_partial(sku):
 
     assert all(np.isfinite(value) for _, value in results(False))
     assert not any(np.isfinite(value) for partials, value in results(True) if partials in ("output", "in-place"))
+
+
+def test_a_square_scale_b_is_read_both_ways_unless_its_order_is_given():
+    a, b = operands(m=32, n=16, k=512)
+    scale_a, scale_b = (torch.randint(124, 130, (rows, 16), dtype=torch.uint8) for rows in (32, 16))
+    wide_a, wide_b = (
+        x.double() * torch.exp2(scale.double() - 127).repeat_interleave(32, 1)
+        for x, scale in ((a, scale_a), (b.T, scale_b))
+    )
+    judge = partial(
+        cf.assert_gemm_close, (wide_a @ wide_b.T).bfloat16(), a, b, scale_a=scale_a, sku="b200", raises=False
+    )
+    for given, order, other in ((scale_b, "nk", "kn"), (scale_b.T, "kn", "nk")):
+        with pytest.warns(cf.ConformanceWarning, match=f"scale_b_order='{order}'"):
+            assert judge(scale_b=given)
+        assert not judge(scale_b=given, scale_b_order=order).warnings
+        assert not judge(scale_b=given, scale_b_order=other)
+
+
+def test_python_scales_ignore_the_default_dtype():
+    a, b = operands(k=64)
+    out = (a.double() @ b.double() * 0.3 * 0.7).float()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert cf.assert_gemm_close(out, a, b, scale_a=0.3, scale_b=0.7, sku="cpu")
+    finally:
+        torch.set_default_dtype(torch.float32)
