@@ -47,6 +47,7 @@ features:
   compile_fp8: {description: torch.compile handles e4m3fn, default: probe}
   torchao: {description: torchao imports, default: probe}
   torchao_recent: {description: "the float8 and MX entry points as they are now", default: {torchao: ">=0.15"}}
+  torchao_blockwise: {description: "torchao's blockwise fp8 module imports, which needs Triton", default: probe}
   torchao_cuda_op: {description: "torchao's MXFP8 CUDA extension loaded", default: probe}
   torchao_triton: {description: "torchao's Triton MXFP8 casts run", default: probe}
   torchao_triton_int64: {description: "torchao's Triton casts index past 2^31 elements", default: {torchao: ">=0.18"}}
@@ -168,7 +169,7 @@ expected_failures:
     # torchao's eager casts widen every source to float32 and then use this cast.
     cases: ["cast/float32/e4m3fn", "cast/float32/e4m3fn/past-*", "cast/float32/e5m2", "mx-cast/*floor",
             "mx-cast/*ceil", "mx-cast/*/even", "mx-cast/*/swizzled", "mx-cast/*/past-*", "mx-kernel/to-mx-transposed/*",
-            "float8-cast/*", "float8-tensor/*"]
+            "float8-cast/*", "float8-tensor/*", "blockwise-cast/*"]
     when: {skus: [blackwell-datacenter], cuda: ">=13.2", torch: "<2.12"}
     region: subnormal-result
     evidence: reported
@@ -207,7 +208,7 @@ expected_failures:
     region: scale-code-0
     evidence: measured
     measured_on: [cpu]
-    witness: {values: ["0x1p-120"]}
+    witness: {values: ["0x1p-120", "0x1p-125"]}
     review_by: 2027-06-30
   torchao-halves-scale-code-0:
     reason: With FLOOR, CEIL and EVEN, to_mx divides by 2^-126 but stores the scale 2^-127.
@@ -217,7 +218,7 @@ expected_failures:
     region: scale-code-0
     evidence: measured
     measured_on: [cpu]
-    witness: {values: ["0x1p-120"]}
+    witness: {values: ["0x1p-120", "0x1p-125"]}
     review_by: 2027-06-30
   torchao-rceil-threshold:
     reason: A float32 log2 rounds onto an integer, so the RCEIL scale is one too low just above the threshold.
@@ -227,7 +228,7 @@ expected_failures:
     region: just-above-rceil-threshold
     evidence: measured
     measured_on: [cpu]
-    witness: {values: ["0x1.c00002p+12", "0x1.c00002p+19"]}
+    witness: {values: ["0x1.c00002p+12", "0x1.c00002p+19", "0x1.800004p+22", "0x1.e00004p+22"]}
     review_by: 2027-06-30
   torchao-even-nan-scale-at-the-top:
     reason: With EVEN, to_mx rounds a maximum near the top of float32 up to Inf, and gives the block a NaN scale.
@@ -237,6 +238,16 @@ expected_failures:
     region: maximum-rounds-past-float32
     evidence: reported
     witness: {values: ["0x1.fep+127"]}
+    review_by: 2027-06-30
+  torchao-nvfp4-zero-tensor:
+    reason: An all-zero tensor gets a global scale of 0, by which nvfp4_quantize divides, so every block scale is NaN.
+    link: https://github.com/pytorch/ao/blob/main/torchao/prototype/mx_formats/nvfp4_tensor.py
+    cases: ["nvfp4-cast/*/two-level"]
+    when: {torchao: ">=0.15"}
+    region: zero-tensor
+    evidence: measured
+    measured_on: [cpu]
+    witness: {values: ["0"]}
     review_by: 2027-06-30
   torchao-dequantize-scale-in-fp16:
     reason: to_dtype narrows the scale to fp16 before it multiplies, so the scale underflows or overflows.

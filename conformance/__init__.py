@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from conformance import emulate, reference, strategies
     from conformance.api import (
         assert_gemm_close,
+        assert_quantized,
         check_addmm,
         check_cast,
+        check_dequantize,
         check_mx_cast,
+        check_quantize,
         check_scaled_mm,
         replay,
     )
@@ -29,9 +32,12 @@ __all__ = [
     "Verdict",
     "Witness",
     "assert_gemm_close",
+    "assert_quantized",
     "check_addmm",
     "check_cast",
+    "check_dequantize",
     "check_mx_cast",
+    "check_quantize",
     "check_scaled_mm",
     "emulate",
     "probe",

@@ -28,7 +28,19 @@ class Format:
 
     @property
     def short(self) -> str:
-        return self.name.removeprefix("float8_")
+        return re.sub(r"^float[468]_", "", self.name)
+
+    @property
+    def packed(self) -> bool:
+        """Whether a tensor holds two codes in a byte, the even element in the low half."""
+        return self.bits == 4
+
+    @property
+    def dtype(self) -> str:
+        """The name of the torch dtype that carries its codes. torch has none for 6 bits."""
+        if self.packed:
+            return f"{self.name}_x2"
+        return "uint8" if self.bits == 6 else self.name
 
     @property
     def signed(self) -> bool:
@@ -50,7 +62,7 @@ class Format:
 
     def size_in_bytes(self, count: int) -> int:
         """Of `count` codes in a tensor. 4-bit codes are packed in pairs, and 6-bit ones take a byte each."""
-        return ceil_div(count, 2) if self.bits == 4 else count * self.word_bits // 8
+        return ceil_div(count, 2) if self.packed else count * self.word_bits // 8
 
     @property
     def sign_bit(self) -> int:
@@ -127,6 +139,9 @@ E5M2 = Format("float8_e5m2", 5, 2, 15, "ieee")
 E4M3_FNUZ = Format("float8_e4m3fnuz", 4, 3, 8, "fnuz")
 E5M2_FNUZ = Format("float8_e5m2fnuz", 5, 2, 16, "fnuz")
 E8M0 = Format("float8_e8m0fnu", 8, 0, 127, "fnu")
+E2M1 = Format("float4_e2m1fn", 2, 1, 1, "none")
+E2M3 = Format("float6_e2m3fn", 2, 3, 1, "none")
+E3M2 = Format("float6_e3m2fn", 3, 2, 3, "none")
 BF16 = Format("bfloat16", 8, 7, 127, "ieee")
 FP16 = Format("float16", 5, 10, 15, "ieee")
 FP32 = Format("float32", 8, 23, 127, "ieee")
@@ -136,12 +151,20 @@ TF32 = Format("tf32", 8, 10, 127, "ieee")
 
 OCP_FP8 = (E4M3, E5M2)
 FP8 = (*OCP_FP8, E4M3_FNUZ, E5M2_FNUZ, E8M0)
+SUB_BYTE = (E2M1, E2M3, E3M2)
+MX_ELEMENTS = (*OCP_FP8, *SUB_BYTE)
+ELEMENTS = (*MX_ELEMENTS, E4M3_FNUZ, E5M2_FNUZ)
 GEMM_FLOATS = (BF16, FP16, FP32)
 WIDE = (*GEMM_FLOATS, FP64)
 
-_BY_NAME = {name: fmt for fmt in FP8 + WIDE for name in (fmt.name, fmt.short)} | {
+_BY_NAME = {name: fmt for fmt in FP8 + SUB_BYTE + WIDE for name in (fmt.name, fmt.short)} | {
     "e4m3": E4M3,
     "e8m0": E8M0,
+    "e2m1": E2M1,
+    "fp4": E2M1,
+    E2M1.dtype: E2M1,
+    "e2m3": E2M3,
+    "e3m2": E3M2,
     "bf16": BF16,
     "fp16": FP16,
     "half": FP16,
@@ -150,11 +173,15 @@ _BY_NAME = {name: fmt for fmt in FP8 + WIDE for name in (fmt.name, fmt.short)} |
     "fp64": FP64,
     "double": FP64,
 }
+# Real formats, for which the nearest of ours would be a misleading suggestion.
+_NOT_FLOATS = r"(mx|q)?u?int\d*(x\d)?|bool|long|short|complex\d*|nf4|bits.*|tf32|posit\d*|hif(loat)?\d"
 
 
-def format_of(dtype: object, among: Iterable[Format] = FP8 + WIDE, role: str = "dtype") -> Format:
+def format_of(dtype: object, among: Iterable[Format] = FP8 + SUB_BYTE + WIDE, role: str = "dtype") -> Format:
     """The format of a `torch.dtype` or of its name, which must be one of `among`."""
     name = dtype.name if isinstance(dtype, Format) else str(dtype).strip().lower().removeprefix("torch.")
+    if re.fullmatch(_NOT_FLOATS, name):
+        raise InputError(f"{name} is not supported; {role} takes {', '.join(fmt.name for fmt in among)}")
     if name not in _BY_NAME:
         raise InputError(unknown(role, name, (fmt.name for fmt in among)))
     if _BY_NAME[name] not in among:

@@ -9,6 +9,10 @@ from conformance.sizes import Shape, ceil_div
 
 MX_BLOCK = 32
 SCALE_MODES = ("floor", "rceil", "ceil", "even")
+# The last rounds up from a significand of 1.75, whatever the element. For e2m1 that is "even".
+MX_MODES = (*SCALE_MODES, "from-1.75")
+# In place of a rule: the check finds the MX mode, or all of the subject's rule.
+ANY_MX_MODE, FOUND = "any-mx-mode", "found"
 SCALE_LAYOUTS = ("linear", "transposed", "swizzled")
 
 # The rules from a block's largest magnitude to its scale, beside the MX modes above.

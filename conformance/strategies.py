@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from conformance import api, context
+from conformance import context
+from conformance.api.casts import cast_check
+from conformance.api.quantisers import mx_check
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Check
 from conformance.engine.witness import Witness
@@ -39,7 +41,7 @@ def cast_inputs(
     device: object = "cpu",
 ) -> st.SearchStrategy[torch.Tensor]:
     """Tensors of `source` that are hard to round to `target`."""
-    check = api.cast_check(source, target, Accepts(multiple_of, contiguous_only, finite_only))
+    check = cast_check(source, target, Accepts(multiple_of, contiguous_only, finite_only))
     return _calls(check, device).map(lambda call: call[0][0])
 
 
@@ -54,7 +56,7 @@ def mx_inputs(
     device: object = "cpu",
 ) -> st.SearchStrategy[torch.Tensor]:
     """2-D tensors whose blocks along `axis` sit on scale thresholds and element ties."""
-    check = api.mx_check(source, element, "rceil", axis, "linear", Accepts(multiple_of, contiguous_only, finite_only))
+    check = mx_check(source, element, "rceil", axis, "linear", Accepts(multiple_of, contiguous_only, finite_only))
     return _calls(check, device).map(lambda call: call[0][0])
 
 

@@ -16,7 +16,7 @@ _FLOAT32_QUIET_BIT = 1 << 22
 SUBNORMAL_RESULT = Region(
     "subnormal-result",
     "a magnitude, once scaled, below the target's smallest normal value",
-    ("cast/*", "mx-cast/*", "mx-kernel/*", "float8-cast/*", "float8-tensor/*"),
+    ("cast/*", "mx-cast/*", "mx-kernel/*", "float8-cast/*", "float8-tensor/*", "blockwise-cast/*"),
     lambda it: abs(it.value) < it.target.min_normal,
 )
 SOFTWARE_E5M2 = Region(

@@ -10,19 +10,25 @@ from typing import Any
 
 from conformance.catalogue.cast import SOFTWARE_E5M2, SUBNORMAL_RESULT
 from conformance.catalogue.terms import RECENT_TORCHAO, Case, Region, case_id
-from conformance.formats import BF16, E4M3, E8M0, FP32, GEMM_FLOATS, OCP_FP8, OVERFLOW_POLICIES
+from conformance.formats import BF16, E2M1, E4M3, E8M0, FP32, GEMM_FLOATS, OCP_FP8, OVERFLOW_POLICIES, SUB_BYTE
 from conformance.scaling import SCALE_MODES
 
 POLICIES: dict[str, tuple[str, ...]] = {
     "nonfinite": ("nan", "max-scale", "exponent", "skip", "max-scale-skip-nan", "exponent-skip-nan"),
     "inf_element": OVERFLOW_POLICIES,
     "padding": ("zero", "any"),
+    "scale": ("divisor", "multiplier"),
+    "global_scale": ("divisor", "multiplier"),
+    "scale_mode": ("exact", "rceil", "floor", "even", "from-1.75", "ceil"),
+    # From the strictest: where a NaN or Inf of the input must show once the output is decoded.
+    "nan": ("block", "element", "dropped"),
+    "inf": ("block", "element", "dropped"),
 }
+# These take a number, which a check measures.
+MEASURED_POLICIES = ("amax_floor", "scale_floor", "amax_cap", "zero_scale", "top")
 
 _MX = ("mx-cast/*", "mx-kernel/*")
 _ULP = 2 * FP32.unit_roundoff
-# The significand of both fp8 maxima, above which RCEIL takes the next scale.
-_RCEIL_THRESHOLD = 1.75
 # A float32 log2 of up to 2^7 has 7 fewer bits for its fraction, so it confuses this many ulps with a power of two.
 _ULPS_LOST_BY_LOG2 = 128
 # Below a power of two the ulps are half as wide, and the scales in question are under 2^64.
@@ -30,7 +36,7 @@ _ULPS_BELOW_A_POWER = 64
 
 
 def _just_above_threshold(it: Any) -> Any:
-    excess = it.significand(it.finite_amax) - _RCEIL_THRESHOLD
+    excess = it.significand(it.finite_amax) - it.element.max / 2**it.element.emax
     return (excess > 0) & (excess <= _ULPS_LOST_BY_LOG2 * _ULP)
 
 
@@ -39,7 +45,7 @@ NAN_BLOCK = Region("nan-block", "the scale and elements of an MX block that hold
 OF_MX_SCALES = (
     Region(
         "just-above-rceil-threshold",
-        "the scale of a block whose maximum is at most 128 ulps above 1.75 * 2^e",
+        "the scale of a block whose maximum is at most 128 ulps above the largest element times a power of two",
         _MX,
         _just_above_threshold,
     ),
@@ -88,11 +94,15 @@ SCALE_OUTSIDE_RANGE = Region(
     ("mx-dequantize/*",),
     lambda it: (it.scale > it.target.max) | (it.scale < it.target.min_positive),
 )
-REGIONS = (*OF_MX_SCALES, *OF_MX_ELEMENTS, SCALE_OUTSIDE_RANGE, JUST_BELOW_POWER_OF_TWO, VANISHING_ROW)
+# Its facts are those of either stage.
+ZERO_TENSOR = Region(
+    "zero-tensor", "the scales and elements of an input that is all zeros", ("nvfp4-cast/*",), lambda it: it.all_zero
+)
+REGIONS = (ZERO_TENSOR, *OF_MX_SCALES, *OF_MX_ELEMENTS, SCALE_OUTSIDE_RANGE, JUST_BELOW_POWER_OF_TWO, VANISHING_ROW)
 
 
 def cases() -> Iterator[Case]:
-    for group in (_mx, _mx_kernels, _float8_training, _fbgemm_rowwise):
+    for group in (_mx, _sub_byte, _blockwise, _mx_kernels, _float8_training, _fbgemm_rowwise):
         yield from group()
 
 
@@ -111,6 +121,21 @@ def _mx() -> Iterator[Case]:
         yield case
         if (element, target) == (E4M3, BF16):
             yield from case.as_large()
+
+
+def _sub_byte() -> Iterator[Case]:
+    for source, element, mode in product((BF16, FP32), SUB_BYTE, SCALE_MODES):
+        params = {"source": source, "element": element, "scale_mode": mode}
+        quick = mode == "rceil" or (source == BF16 and (element == E2M1 or mode == "floor"))
+        yield Case(case_id("mx-cast", source, element, mode), params, RECENT_TORCHAO, "quick" if quick else "full")
+    for source, (name, two_levels) in product((BF16, FP32), {"one-level": False, "two-level": True}.items()):
+        yield Case(case_id("nvfp4-cast", source, name), {"source": source, "global_scale": two_levels}, RECENT_TORCHAO)
+
+
+def _blockwise() -> Iterator[Case]:
+    for source, block in product((BF16, FP32), ((1, 128), (128, 1), (128, 128))):
+        name, params = case_id("blockwise-cast", source, "x".join(map(str, block))), {"source": source, "block": block}
+        yield Case(name, params, (*RECENT_TORCHAO, "torchao_blockwise"), "quick" if source == BF16 else "full")
 
 
 def _mx_kernels() -> Iterator[Case]:

@@ -4,6 +4,7 @@ import math
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from conformance.engine.comparison import Outputs
 from conformance.engine.samples import Operand, Sample
 from conformance.errors import DeviceLost, Unsupported
 from conformance.formats import Format
+from conformance.sizes import Shape, ceil_div
 
 Subject = Callable[..., Any]
 
@@ -39,7 +41,7 @@ class SubjectFault(Exception):
 
 def materialise(operand: Operand, device: str, repeats: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
     """The tensor that the subject gets, and integer words that cover its whole storage."""
-    bits, layout = operand.bits, operand.layout
+    bits, layout = operand.as_stored().bits, operand.layout
     if repeats > 1:
         axis = bits.ndim - 1 if layout.transposed else 0
         period = tensors.from_bits(bits.T if layout.transposed else bits, operand.dtype, device)
@@ -116,7 +118,7 @@ class Caller:
         for name, (_, words) in built.items():
             if not torch.equal(before[name], _fingerprint(words)):
                 raise SubjectFault(sample, f"changed its input {name}")
-        return _validated(sample, result, expected)
+        return validated(sample, result, expected)
 
     def _dirty_the_allocator(self, expected: Sequence[Returned]) -> None:
         """Otherwise an output that the kernel never writes could still hold the last call's right answer."""
@@ -148,24 +150,49 @@ def require_live_device(device: str, running: str) -> None:
 
 
 def _dtypes_of(fmt: Format | None) -> list[str]:
-    if fmt is None or not hasattr(torch, fmt.name):
+    if fmt is None or not hasattr(torch, fmt.dtype):
         return ["uint8"]
-    return [fmt.name, "uint8"] if fmt.narrow else [fmt.name]
+    return list(dict.fromkeys([fmt.dtype, "uint8"])) if fmt.narrow else [fmt.dtype]
 
 
-def _validated(sample: Sample, result: Any, expected: Sequence[Returned]) -> list[torch.Tensor]:
+def validated(sample: Sample, result: Any, expected: Sequence[Returned]) -> list[torch.Tensor]:
     outputs = list(result) if isinstance(result, tuple | list) and len(expected) > 1 else [result]
     if len(outputs) != len(expected) or not all(isinstance(each, torch.Tensor) for each in outputs):
         wanted = "a tensor" if len(expected) == 1 else f"the tensors ({', '.join(each.name for each in expected)})"
         raise SubjectFault(sample, f"returned {', '.join(type(each).__name__ for each in outputs)}, not {wanted}")
-    for output, spec in zip(outputs, expected, strict=True):
-        dtype, shape = str(output.dtype).removeprefix("torch."), tuple(output.shape)
-        dtypes = _dtypes_of(spec.fmt)
-        if dtype not in dtypes:
-            raise SubjectFault(sample, f"returned {spec.name} of dtype {dtype}, not {' or '.join(dtypes)}")
-        if shape != spec.shape and not (spec.any_shape and output.numel() == math.prod(spec.shape)):
-            raise SubjectFault(sample, f"returned {spec.name} of shape {list(shape)}, not {list(spec.shape)}")
-        strides = zip(shape, output.stride(), spec.strides or output.stride(), strict=True)
-        if any(size > 1 and found != wanted_stride for size, found, wanted_stride in strides):
-            raise SubjectFault(sample, f"returned {spec.name} with strides {output.stride()}, not {spec.strides}")
-    return [tensors.words_of(output).reshape(spec.shape) for output, spec in zip(outputs, expected, strict=True)]
+    return [_codes(sample, output, spec) for output, spec in zip(outputs, expected, strict=True)]
+
+
+def _codes(sample: Sample, output: torch.Tensor, spec: Returned) -> torch.Tensor:
+    """As integers, one code to each."""
+    dtype, given_shape = str(output.dtype).removeprefix("torch."), list(output.shape)
+    if dtype not in (dtypes := [spec.words] if spec.words else _dtypes_of(spec.fmt)):
+        raise SubjectFault(sample, f"returned {spec.name} of dtype {dtype}, not {' or '.join(dtypes)}")
+    strides = zip(given_shape, output.stride(), spec.strides or output.stride(), strict=False)
+    if any(size > 1 and found != wanted for size, found, wanted in strides) and output.ndim == len(spec.shape):
+        raise SubjectFault(sample, f"returned {spec.name} with strides {output.stride()}, not {spec.strides}")
+    codes = tensors.words_of(output)
+    if spec.spare_rows and codes.ndim == len(spec.shape) > 1:
+        codes = codes[: spec.shape[0]]
+    if spec.words:
+        codes = codes.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+        codes = codes.view(*given_shape[:-1], -1)
+    packed = spec.fmt is not None and spec.fmt.packed
+    if packed and codes.ndim:
+        codes = _unpacked(codes, (spec.shape, *spec.other_shapes))
+    if spec.fmt and spec.fmt.bits == 6 and bool((codes >> 6).any()):
+        raise SubjectFault(sample, f"returned {spec.name} with bits set above the six of {spec.fmt.name}")
+    if tuple(codes.shape) in (spec.shape, *spec.other_shapes):
+        return codes
+    if spec.any_shape and codes.numel() == math.prod(spec.shape):
+        return codes.reshape(spec.shape)
+    form = ", with two codes in each byte" if packed else ""
+    raise SubjectFault(sample, f"returned {spec.name} of shape {given_shape}, not {list(spec.shape)}{form}")
+
+
+def _unpacked(pairs: torch.Tensor, shapes: Sequence[Shape]) -> torch.Tensor:
+    """Along the last axis, or the first where only that gives a right shape. Empty if neither does."""
+    for shape, axis in product(shapes, (pairs.ndim - 1, 0)):
+        if tuple(pairs.shape) == tuple(ceil_div(size, 2) if i == axis else size for i, size in enumerate(shape)):
+            return torch.stack([pairs & 15, pairs >> 4], axis + 1).flatten(axis, axis + 1).narrow(axis, 0, shape[axis])
+    return pairs.new_empty(0)

@@ -38,13 +38,20 @@ class Terms:
 
 @dataclass(frozen=True)
 class Returned:
-    """One tensor that the subject must return. Codes of a narrow format may also come as uint8."""
+    """One tensor that the subject must return. Codes of a narrow format may also come as uint8.
+
+    `other_shapes` are right too, and reach the check as they came. With `spare_rows` more rows may follow, which are
+    not judged. `words` names an integer dtype that the tensor may have in place of `fmt`'s, whose bytes are the codes.
+    """
 
     name: str
     fmt: Format | None
     shape: Shape
     strides: Shape | None = None
     any_shape: bool = False
+    other_shapes: tuple[Shape, ...] = ()
+    spare_rows: bool = False
+    words: str = ""
 
 
 @dataclass(frozen=True)
@@ -179,9 +186,17 @@ class Check(ABC):
         """The policies that a subject may choose, with the candidates for each."""
         return {}
 
-    def policy_sample(self) -> Sample:
-        """An input on which the candidate policies differ."""
-        return next(iter(self.directed("quick")))
+    def policy_samples(self) -> Iterable[Sample]:
+        """Inputs on which the policies differ. Without any, nothing is left to find."""
+        return ()
+
+    def measured_policies(self, calls: Sequence[tuple[Sample, Outputs]], named: Mapping[str, str]) -> dict[str, str]:
+        """Those that are read from the outputs, not chosen among candidates. Any of them that is named stands."""
+        return {}
+
+    def may_refuse(self, sample: Sample) -> str:
+        """The kind of input that this is, if a subject that raises on such inputs is not at fault."""
+        return ""
 
     def caveats(self) -> list[str]:
         """Warnings that hold for every verdict of this check."""

@@ -92,6 +92,7 @@ def judge_given(
     now = now.on(where)
     tally = Tally(check, Terms(override=now.claims.override), now.claims.expectations)
     with np.errstate(all="ignore"):
+        tally.find_policies([(readings[0][0], outputs)], now.claims.policies)
         judged = [(tally.judge(sample, outputs), warning) for sample, warning in readings]
         observation, warning = min(judged, key=lambda pair: sum(miss.count for miss in pair[0].misses))
         tally.measure(tally.count(observation))

@@ -1,15 +1,13 @@
 """The order of one check: policies, corpus, the registry's witnesses, Hypothesis, the sweep, then large shapes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, product
-
-import numpy as np
+from itertools import chain
 
 from conformance.catalogue import LARGE_SIZES
 from conformance.context import Context
 from conformance.engine import generating, large, sweep
-from conformance.engine.calling import Caller
+from conformance.engine.calling import Caller, SubjectFault
 from conformance.engine.check import Terms
 from conformance.engine.comparison import Observation
 from conformance.engine.samples import Sample
@@ -53,7 +51,14 @@ class Inspection:
             self.observations.append(self.tally.measure(self.tally.count(self.observe(sample))))
 
     def observe(self, sample: Sample) -> Observation:
-        return self.tally.judge(sample, self.call(sample))
+        """A refusal that the check allows gives an observation with nothing in it."""
+        try:
+            return self.tally.judge(sample, self.call(sample))
+        except SubjectFault as fault:
+            if not fault.crashed or not (kind := self.check.may_refuse(sample)):
+                raise
+        self.tally.refused.add(kind)
+        return Observation(sample, (), [])
 
     def cast_map(self) -> str:
         return self.check.cast_map(self.observations)
@@ -62,6 +67,8 @@ class Inspection:
         for samples, measured in ((self.check.directed(depth), True), (self.check.supplement(depth), False)):
             for sample in chain.from_iterable(map(self.check.fitted, samples)):
                 observation = self.tally.count(self.observe(sample))
+                if not observation.outputs:
+                    continue
                 if measured:
                     self.tally.measure(observation)
                 costly = self.check.accepts.shapes and sample.size + observation.outputs[0].size > _LARGEST_KEPT
@@ -107,28 +114,10 @@ class Inspection:
             if not self.check.accepts.shapes:
                 self.tally.warnings.append(f"not run {LARGE_SIZES[size].replace('-', ' ')}: {reason}")
 
-    def _candidate_terms(self) -> Iterator[Terms]:
-        freedoms = self.check.freedoms()
-        named = self.now.claims.policies | self.check.policies
-        required = tuple(key for key in freedoms if key in named)
-        options = [[named[key]] if key in named else candidates for key, candidates in freedoms.items()]
-        for choice in product(*options):
-            yield replace(self.tally.terms, policies=dict(zip(freedoms, choice, strict=True)), required=required)
-
     def _find_policies(self) -> None:
-        """Of the policies that nobody named, takes those with the fewest misses on a sample that parts them."""
-        candidates = list(self._candidate_terms())
-        self.tally.terms = candidates[0]
-        if len(candidates) == 1:
-            return
-        calls = [(sample, self.call(sample)) for sample in self.check.fitted(self.check.policy_sample())]
-
-        def misses(terms: Terms) -> int:
-            self.tally.terms = terms
-            return sum(int(np.count_nonzero(each.wrong)) for call in calls for each in self.tally.judge(*call).misses)
-
-        self.tally.terms = min(candidates, key=misses)
-        self.tally.warnings += self.check.losses(self.tally.terms)
+        samples = chain.from_iterable(map(self.check.fitted, self.check.policy_samples()))
+        calls = [(sample, self.call(sample)) for sample in samples]
+        self.tally.find_policies(calls, self.now.claims.policies)
         # The first call is where an autotuner or a fresh workspace goes wrong.
         for call in calls:
             if (observation := self.tally.judge(*call)).misses:

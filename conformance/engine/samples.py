@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from conformance.formats import Format
 from conformance.reference.compiled import Array
+from conformance.reference.packing import pack
 from conformance.reference.rounding import encode, values_of
 from conformance.sizes import Shape, ceil_div
 
@@ -73,7 +74,7 @@ class Operand:
 
     @property
     def dtype(self) -> str:
-        return self.fmt.name if self.fmt else self.bits.dtype.name
+        return self.fmt.dtype if self.fmt else self.bits.dtype.name
 
     @property
     def values(self) -> Array:
@@ -91,6 +92,12 @@ class Operand:
     def checksum(self) -> int:
         """Of the bits alone."""
         return zlib.crc32(np.ascontiguousarray(self.bits).data)
+
+    def as_stored(self) -> "Operand":
+        """With 4-bit codes packed in pairs along the axis that is contiguous in memory."""
+        if not (self.fmt and self.fmt.packed):
+            return self
+        return self.with_bits(pack(self.bits, -2 if self.layout.transposed else -1))
 
     def slabs(self) -> Iterator["Operand"]:
         """Runs of rows, so that a pass over a large array makes no copy of all of it."""

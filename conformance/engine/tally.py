@@ -2,7 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -50,12 +52,31 @@ class Tally:
         self.checked, self.mismatched = Counter[str](), Counter[str]()
         self.warnings = check.caveats()
         self.coverage = ""
+        self.refused: set[str] = set()
         self._accumulation: Accumulation = ""
         self._found_policies: dict[str, str] = {}
         self._swept: list[bytes] = []
         self._tolerances: list[Tolerance | None] = []
         self._points: list[ErrorPoint] = []
         self._inputs, self._outputs = hashlib.sha256(), hashlib.sha256()
+
+    def find_policies(self, calls: Sequence[tuple[Sample, Outputs]], claimed: Mapping[str, str]) -> None:
+        """Of the policies that nobody named, takes those with the fewest misses on these calls."""
+        freedoms, named = self.check.freedoms(), {**claimed, **self.check.policies}
+        measured = self.check.measured_policies(calls, named)
+        options = [[named[key]] if key in named else candidates for key, candidates in freedoms.items()]
+        required = tuple(key for key in (*freedoms, *measured) if key in named)
+        candidates = [
+            replace(self.terms, policies=dict(zip(freedoms, choice, strict=True)) | measured, required=required)
+            for choice in product(*options)
+        ]
+
+        def misses(terms: Terms) -> int:
+            self.terms = terms
+            return sum(each.count for call in calls for each in self.judge(*call).misses)
+
+        self.terms = min(candidates, key=misses) if len(candidates) > 1 else candidates[0]
+        self.warnings += self.check.losses(self.terms)
 
     def judge(self, sample: Sample, outputs: Outputs) -> Observation:
         if sample.pool and (cleared := self.check.screen(sample.pool, sample, outputs, self.terms)):
@@ -132,7 +153,7 @@ class Tally:
             inputs_digest=self._inputs.hexdigest()[:16],
             outputs_digest=self._outputs.hexdigest()[:16],
             accumulation=self._accumulation,
-            coverage=self.coverage,
+            coverage=self.coverage + "".join(f" The subject refuses {kind}." for kind in sorted(self.refused)),
             sweep_digest=hashlib.sha256(b"".join(self._swept)).hexdigest()[:16] if self._swept else "",
         )
 

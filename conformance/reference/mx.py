@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from conformance.errors import InputError, one_of
-from conformance.formats import E8M0, OCP_FP8, Format, format_of
+from conformance.formats import E8M0, MX_ELEMENTS, Format, format_of
 from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 from conformance.reference.rounding import as_floats, encode_one, encoder, values_of
-from conformance.scaling import MX_BLOCK, SCALE_MODES
+from conformance.scaling import MX_BLOCK, MX_MODES
 from conformance.sizes import ceil_div
 
 _NAN_SCALE, _MAX_SCALE, _SCALE_BIAS = E8M0.nan_code, E8M0.max_code, E8M0.bias
@@ -20,9 +20,9 @@ def mx_cast(x: ArrayLike, element: object, scale_mode: str = "rceil", axis: int 
     """Quantises blocks of 32 along `axis` and returns (element codes, scale codes) as uint8.
 
     Elements saturate. A block of zeros has scale code 0. One that holds Inf or NaN has scale code 255 and
-    NaN elements.
+    NaN elements. fp4 codes are not packed.
     """
-    fmt = format_of(element, OCP_FP8, "element")
+    fmt = format_of(element, MX_ELEMENTS, "element")
     rule, values = _scale_rule(fmt, scale_mode), np.asarray(x)
     if not -values.ndim <= axis < values.ndim or values.shape[axis] % MX_BLOCK:
         raise InputError(f"axis {axis} of shape {values.shape} does not divide into blocks of {MX_BLOCK}")
@@ -60,8 +60,9 @@ def _scale_rule(element: Format, scale_mode: str) -> tuple[int, int]:
         "floor": one,
         "rceil": int((element.max / 2.0**element.emax - 1) * one) + 1,
         "ceil": 1,
+        "from-1.75": 3 * one // 4,
         "even": one - (one >> (element.mantissa_bits + 1)),
-    }[one_of("scale mode", scale_mode, SCALE_MODES)]
+    }[one_of("scale mode", scale_mode, MX_MODES)]
     return one - first_rounded_up, 1023 + element.emax - _SCALE_BIAS
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from conformance.errors import InputError, one_of
-from conformance.formats import BF16, E8M0, FP8, FP16, FP32, FP64, OVERFLOW_POLICIES, Format, format_of
+from conformance.formats import BF16, E8M0, FP8, FP16, FP32, FP64, OVERFLOW_POLICIES, SUB_BYTE, Format, format_of
 from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 
-NARROW = (*FP8, BF16, FP16)
+NARROW = (*FP8, *SUB_BYTE, BF16, FP16)
 
 
 def cast(x: ArrayLike, dtype: object, overflow: str = "saturate") -> Array:
@@ -19,7 +19,8 @@ def cast(x: ArrayLike, dtype: object, overflow: str = "saturate") -> Array:
 
     "saturate" sends overflow and Inf to the largest finite value; "nonfinite" to Inf, or to NaN where the
     format has no Inf. NaN stays NaN. Zero keeps its sign where the format has one. e8m0 takes the
-    magnitude, sends ties up and underflow to code 0.
+    magnitude, sends ties up and underflow to code 0. fp4 and fp6 always saturate, take NaN to their largest
+    magnitude, and come as one code to a byte.
     """
     return encode(x, format_of(dtype, NARROW), one_of("overflow policy", overflow, OVERFLOW_POLICIES))
 

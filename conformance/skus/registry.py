@@ -17,6 +17,9 @@ from conformance.skus.source import Source
 
 AnyRule = TypeVar("AnyRule", bound=Rule)
 VERSION_KEYS = tuple(Versions.model_fields)
+_OTHER_MAKERS = (
+    r"(amd|instinct|radeon|rocm|gfx|cdna|rdna|intel|gaudi|xpu|tpu|trainium|trn|ascend|apple|mps).*|(mi|rx)\d+\w*"
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,11 @@ class Registry:
     def sku_id(self, name: object) -> str:
         """Takes an id or an alias in any letter case, with or without spaces and hyphens."""
         if (spelling := squeezed(str(name))) not in self._by_spelling:
+            if re.fullmatch(_OTHER_MAKERS, spelling):
+                raise InputError(
+                    f"{name} is not supported: only NVIDIA's tensor cores are modelled. The SKU 'unknown' gives the "
+                    "loosest arithmetic known, and a registry file of your own can add an SKU"
+                )
             raise InputError(unknown("SKU", str(name), self.names))
         return self._by_spelling[spelling]
 

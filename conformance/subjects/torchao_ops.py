@@ -25,23 +25,50 @@ MX_KERNELS: dict[str, dict[str, Any]] = {
     "triton-dim1": {"axis": 0, "multiple_of": (512, 256), "scale_layout": "transposed", "column_major": (True, False)},
     "to-mx-transposed": {"axis": 0, "scale_layout": "transposed", "column_major": (True, False)},
 }
+_BLOCKWISE = {(1, 128): "act_quant_lhs", (128, 1): "act_quant_rhs", (128, 128): "weight_quant"}
 _TRITON_KERNELS = {"triton-dim0": "to_mxfp8_dim0_kernel", "triton-dim1": "to_mxfp8_dim1_kernel"}
+
+
+def _mx_element(element: Format) -> object:
+    return f"fp6_{element.short.removesuffix('fn')}" if element.bits == 6 else torch_dtype(element.dtype)
 
 
 def to_mx(element: Format, scale_mode: str, swizzled: bool = False) -> Subject:
     from torchao.prototype.mx_formats import mx_tensor
 
-    dtype, mode = torch_dtype(element.name), mx_tensor.ScaleCalculationMode[scale_mode.upper()]
+    dtype, mode = _mx_element(element), mx_tensor.ScaleCalculationMode[scale_mode.upper()]
     options = {"is_swizzled_scales": True} if swizzled else {}
 
     def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scales, data = mx_tensor.to_mx(x, dtype, MX_BLOCK, mode, **options)
         return data, scales
 
-    call = f"to_mx(x, {dtype}, 32, ScaleCalculationMode.{mode.name}{', True' * swizzled})"
+    call = f"to_mx(x, {dtype!r}, 32, ScaleCalculationMode.{mode.name}, **{options})"
     return with_source(
         quantize, f"from {_MX}.mx_tensor import ScaleCalculationMode, to_mx\nfn = lambda x: {call}[::-1]"
     )
+
+
+def nvfp4(two_levels: bool) -> Subject:
+    from torchao.prototype.mx_formats import nvfp4_tensor
+
+    def quantize(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outer = [nvfp4_tensor.per_tensor_amax_to_scale(x.abs().max())] if two_levels else []
+        scales, data = nvfp4_tensor.nvfp4_quantize(x, 16, *outer)
+        return data, scales, *outer
+
+    outer = "per_tensor_amax_to_scale(x.abs().max())" if two_levels else "None"
+    imports = f"from {_MX}.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale"
+    return with_source(quantize, f"{imports}\nfn = lambda x: nvfp4_quantize(x, 16, {outer})[::-1]")
+
+
+def blockwise(block: tuple[int, int]) -> Subject:
+    """The eager casts of blockwise fp8 training."""
+    from torchao.prototype.blockwise_fp8_training import kernels
+
+    name = f"torch_blockwise_scale_{_BLOCKWISE[block]}"
+    quantize = getattr(kernels, name)
+    return with_source(lambda x: quantize(x), f"from {kernels.__name__} import {name} as fn")
 
 
 def compiled_to_mx(element: Format, scale_mode: str) -> Subject:
@@ -70,7 +97,8 @@ def mx_kernel(kernel: str, element: Format, scale_mode: str) -> Subject:
             data, scales = along_rows(x.t().contiguous())
             return data.t(), scales
 
-        return with_source(transposed, source_of(along_rows).replace("to_mx(x,", "to_mx(x.t().contiguous(),"))
+        turned = "fn = lambda x, rows=fn: (lambda data, scales: (data.t(), scales))(*rows(x.t().contiguous()))"
+        return with_source(transposed, f"{source_of(along_rows)}\n{turned}")
     name = {"cuda-dim1": "mxfp8_quantize_cuda"}.get(kernel, f"triton_to_mxfp8_{kernel[-4:]}")
 
     def quantize(x: torch.Tensor) -> Any:

@@ -84,6 +84,7 @@ _TRIALS: dict[str, Callable[[str], object]] = {
     "compile": partial(_compile, torch.bfloat16),
     "compile_fp8": partial(_compile, torch.float8_e4m3fn),
     "torchao": lambda device: torchao_ops.to_mx(E4M3, "rceil"),
+    "torchao_blockwise": lambda device: torchao_ops.blockwise((1, 128)),
     "torchao_cuda_op": partial(_mx_kernel, "cuda-dim1"),
     "torchao_triton": partial(_mx_kernel, "triton-dim0"),
     "fbgemm": lambda device: fbgemm_ops.hfp8_decode(4, 7),

@@ -35,6 +35,6 @@ class Shelf(list):
 
 
 def all_kernels():
-    from tests.kernels import addmm, casts, large, mx, scaled_mm, training
+    from tests.kernels import addmm, casts, large, mx, quantisers, scaled_mm, training
 
-    return [kernel for module in (casts, mx, training, addmm, scaled_mm, large) for kernel in module.shelf]
+    return [kernel for module in (casts, mx, training, quantisers, addmm, scaled_mm, large) for kernel in module.shelf]

@@ -1,6 +1,6 @@
 """The public bug reports that the faulty kernels imitate.
 
-A-numbers are reports in the projects' own trackers. B-numbers were reproduced on a CPU with torch 2.13,
+A- and C-numbers are reports in the projects' own trackers. B-numbers were reproduced on a CPU with torch 2.13,
 torchao 0.18 or gfloat 0.5.2.
 """
 
@@ -58,6 +58,9 @@ REPORTS = {
     "A51": "https://github.com/pytorch/pytorch/pull/180875",
     "A52": "https://github.com/pytorch/pytorch/issues/176565",
     "A53": "https://github.com/pytorch/ao/pull/904",
+    "C9": "https://github.com/vllm-project/vllm/issues/53339",
+    "C10": "https://github.com/vllm-project/compressed-tensors/pull/393",
+    "C11": "https://github.com/ROCm/aiter/pull/2900",
     "B1": "torch rounds float64 twice",
     "B2": "torch's e8m0 cast rounds its lowest binade up",
     "B3": "torch's e4m3fn overflow changed from NaN to saturation",

@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance.engine.calling import Caller, Subject
 from conformance.engine.check import Check
-from conformance.engine.samples import PLAIN, Operand, Sample
+from conformance.engine.samples import Operand, Sample
 
 _INLINE_LIMIT = 128
 
@@ -29,7 +29,7 @@ def reproduction(check: Check, sample: Sample, call: Caller | None, path: Path |
     if sample.size <= _INLINE_LIMIT and all(
         each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values()
     ):
-        lines += [f"{name} = {_literal(operand.laid_out(PLAIN), call.device)}" for name, operand in operands.items()]
+        lines += [f"{name} = {_literal(operand.as_stored(), call.device)}" for name, operand in operands.items()]
         passed = [f"{name}={name}" if name in check.keyword_operands else name for name in operands]
         passed += [f"{name}={value!r}" for name, value in check.keywords(sample).items()]
         lines.append(f"print(fn({', '.join(passed)}))")

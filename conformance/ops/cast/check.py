@@ -1,5 +1,6 @@
 """Element-wise casts, judged bit for bit."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,6 +35,12 @@ class CastCheck(ArrayCheck):
     target: Format
 
     def __post_init__(self) -> None:
+        if self.source.packed or self.target.packed:
+            step = self.accepts.multiple_of
+            even = math.lcm(step, 2) if isinstance(step, int) else (*step[:-1], math.lcm(step[-1], 2))
+            # A view of packed bytes is no view of the codes.
+            plain = self.accepts.contiguous_only or self.source.packed
+            self.accepts = replace(self.accepts, multiple_of=even, contiguous_only=plain)
         for shape in self.accepts.shapes or ():
             replace(self.accepts, shapes=[shape], ragged=True).needing(*(1,) * len(shape))
 
@@ -85,14 +92,16 @@ class CastCheck(ArrayCheck):
     def freedoms(self) -> dict[str, tuple[str, ...]]:
         overflows = self.source.max > self.target.max or (self.source.specials == "ieee" and self.target.narrow)
         freedoms: dict[str, tuple[str, ...]] = {}
-        if overflows or "overflow" in self.policies:
+        if (overflows and self.target.has_nan) or "overflow" in self.policies:
             freedoms["overflow"] = OVERFLOW_POLICIES[::-1]
         if self.target == E8M0:
             # Rounding down is also what a truncating kernel does by mistake, so a caller has to name it.
             freedoms |= {"rounding": ("nearest", "up"), "nonpositive": POLICIES["nonpositive"]}
         return freedoms
 
-    def policy_sample(self) -> Sample:
+    def policy_samples(self) -> Iterator[Sample]:
+        if self.freedoms().keys() <= self.policies.keys():
+            return
         hard = inputs.hard_values(self.source, self.target, self.accepts.finite_only)
         if self.source.max > 4 * self.target.max:
             # Enough ordinary overflows that a fault at the source's largest value cannot decide the policy.
@@ -101,7 +110,7 @@ class CastCheck(ArrayCheck):
         if self.target == E8M0:
             # Far from any tie, so that a fault at the ties cannot pass for another rounding policy.
             hard = np.append(hard, np.resize(encode([1.25, 1.75], self.source), 2 * len(hard)))
-        return filled("hard values", hard, self.source, self.accepts.fit(len(hard)))
+        yield filled("hard values", hard, self.source, self.accepts.fit(len(hard)))
 
     def returns(self, sample: Sample) -> list[Returned]:
         return [Returned("a result", self.target, sample["x"].shape)]
@@ -111,6 +120,9 @@ class CastCheck(ArrayCheck):
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
         rule, x, got = self._rule(terms), sample["x"], Operand(outputs[0], self.target)
+        if not self.target.has_nan:
+            # Libraries give NaN any code here, so it is no part of the result.
+            got = got.with_bits(np.where(np.isnan(x.values), rule.expected(x).bits, got.bits))
         facts = Rounded(lambda: x.values, got, self.target, rule.cast)
         yield exactly("codes", got, rule.expected(x), x, regions=OF_CASTS, facts=facts)
 

@@ -20,7 +20,8 @@ from conformance.tensorcore.bounds import other_errors, relative_bound
 from conformance.tensorcore.plans import unrounded
 
 # An error is one random figure times another, so its tail is exponential and the largest of n grows like ln n.
-FEWEST_DEVIATIONS = 10
+# With 10 and 1 in place of these, one right result in 20,000 is flagged.
+FEWEST_DEVIATIONS, _SPARE_DEVIATIONS = 13, 4
 # Structured data gives one output a large error under one plan. A neighbouring plan may give this many times that.
 PEAK_MARGIN = 3
 # The model runs where the rows and columns of this many suspects cross, with others added up to this many outputs.
@@ -33,7 +34,7 @@ _SHUFFLED_PLANS = 3
 
 
 def deviations(outputs: int) -> float:
-    return max(FEWEST_DEVIATIONS, 1 + math.log(max(outputs, 1)))
+    return max(FEWEST_DEVIATIONS, _SPARE_DEVIATIONS + math.log(max(outputs, 1)))
 
 
 class Envelope:

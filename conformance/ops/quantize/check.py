@@ -1,13 +1,14 @@
 """Any quantiser. The scales are judged first, then the elements against the scales that were returned."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from hypothesis import strategies as st
 
 from conformance import scaling as scalings
+from conformance.catalogue import POLICIES
 from conformance.catalogue.quantize import NAN_BLOCK
 from conformance.engine import array_check
 from conformance.engine.accepts import Accepts
@@ -16,8 +17,10 @@ from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
 from conformance.engine.samples import Operand, Pool, Sample
 from conformance.engine.shapes import Space
-from conformance.formats import Format, stored_format
-from conformance.ops.quantize import layouts, sweep
+from conformance.formats import E8M0, FP32, Format, stored_format
+from conformance.ops.quantize import layouts, limits, sweep
+from conformance.ops.quantize.banded import BandedContract
+from conformance.ops.quantize.banded_rule import GIVEN
 from conformance.ops.quantize.contract import Contract, Inputs
 from conformance.ops.quantize.diagnosis import Diagnosis, Stage
 from conformance.ops.quantize.float_scales import MultiplierContract, RowwiseContract, SourceQuotientContract
@@ -25,11 +28,13 @@ from conformance.ops.quantize.mx import MxContract
 from conformance.ops.quantize.quantized import Elements, Quantized
 from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
+from conformance.reference.rounding import encode, rounded, values_of
 from conformance.scaling import Scaling
 from conformance.sizes import Shape
 
 _CONTRACTS: dict[str, type[Contract]] = {
-    **dict.fromkeys(scalings.SCALE_MODES, MxContract),
+    **dict.fromkeys((*scalings.MX_MODES, scalings.ANY_MX_MODE), MxContract),
+    scalings.FOUND: BandedContract,
     scalings.MULTIPLIER: MultiplierContract,
     scalings.POWER_OF_TWO_MULTIPLIER: MultiplierContract,
     scalings.SOURCE_QUOTIENT: SourceQuotientContract,
@@ -41,7 +46,10 @@ FBGEMM_ROWWISE = replace(scalings.ROW, rule=scalings.ROWWISE_MULTIPLIER, layout=
 
 @dataclass(kw_only=True)
 class QuantizeCheck(ArrayCheck):
-    """`column_major` says, for data and scales, which strides the subject promises."""
+    """`column_major` says, for data and scales, which strides the subject promises.
+
+    With `float_scales`, e8m0 scales come as the float32 values that they stand for.
+    """
 
     kind = "quantize"
     former_kinds = ("mx-cast", "float8-cast", "float8-tensor", "fp8-rowwise")
@@ -50,6 +58,7 @@ class QuantizeCheck(ArrayCheck):
     element: Format
     scaling: Scaling
     column_major: tuple[bool, bool] | None = None
+    float_scales: bool = False
 
     def __post_init__(self) -> None:
         self.accepts = self.accepts.needing(*(span or 1 for span in self.scaling.block))
@@ -61,16 +70,19 @@ class QuantizeCheck(ArrayCheck):
             "scaling": self.scaling.options(),
             "column_major": list(self.column_major) if self.column_major else None,
             **self.accepts.options(),
+            **({"float_scales": True} if self.float_scales else {}),
         }
 
     @classmethod
-    def from_options(cls, options: Options) -> "QuantizeCheck":
+    def from_options(cls, options: Options, **more: Any) -> "QuantizeCheck":
         return cls(
             source=stored_format(options["source"]),
             element=stored_format(options["element"]),
             scaling=Scaling.from_options(options["scaling"]),
             column_major=tuple(options["column_major"]) if options.get("column_major") else None,
+            float_scales=options.get("float_scales", False),
             accepts=Accepts.from_options(options),
+            **more,
         )
 
     @classmethod
@@ -130,82 +142,121 @@ class QuantizeCheck(ArrayCheck):
         return self._inputs.from_values(values)
 
     def freedoms(self) -> dict[str, tuple[str, ...]]:
-        return {key: (value,) for key, value in self.policies.items() if key == "padding"} | self.contract.freedoms(
-            self.accepts
-        )
+        padding = {"padding": POLICIES["padding"]} if "padding" in self.policies else {}
+        return self.contract.freedoms(self.accepts) | padding
+
+    def policy_samples(self) -> Iterable[Sample]:
+        return self._inputs.policy_samples()
+
+    def measured_policies(self, calls: Sequence[tuple[Sample, Outputs]], named: Mapping[str, str]) -> dict[str, str]:
+        quantized = [self._call(sample, *self._unpacked(sample, outputs), {}) for sample, outputs in calls]
+        return self.contract.measure(quantized, named)
 
     def losses(self, terms: Terms) -> list[str]:
         return self.contract.losses({key: value for key, value in terms.policies.items() if key not in terms.required})
 
-    def policy_sample(self) -> Sample:
-        return self._inputs.policy_sample()
-
     def returns(self, sample: Sample) -> list[Returned]:
-        return self._layout.returns(sample["x"].shape)
+        returned = self._layout.returns(sample["x"].shape)
+        if self.float_scales:
+            returned[1] = replace(returned[1], fmt=FP32)
+        return returned
+
+    def _unpacked(self, sample: Sample, outputs: Outputs) -> tuple[Array, Array, float | None]:
+        """The codes as a matrix, the scales' bits with one entry per block, and the global scale."""
+        codes, scales = self._layout.unpack(matrix(sample["x"]).shape, outputs)
+        return codes, encode(values_of(scales, FP32), E8M0) if self.float_scales else scales, None
+
+    def _rest(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
+        """What the outputs hold beside the two stages."""
+        yield from self._layout.rest(matrix(sample["x"]).shape, outputs, terms.policies)
+        if self.float_scales:
+            got = Operand(outputs[1], FP32)
+            nearest = Operand.of(rounded(got.values, E8M0), FP32)
+            # Zero is what the bits of the smallest scale make in a float32 exponent, and Inf those of NaN.
+            wrong = np.isfinite(got.values) & (got.values != 0) & (got.bits != nearest.bits)
+            yield Comparison("scales", wrong, got, nearest, note="an MX scale is a power of two", counted=False)
+
+    def _call(
+        self, sample: Sample, codes: Array, scales: Array, outer: float | None, policies: Mapping[str, str]
+    ) -> Quantized:
+        returned = Operand(codes, self.element), Operand(scales, self.scaling.scale_format)
+        x, slack = matrix(sample["x"]).values, sample.scalars.get("slack", 0.0)
+        return Quantized(x, *returned, self.source, self.element, self.scaling, policies, outer, slack)
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
-        x = sample["x"]
-        scales, elements = self._stages(x, *self._layout.unpack(x.shape, outputs), terms)
-        yield from (scales, *self._layout.rest(x.shape, outputs, terms.policies), elements)
+        *scales, elements = self._stages(sample, self._call(sample, *self._unpacked(sample, outputs), terms.policies))
+        yield from (*scales, *self._rest(sample, outputs, terms), elements)
 
     def screen(self, pool: Pool, sample: Sample, outputs: Outputs, terms: Terms) -> list[Comparison] | None:
-        shape = sample["x"].shape
-        whole = self._layout.unpack(shape, outputs)
-        if (own := sweep.pooled_outputs(pool, self.scaling, *whole)) is None:
+        codes, scales, outer = self._unpacked(sample, outputs)
+        if (own := sweep.pooled_outputs(pool, self.scaling, codes, scales)) is None:
             return None
-        stages, rest = (
-            list(self._stages(pool.sample["x"], *own, terms)),
-            self._layout.rest(shape, outputs, terms.policies),
-        )
-        scales, elements = (
-            Comparison.all_right(stage.layer, stage.got.with_bits(bits))
-            for stage, bits in zip(stages, whole[::-1], strict=True)
-        )
-        cleared = [scales, *rest, elements]
-        return None if any(each.wrong.any() for each in (*stages, *cleared[1:-1])) else cleared
+        first, *between, last = self._stages(pool.sample, self._call(pool.sample, *own, outer, terms.policies))
+        between += self._rest(sample, outputs, terms)
+        if any(each.wrong.any() for each in (first, *between, last)):
+            return None
+        cleared = [
+            Comparison.all_right(each.layer, each.got.with_bits(bits))
+            for each, bits in ((first, scales), (last, codes))
+        ]
+        return [cleared[0], *between, cleared[1]]
 
-    def _stages(self, x: Operand, codes: Array, scales: Array, terms: Terms) -> Iterator[Comparison]:
-        contract = self.contract
-        returned = Operand(codes, self.element), Operand(scales, self.scaling.scale_format)
-        call = Quantized(x.values, *returned, self.source, self.element, self.scaling, terms.policies)
-
+    def _stages(self, sample: Sample, call: Quantized) -> Iterator[Comparison]:
+        """The scales come first, and the elements last."""
+        contract, x = self.contract, matrix(sample["x"])
         amax, right = Operand.of(call.amax, self.source), contract.right_scales(call)
         wrong, unit = contract.wrong_scales(call, right), self.scaling.block_in(x.shape)
         yield Comparison("scales", wrong, call.scales, right, amax, unit, contract.scale_regions, call)
 
         right, free = Operand(contract.encode(call, contract.scaled(call)), self.element), contract.free_codes(call)
         # A free code is no part of the result, so it is kept out of the digest too.
-        got = Operand(np.where(free, right.bits, codes), self.element)
+        got = Operand(np.where(free, right.bits, call.codes.bits), self.element)
         facts = Elements(lambda: contract.scaled(call), got, self.element, contract.cast, call)
         wrong = contract.wrong_codes(call, right) & ~free
         yield Comparison(contract.elements_layer, wrong, got, right, x, regions=contract.element_regions, facts=facts)
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
-        if departure := self._other_policy(observations, terms):
-            return departure
         if all(miss.layer == layouts.PADDING for each in observations for miss in each.misses):
             return "leaves stale bytes in the padding of its scales, which cuBLAS reads"
-        scales, elements, contract = [], [], self.contract
-        for observation in observations:
-            first, *between, last = observation.comparisons
-            call = first.facts
-            assert isinstance(call, Quantized)
-            if any(each.wrong.any() for each in between):
-                return None
-            scales.append(Stage.of(call, first, contract.unsure_scales(call)))
-            elements.append(Stage.of(call, last, contract.free_codes(call)))
+        judged = [each for each in observations if isinstance(each.comparisons[0].facts, Quantized)]
+        calls = [cast(Quantized, each.comparisons[0].facts) for each in judged]
+        if departure := self._other_policy(judged, calls, terms):
+            return departure
+        if any(each.wrong.any() for one in judged for each in one.comparisons[1:-1]):
+            return None
+        pairs, contract = list(zip(calls, judged, strict=True)), self.contract
+        scales = [Stage.of(call, one.comparisons[0], contract.unsure_scales(call)) for call, one in pairs]
+        elements = [Stage.of(call, one.comparisons[-1], contract.unsure_codes(call)) for call, one in pairs]
         diagnosis = Diagnosis(contract, scales, elements)
         if known := diagnosis.cause():
             return known
-        if all(each.misses_only_in(NAN_BLOCK) for each in observations) and diagnosis.loses_nan():
+        if all(each.misses_only_in(NAN_BLOCK) for each in judged) and diagnosis.loses_nan():
             return "loses NaN: it decodes to a number"
         return None
 
-    def _other_policy(self, observations: Sequence[Observation], terms: Terms) -> str | None:
-        for key, candidates in self.freedoms().items():
-            for policy in candidates:
-                other = replace(terms, policies={**terms.policies, key: policy})
-                comparisons = (each for one in observations for each in self.compare(one.sample, one.outputs, other))
-                if not any(each.wrong.any() for each in comparisons):
-                    return f"follows the {key} policy {policy!r}, not {terms.policies[key]!r}"
+    def _other_policy(self, observations: Sequence[Observation], calls: list[Quantized], terms: Terms) -> str | None:
+        held, freedoms = terms.policies, self.freedoms()
+        others = [{**held, key: policy} for key, candidates in freedoms.items() for policy in candidates]
+        # Measured afresh, with no policy named, and no floor or cap too much to be one.
+        given = {key: value for key, value in held.items() if value == GIVEN}
+        others.append({key: held[key] for key in freedoms} | self.contract.measure(calls, given, any_size=True))
+        failing_first = sorted(observations, key=lambda each: not each.misses)
+        for other in others:
+            changed = [key for key in {**other, **held} if other.get(key) != held.get(key)]
+            changed = [key for key in changed if key in terms.required] or changed[:1]
+            comparisons = (
+                each
+                for one in failing_first
+                for each in self.compare(one.sample, one.outputs, replace(terms, policies=other))
+            )
+            if changed and not any(each.wrong.any() for each in comparisons):
+                phrases = [
+                    limits.departure(key, other.get(key), held.get(key), key in terms.required) for key in changed
+                ]
+                return ", and ".join(phrases)
         return None
+
+
+def matrix(x: Operand) -> Operand:
+    """Leading axes count as rows."""
+    return x if x.bits.ndim == 2 else x.with_bits(x.bits.reshape(-1, x.shape[-1]))

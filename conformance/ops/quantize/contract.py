@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from conformance.catalogue import Region
 from conformance.catalogue.cast import SUBNORMAL_RESULT
 from conformance.engine.accepts import Accepts
-from conformance.engine.comparison import unequal
+from conformance.engine.comparison import differ, unequal
 from conformance.engine.samples import Operand, Sample
 from conformance.formats import Format
 from conformance.ops.quantize.quantized import Quantized
@@ -28,7 +28,7 @@ class Inputs(Protocol):
     def generated(self) -> st.SearchStrategy[Sample]: ...
     def period(self, cols: int) -> Sample: ...
     def from_values(self, values: Sequence[float]) -> Sample: ...
-    def policy_sample(self) -> Sample: ...
+    def policy_samples(self) -> Iterable[Sample]: ...
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Contract(ABC):
     elements_layer: ClassVar[str] = "codes"
     scale_regions: ClassVar[tuple[Region, ...]] = ()
     element_regions: ClassVar[tuple[Region, ...]] = (SUBNORMAL_RESULT,)
+
+    # The share of the wrong outputs that a named fault may leave unexplained, where the order of operations is free.
+    unexplained: ClassVar[float] = 0.0
 
     source: Format
     element: Format
@@ -45,6 +48,10 @@ class Contract(ABC):
     def inputs(self, accepts: Accepts) -> Inputs: ...
 
     def freedoms(self, accepts: Accepts) -> dict[str, tuple[str, ...]]:
+        return {}
+
+    def measure(self, calls: Sequence[Quantized], named: Mapping[str, str], any_size: bool = False) -> dict[str, str]:
+        """The policies that these calls show. With `any_size`, even a floor or a cap that is a fault."""
         return {}
 
     def losses(self, found: Mapping[str, str]) -> list[str]:
@@ -74,12 +81,22 @@ class Contract(ABC):
     def wrong_codes(self, call: Quantized, right: Operand) -> Array:
         return unequal(call.codes, right)
 
-    def scale_faults(self) -> Iterator[Fault]:
+    def same_scales(self, predicted: Array, got: Array) -> Array:
+        return ~differ(predicted, got)
+
+    def same_codes(self, predicted: Array, got: Array) -> Array:
+        return ~differ(predicted, got)
+
+    def scale_faults(self, policies: Mapping[str, str]) -> Iterator[Fault]:
         return iter(())
 
     def unsure_scales(self, call: Quantized) -> Array:
         """Where a fault need not predict the scale, since the contract leaves a choice."""
         return np.asarray(False)
+
+    def unsure_codes(self, call: Quantized) -> Array:
+        """Where a fault need not predict the code."""
+        return self.free_codes(call)
 
     def element_faults(self) -> Iterator[Fault]:
         """Beside those that any rounding can have."""

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from conformance.engine.comparison import Comparison, differ
+from conformance.engine.comparison import Comparison
 from conformance.ops.cast.faults import Change, rounding_faults
 from conformance.ops.quantize.contract import Contract, Fault
 from conformance.ops.quantize.quantized import Quantized
@@ -27,21 +27,12 @@ class Stage:
         return Stage(call, judged, ~(np.broadcast_to(judged.excused, judged.wrong.shape) | free))
 
     @cached_property
-    def wrong(self) -> bool:
-        return bool(self.judged.wrong.any())
+    def wrong(self) -> int:
+        return self.judged.count
 
     @cached_property
     def got(self) -> Array:
         return self.judged.got.values
-
-
-def _fits(behaviour: Callable[[Quantized], Array], stages: Sequence[Stage]) -> bool:
-    telling_first = sorted(stages, key=lambda each: (not each.wrong, each.call.x.size))
-    return not any((differ(behaviour(each.call), each.got) & each.counts).any() for each in telling_first)
-
-
-def _first_that_fits(faults: Iterator[Fault], stages: Sequence[Stage]) -> str | None:
-    return next((phrase for phrase, behaviour in faults if _fits(behaviour, stages)), None)
 
 
 @dataclass(frozen=True)
@@ -54,12 +45,23 @@ class Diagnosis:
         """Scales and elements are explained separately, and both must be."""
         causes = []
         if any(each.wrong for each in self.scales):
-            causes.append(_first_that_fits(self.contract.scale_faults(), self.scales))
+            faults = self.contract.scale_faults(self.scales[0].call.policies)
+            causes.append(next((phrase for phrase, behaviour in faults if self._fits(behaviour, self.scales)), None))
         if any(each.wrong for each in self.elements):
-            if causes and _fits(self._for_the_right_scales, self.elements):
+            if causes and self._fits(self._for_the_right_scales, self.elements):
                 return causes[0] and f"{causes[0]}, while its elements suit the right scales"
-            causes.append(_first_that_fits(self._element_faults(), self.elements))
+            faults = self._element_faults()
+            causes.append(next((phrase for phrase, behaviour in faults if self._fits(behaviour, self.elements)), None))
         return ", and ".join(filter(None, causes)) if causes and all(causes) else None
+
+    def _fits(self, behaviour: Callable[[Quantized], Array], stages: Sequence[Stage]) -> bool:
+        same = self.contract.same_scales if stages is self.scales else self.contract.same_codes
+        spare = self.contract.unexplained * sum(each.wrong for each in stages)
+        for each in sorted(stages, key=lambda each: (not each.wrong, each.call.x.size)):
+            spare -= np.count_nonzero(~same(behaviour(each.call), each.got) & each.counts)
+            if spare < 0:
+                return False
+        return True
 
     def loses_nan(self) -> bool:
         """Whether most NaN inputs decode to numbers."""
@@ -79,7 +81,13 @@ class Diagnosis:
 
         element = self.contract.element
         yield from self.contract.element_faults()
+        if element.packed:
+            yield "packs the even element into the high half of a byte", lambda call: _pairs_swapped(self._cast(call))
         yield "does not clamp elements, so they overflow", lambda call: rounded(self.contract.scaled(call), element)
         yield "flushes subnormals among its inputs to zero", flushed
         for phrase, change in rounding_faults(element, element):
             yield f"{phrase} in its elements", partial(self._cast, change=change)
+
+
+def _pairs_swapped(values: Array) -> Array:
+    return values[:, np.minimum(np.arange(values.shape[1]) ^ 1, values.shape[1] - 1)]

@@ -1,6 +1,6 @@
 """The contracts of three libraries' own quantisers, each with one float32 scale per tensor, row or column."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -41,7 +41,7 @@ class MultiplierContract(Contract):
     def scaled(self, call: Quantized) -> Array:
         return f32(call.x * call.per_element(call.scales.values))
 
-    def scale_faults(self) -> Iterator[Fault]:
+    def scale_faults(self, policies: Mapping[str, str]) -> Iterator[Fault]:
         for phrase, amax in wrong_maxima(0):
             yield phrase, partial(lambda amax, call: scales_for(amax(call), self.element, self.scaling), amax)
 
@@ -70,7 +70,7 @@ class RowwiseContract(MultiplierContract):
     def encode(self, call: Quantized, scaled: Array) -> Array:
         return hfp8_codes(scaled, self.element, self._format.max_pos)
 
-    def scale_faults(self) -> Iterator[Fault]:
+    def scale_faults(self, policies: Mapping[str, str]) -> Iterator[Fault]:
         for phrase, amax in wrong_maxima(0):
             yield phrase, partial(lambda amax, call: self._format.scale(amax(call)), amax)
 

@@ -1,22 +1,24 @@
 """The forms in which a quantiser returns its codes and scales."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from conformance.engine.check import Returned
 from conformance.engine.comparison import Comparison, Outputs, exactly
 from conformance.engine.samples import Operand
-from conformance.formats import FP32, Format
+from conformance.formats import E4M3, FP32, Format
 from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
 from conformance.reference.mx import SWIZZLE_TILE, swizzle_scales, swizzled_tiles, unswizzle_scales
-from conformance.scaling import TENSOR, Scaling
-from conformance.sizes import Shape
+from conformance.scaling import FOUND, TENSOR, Scaling
+from conformance.sizes import Shape, ceil_div, round_up
 
 IN_ROWS = "in-rows"
 PADDING = "padding"
+# A tensor-map copy needs strides of 16 bytes, which is this many float32 or int32 entries.
+_TMA_ENTRIES = 4
 
 
 @dataclass(frozen=True)
@@ -28,19 +30,39 @@ class Linear:
     column_major: tuple[bool, bool] | None
 
     def returns(self, shape: Shape) -> list[Returned]:
-        return [Returned("data", self.element, shape, self._strides(0, shape)), self._scales(self.scaling.grid(shape))]
+        return [Returned("data", self.element, shape, self._strides(0, shape)), self._scales(shape)]
 
     def unpack(self, shape: Shape, outputs: Outputs) -> tuple[Array, Array]:
         """The codes, and the scales' bits with one entry per block."""
-        return outputs[0], outputs[1]
+        rows = self._by_row(shape, outputs[1])
+        return outputs[0], rows if rows.shape == self.scaling.grid(shape) else rows[:: self._repeats]
 
     def rest(self, shape: Shape, outputs: Outputs, policies: Mapping[str, str]) -> Iterator[Comparison]:
         """Judges whatever else the form holds."""
-        return iter(())
+        if (rows := self._by_row(shape, outputs[1])).shape != self.scaling.grid(shape):
+            got, fmt = Operand(rows, self.scaling.scale_format), self.scaling.scale_format
+            first = Operand(rows[np.arange(len(rows)) // self._repeats * self._repeats], fmt)
+            yield exactly("scales", got, first, note="every row of a block has the block's scale", counted=False)
+        if (padding := self._padding(shape)).any():
+            yield from _judged_padding(Operand(outputs[1].reshape(padding.shape), None), padding, policies)
 
-    def _scales(self, grid: Shape) -> Returned:
-        lone = self.scaling.block == TENSOR.block
-        return Returned("scales", self.scaling.scale_format, grid, self._strides(1, grid), any_shape=lone)
+    @property
+    def _repeats(self) -> int:
+        """NVFP4's square blocks repeat their scale on every row, so that the GEMM need not know of them."""
+        return (self.scaling.block[0] or 1) if self.scaling.scale_format == E4M3 and not self.scaling.runs_down else 1
+
+    def _by_row(self, shape: Shape, stored: Array) -> Array:
+        return stored
+
+    def _padding(self, shape: Shape) -> Array:
+        return np.zeros(0, bool)
+
+    def _scales(self, shape: Shape) -> Returned:
+        grid, lone = self.scaling.grid(shape), self.scaling.block == TENSOR.block
+        repeated = ((shape[0], grid[1]),) if self._repeats > 1 else ()
+        # One scale for each row or column may come as a vector.
+        any_shape = lone or (None in self.scaling.block and self.scaling.rule == FOUND)
+        return Returned("scales", self.scaling.scale_format, grid, self._strides(1, grid), any_shape, repeated)
 
     def _strides(self, output: int, shape: Shape) -> Shape | None:
         if self.column_major is None:
@@ -49,32 +71,74 @@ class Linear:
 
 
 class Transposed(Linear):
-    def unpack(self, shape: Shape, outputs: Outputs) -> tuple[Array, Array]:
-        return outputs[0], outputs[1].T
+    def _by_row(self, shape: Shape, stored: Array) -> Array:
+        return stored.T
 
-    def _scales(self, grid: Shape) -> Returned:
-        return super()._scales(grid[::-1])
+    def _scales(self, shape: Shape) -> Returned:
+        grid = self.scaling.grid(shape)[::-1]
+        return replace(super()._scales(shape), shape=grid, strides=self._strides(1, grid), other_shapes=())
+
+
+class TmaAligned(Linear):
+    """Column-major, with each column starting on 16 bytes."""
+
+    def _scales(self, shape: Shape) -> Returned:
+        return replace(super()._scales(shape), strides=(1, round_up(self.scaling.grid(shape)[0], _TMA_ENTRIES)))
+
+
+class PackedInt32(Linear):
+    """Four e8m0 codes of a row to each int32, the first in the lowest byte."""
+
+    def _scales(self, shape: Shape) -> Returned:
+        return Returned("scales", self.scaling.scale_format, self._padding(shape).shape, words="int32")
+
+    def _by_row(self, shape: Shape, stored: Array) -> Array:
+        return stored[:, : self.scaling.grid(shape)[1]]
+
+    def _padding(self, shape: Shape) -> Array:
+        rows, cols = self.scaling.grid(shape)
+        return np.broadcast_to(np.arange(round_up(cols, 4)) >= cols, (rows, round_up(cols, 4)))
 
 
 class Swizzled(Linear):
-    """cuBLAS's tiles, in any shape."""
+    """cuBLAS's tiles of 128 x 4, in any shape."""
 
     def returns(self, shape: Shape) -> list[Returned]:
+        return [Returned("data", self.element, shape), self._scales(shape)]
+
+    def _scales(self, shape: Shape) -> Returned:
         tiles = swizzled_tiles(*self._along_rows(shape))
-        scales = Returned("scales", self.scaling.scale_format, (*tiles, SWIZZLE_TILE), any_shape=True)
-        return [Returned("data", self.element, shape), scales]
+        return Returned("scales", self.scaling.scale_format, (*tiles, SWIZZLE_TILE), any_shape=True)
 
-    def unpack(self, shape: Shape, outputs: Outputs) -> tuple[Array, Array]:
-        scales = unswizzle_scales(outputs[1], *self._along_rows(shape))
-        return outputs[0], scales.T if self.scaling.runs_down else scales
+    def _by_row(self, shape: Shape, stored: Array) -> Array:
+        scales = unswizzle_scales(stored, *self._along_rows(shape))
+        return scales.T if self.scaling.runs_down else scales
 
-    def rest(self, shape: Shape, outputs: Outputs, policies: Mapping[str, str]) -> Iterator[Comparison]:
-        padding = ~swizzle_scales(np.ones(self._along_rows(shape), bool))
-        yield from _padding(Operand(outputs[1].ravel(), None), padding, policies)
+    def _padding(self, shape: Shape) -> Array:
+        return ~swizzle_scales(np.ones(self._along_rows(shape), bool))
 
     def _along_rows(self, shape: Shape) -> Shape:
         grid = self.scaling.grid(shape)
-        return grid[::-1] if self.scaling.runs_down else grid
+        if self.scaling.runs_down:
+            return grid[::-1]
+        return (shape[0], grid[1]) if self._repeats > 1 else grid
+
+
+class Swizzled8x4(Swizzled):
+    """FlashInfer's row-major tiles of 8 x 4, in any shape."""
+
+    def _scales(self, shape: Shape) -> Returned:
+        return Returned("scales", self.scaling.scale_format, self._padding(shape).shape, any_shape=True)
+
+    def _by_row(self, shape: Shape, stored: Array) -> Array:
+        rows, cols = self._along_rows(shape)
+        scales = stored.transpose(0, 2, 1, 3).reshape(8 * len(stored), -1)[:rows, :cols]
+        return scales.T if self.scaling.runs_down else scales
+
+    def _padding(self, shape: Shape) -> Array:
+        rows, cols = self._along_rows(shape)
+        padding = np.pad(np.zeros((rows, cols), bool), ((0, -rows % 8), (0, -cols % 4)), constant_values=True)
+        return padding.reshape(ceil_div(rows, 8), 8, -1, 4).transpose(0, 2, 1, 3)
 
 
 class InRows(Linear):
@@ -92,7 +156,7 @@ class InRows(Linear):
         yield exactly("zero words", Operand(words, FP32), Operand(np.zeros_like(words), FP32))
 
 
-def _padding(stored: Operand, padding: Array, policies: Mapping[str, str]) -> Iterator[Comparison]:
+def _judged_padding(stored: Operand, padding: Array, policies: Mapping[str, str]) -> Iterator[Comparison]:
     stale, zeros = padding & (stored.bits != 0), stored.with_bits(np.zeros_like(stored.bits))
     if policies.get("padding") == "zero":
         yield Comparison(PADDING, stale, stored, zeros, counted=False)
@@ -105,4 +169,12 @@ def _padding(stored: Operand, padding: Array, policies: Mapping[str, str]) -> It
         yield Comparison("scales", nothing, stored, zeros, warning=warning, counted=False, found_policies=found)
 
 
-LAYOUTS: dict[str, type[Linear]] = {"linear": Linear, "transposed": Transposed, "swizzled": Swizzled, IN_ROWS: InRows}
+PUBLIC: dict[str, type[Linear]] = {
+    "linear": Linear,
+    "transposed": Transposed,
+    "swizzled": Swizzled,
+    "swizzled-8x4": Swizzled8x4,
+    "tma-aligned": TmaAligned,
+    "packed-int32": PackedInt32,
+}
+LAYOUTS = PUBLIC | {IN_ROWS: InRows}

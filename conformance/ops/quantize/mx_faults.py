@@ -7,20 +7,20 @@ import numpy as np
 
 from conformance.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E8M0, FP16, FP32, Format
 from conformance.ops.quantize.contract import Fault
-from conformance.ops.quantize.mx_scales import by_rule, right_codes, with_nonfinite_blocks
+from conformance.ops.quantize.mx_scales import by_rule, right_codes, with_limits, with_nonfinite_blocks
 from conformance.ops.quantize.quantized import Quantized
 from conformance.ops.quantize.scale_faults import misplacements, wrong_maxima
 from conformance.reference.compiled import Array
 from conformance.reference.mx import scale_codes
 from conformance.reference.rounding import encode_e8m0, rounded
-from conformance.scaling import MX_BLOCK, SCALE_MODES
+from conformance.scaling import MX_BLOCK, MX_MODES
 
 Codes = Callable[[Quantized], Array]
 
 
 def scale_faults(source: Format, element: Format, mode: str) -> Iterator[Fault]:
     def beside_nonfinite_blocks(codes: Codes, call: Quantized) -> Array:
-        return with_nonfinite_blocks(call, codes(call))
+        return with_nonfinite_blocks(call, with_limits(call, codes(call)))
 
     for faults in (_other_rules(element, mode), _imprecise_rules(source, element), _wrong_blocks()):
         for phrase, codes in faults:
@@ -41,7 +41,7 @@ def _other_rules(element: Format, mode: str) -> Iterator[Fault]:
     def from_quotient(top: float, rounding: str, call: Quantized) -> Array:
         return encode_e8m0(call.finite_amax / top, "saturate", rounding)
 
-    for other in SCALE_MODES:
+    for other in MX_MODES:
         yield f"uses {other} scales, not {mode}", partial(with_mode, element, other)
     other_element = E5M2 if element == E4M3 else E4M3
     yield f"chooses scales for {other_element.name}", partial(with_mode, other_element, mode)
@@ -56,7 +56,7 @@ def _imprecise_rules(source: Format, element: Format) -> Iterator[Fault]:
         return by_rule(call, np.minimum(rounded(call.finite_amax, fmt), 2.0**128))
 
     def by_log2(fmt: Format, call: Quantized) -> Array:
-        amax, mode = call.finite_amax, call.scaling.rule
+        amax, mode = call.finite_amax, call.mode
         if mode == "rceil":
             return _from_exponent(np.ceil(rounded(np.log2(rounded(amax / element.max, fmt)), fmt)))
         step = np.ceil if mode == "ceil" else np.floor

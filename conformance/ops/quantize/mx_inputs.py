@@ -12,13 +12,14 @@ from conformance.engine.samples import PLAIN, Layout, Operand, Sample, seeded
 from conformance.engine.shapes import COLUMNS, ROWS, drawn
 from conformance.formats import Format
 from conformance.ops.cast.inputs import MOST_GENERATED, beside, both_signs, ties_of
+from conformance.ops.quantize import limits
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, value_table, values_of
 from conformance.scaling import MX_BLOCK, Scaling
 from conformance.sizes import Shape, ceil_div
 
 # Where some scale rule steps: ceil, round-to-nearest in log and in value, rceil, even (twice), and amax in bf16.
-_THRESHOLDS = (1, 1.75 / 2**0.5, 1.3125, 2**0.5, 1.5, 1.75, 1.875, 1.9375, 2 - 2**-8)
+THRESHOLDS = (1, 1.75 / 2**0.5, 1.3125, 2**0.5, 1.5, 1.75, 1.875, 1.9375, 2 - 2**-8)
 
 
 def _blocks_under(maxima: Array, source: Format) -> Array:
@@ -35,7 +36,7 @@ def threshold_blocks(source: Format, every_maximum: bool) -> Array:
     if every_maximum and source.bits == 16:
         return _blocks_under(np.arange(source.max_code + 1, dtype=np.uint16), source)
     binades = np.exp2(np.arange(source.emin - source.mantissa_bits, source.emax + 1.0))
-    maxima = [beside(np.outer(binades, _THRESHOLDS).ravel(), source, [-1, 0, 1])]
+    maxima = [beside(np.outer(binades, THRESHOLDS).ravel(), source, [-1, 0, 1])]
     if source.bits > 16:
         maxima.append(beside(1.75 * binades, source, [2, 16, 256, 1 << 14]))
     return _blocks_under(np.unique(np.concatenate([part.ravel() for part in maxima])), source)
@@ -113,7 +114,13 @@ class MxInputs:
         directed = [threshold_blocks(self.source, False), element_blocks(self.source, self.element)]
         return np.concatenate([*directed, lane_blocks(self.source), *nonfinite])
 
-    def policy_sample(self) -> Sample:
+    def policy_samples(self) -> Iterator[Sample]:
+        if not self.accepts.finite_only:
+            yield self._nonfinite()
+        maxima = encode(limits.ladder(self.source), self.source)
+        yield self.arrange("a ladder of maxima", _blocks_under(maxima, self.source))
+
+    def _nonfinite(self) -> Sample:
         return self.arrange("Inf and NaN blocks", nonfinite_blocks(self.source))
 
     def directed(self, depth: str) -> Iterator[Sample]:
@@ -121,7 +128,7 @@ class MxInputs:
         yield self.arrange("every scale threshold", threshold_blocks(self.source, depth != "quick"))
         yield self.arrange("every element tie", element_blocks(self.source, self.element))
         if not self.accepts.finite_only:
-            yield self.policy_sample()
+            yield self._nonfinite()
         ordinary = ordinary_blocks(self.source, 2503, seeded("shapes"))
         for shape in ((1, 1), (1, 5), (3, 3), (32, 1), (128, 4), (129, 5), (259, 9)):
             yield self.arrange(f"{shape[0]} rows of {shape[1]} blocks", ordinary, shape)

@@ -17,7 +17,10 @@ from conformance.scaling import Scaling
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """`scales` has one entry per block, whatever layout they came in."""
+    """`scales` has one entry per block, whatever layout they came in.
+
+    `outer` is the global scale as it was returned. `slack` is the relative error that `x` itself may have.
+    """
 
     x: Array
     codes: Operand
@@ -26,6 +29,19 @@ class Quantized:
     element: Format
     scaling: Scaling
     policies: Mapping[str, str]
+    outer: float | None = None
+    slack: float = 0.0
+
+    @property
+    def mode(self) -> str:
+        return self.policies.get("scale_mode", self.scaling.rule)
+
+    def number(self, policy: str) -> float | None:
+        return float(self.policies[policy]) if policy in self.policies else None
+
+    @property
+    def all_zero(self) -> bool:
+        return not self.x.any()
 
     def per_element(self, per_block: Array) -> Array:
         return scales.per_element(per_block, self.scaling, self.x.shape)
@@ -79,6 +95,10 @@ class Elements(Rounded):
     """The rounding of the scaled values."""
 
     whole: Quantized
+
+    @property
+    def all_zero(self) -> bool:
+        return self.whole.all_zero
 
     @property
     def scale_code(self) -> Array:

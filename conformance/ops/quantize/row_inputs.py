@@ -112,5 +112,5 @@ class RowInputs:
         column = encode(values, self.source)[:, None]
         return as_sample("witness", column.T if self.scaling.runs_down else column, self.source)
 
-    def policy_sample(self) -> Sample:
-        return as_sample("zero and special rows", self._special_rows(), self.source)
+    def policy_samples(self) -> Iterator[Sample]:
+        return iter(())

@@ -56,8 +56,8 @@ def test_only_a_cpu_may_flush_bf16_subnormals():
 
 
 def test_the_margin_grows_with_the_count_of_outputs():
-    assert envelope.deviations(1) == envelope.deviations(8000) == 10
-    assert envelope.deviations(4096**2) == pytest.approx(17.6, abs=0.1)
+    assert envelope.deviations(1) == envelope.deviations(8000) == 13
+    assert envelope.deviations(4096**2) == pytest.approx(20.6, abs=0.1)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32, FP8])

@@ -117,8 +117,8 @@ def test_the_statistics_need_enough_distinct_outputs(outputs, applies):
     assert (len(judged(gemm, gemm.exact, Data.GIVEN)) == 2) == applies
 
 
-@pytest.mark.parametrize(("deviations", "passes"), [(8.5, True), (13, False)])
-def test_one_output_may_err_by_ten_deviations(deviations, passes):
+@pytest.mark.parametrize(("deviations", "passes"), [(11.5, True), (15, False)])
+def test_one_output_may_err_by_thirteen_deviations(deviations, passes):
     gemm, allowance = gaussian(FP32), Allowance.of(H100, BF16, FP32)
     sigma = max(np.std((unrounded(gemm, plan) - gemm.exact) / gemm.size) for plan in allowance.chains())
     values, place = gemm.exact.copy(), np.unravel_index(np.abs(gemm.exact).argmin(), gemm.shape)

@@ -1,141 +1,25 @@
-"""The public checks. docs/own-kernels.md describes the keywords that they share."""
+"""The public checks of matrix products."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from conformance import context, tensors
-from conformance import scaling as scalings
-from conformance.catalogue import POLICIES
+from conformance.api.keywords import Multiples, Shapes
 from conformance.engine import driver
 from conformance.engine.accepts import Accepts
 from conformance.engine.calling import Subject
-from conformance.engine.witness import Witness
 from conformance.errors import InputError, one_of
-from conformance.formats import BF16, E8M0, FP8, FP16, GEMM_FLOATS, OCP_FP8, WIDE, format_of
-from conformance.ops.cast.check import CastCheck
 from conformance.ops.gemm.addmm import AddmmCheck
 from conformance.ops.gemm.flags import Flags, Reduction
 from conformance.ops.gemm.given import GivenGemmCheck
 from conformance.ops.gemm.scaled_mm import ScaledMmCheck
-from conformance.ops.quantize.check import QuantizeCheck
 from conformance.records import Verdict
-from conformance.scaling import SCALE_LAYOUTS, SCALE_MODES
+from conformance.scaling import SCALE_LAYOUTS
 from conformance.signatures import read_coded, scale_b_is_ambiguous
-from conformance.skus.loading import load_registry
-
-Multiples = int | Sequence[int]
-Shapes = Sequence[Sequence[int | None]] | None
-
-
-def _named(**policies: str | None) -> dict[str, str]:
-    return {key: one_of(f"{key} policy", value, POLICIES[key]) for key, value in policies.items() if value is not None}
-
-
-def cast_check(source: object, target: object, accepts: Accepts, **policies: str | None) -> CastCheck:
-    source = format_of(source, role="source")
-    target = format_of(target, WIDE + FP8 if source.narrow else (*FP8, BF16, FP16), "target")
-    if target != E8M0 and policies.get("rounding"):
-        raise InputError("rounding is a policy of float8_e8m0fnu only; other targets round ties to even")
-    return CastCheck(source=source, target=target, accepts=accepts, policies=_named(**policies))
-
-
-def check_cast(
-    fn: Subject,
-    *,
-    source: object = "float32",
-    target: object = "float8_e4m3fn",
-    overflow: str | None = None,
-    rounding: str | None = None,
-    multiple_of: Multiples = 1,
-    contiguous_only: bool = False,
-    finite_only: bool = False,
-    shapes: Shapes = None,
-    ragged: bool = False,
-    time_limit: float | None = None,
-    device: object = None,
-    depth: str | None = None,
-    sizes: Sequence[str] | None = None,
-    raises: bool = True,
-) -> Verdict:
-    """Checks that `fn(x)` is `x` rounded once to `target`, bit for bit. It may return the codes as uint8.
-
-    `overflow` is "saturate" or "nonfinite"; None finds the policy that `fn` follows and holds it to that.
-    `rounding` does the same for an e8m0 target: "nearest", "up" or "down".
-    """
-    __tracebackhide__ = True
-    check = cast_check(
-        source,
-        target,
-        Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
-        overflow=overflow,
-        rounding=rounding,
-    )
-    return driver.run(
-        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
-    )
-
-
-def mx_check(source: object, element: object, mode: str, axis: int, layout: str, accepts: Accepts) -> QuantizeCheck:
-    if axis not in (-2, -1, 0, 1):
-        raise InputError(f"inputs are 2-D, so axis is 0 or -1, not {axis!r}")
-    mode, layout = one_of("scale mode", str(mode).lower(), SCALE_MODES), one_of("scale layout", layout, SCALE_LAYOUTS)
-    return QuantizeCheck(
-        source=format_of(source, GEMM_FLOATS, "source"),
-        element=format_of(element, OCP_FP8, "element"),
-        scaling=scalings.mx(mode, axis % 2, layout),
-        accepts=accepts,
-    )
-
-
-def check_mx_cast(
-    fn: Subject,
-    *,
-    source: object = "bfloat16",
-    element: object = "float8_e4m3fn",
-    scale_mode: str = "rceil",
-    axis: int = -1,
-    nonfinite: str | None = None,
-    padding: str | None = None,
-    scale_layout: str = "linear",
-    column_major: tuple[bool, bool] | None = None,
-    multiple_of: Multiples = 1,
-    contiguous_only: bool = False,
-    finite_only: bool = False,
-    shapes: Shapes = None,
-    ragged: bool = False,
-    time_limit: float | None = None,
-    device: object = None,
-    depth: str | None = None,
-    sizes: Sequence[str] | None = None,
-    raises: bool = True,
-) -> Verdict:
-    """Checks `fn(x) -> (data, scales)` on 2-D inputs: first the scales, then the data against those scales.
-
-    "linear" scales have x's shape with `axis` divided by 32, "transposed" ones the reverse of that shape,
-    and "swizzled" ones cuBLAS's layout. `column_major` also checks the strides of (data, scales).
-    """
-    __tracebackhide__ = True
-    check = replace(
-        mx_check(
-            source,
-            element,
-            scale_mode,
-            axis,
-            scale_layout,
-            Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
-        ),
-        column_major=column_major,
-        policies=_named(nonfinite=nonfinite, padding=padding),
-    )
-    return driver.run(
-        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
-    )
 
 
 def check_addmm(
@@ -274,27 +158,3 @@ def assert_gemm_close(
         warning = "scale_b is square, so both orders were tried, and {0!r} fits better; pass scale_b_order={0!r}"
         readings = [(check.sample_of(read(scale_b_order=order)), warning.format(order)) for order in ("nk", "kn")]
     return driver.judge_given(check, readings, [tensors.shared_bits(out)], context.current(), out.device, raises)
-
-
-def replay(
-    witness: Witness | str | PathLike[str],
-    fn: Subject | None = None,
-    *,
-    device: object = None,
-    raises: bool = True,
-    skus: Sequence[str | PathLike[str]] | str | PathLike[str] | None = None,
-) -> Verdict:
-    """Runs `fn` on a saved failing input and judges it as the check that saved it did.
-
-    Without `fn` it judges the stored outputs again, which needs no GPU. `skus` then names registry files to lay
-    over the shipped one, whose expected failures and overrides replace those of the saved run.
-    """
-    __tracebackhide__ = True
-    witness = witness if isinstance(witness, Witness) else Witness.load(witness)
-    if fn is not None:
-        if skus is not None:
-            raise InputError("skus applies to stored outputs only; leave out the function, or use --sku-file in pytest")
-        return driver.rerun(witness, fn, context.current(), device, raises)
-    overlays = [skus] if isinstance(skus, str | PathLike) else skus
-    registry = None if overlays is None else load_registry([Path(path) for path in overlays])
-    return driver.judge_recorded(witness, registry, context.current(), raises)
