@@ -27,6 +27,9 @@ arithmetic:
   blackwell-fp8:
     {block_length: 32, alignment_bits: 25, result_bits: 23,
      evidence: "matches RTX 5070 Ti recordings and four B200 vectors; MXFP8 on B200 reported"}
+  blackwell-fp4:
+    {block_length: 64, group_length: 16, alignment_bits: 35, result_bits: 23, exponent_floor: -139,
+     evidence: "matches RTX 5070 Ti recordings and B200 vectors; floor reported; 10.3 has an instruction with no model"}
 
 # `probe` lets a trial call decide.
 features:
@@ -42,6 +45,12 @@ features:
   fp8_rowwise_gemm_e5m2: {description: rowwise fp8 GEMM whose second operand is e5m2}
   fp8_block_gemm: {description: fp8 GEMM with 1x128 and 128x128 scales}
   mxfp8_gemm: {description: MXFP8 GEMM}
+  nvfp4_gemm: {description: NVFP4 GEMM}
+  mxfp4_gemm: {description: "MXFP4 GEMM, which needs a build with MSLK"}
+  fp8_grouped_gemm: {description: grouped fp8 GEMM with one scale per row}
+  mx_grouped_gemm: {description: "grouped MXFP8, MXFP4 and NVFP4 GEMMs, which need a build with MSLK"}
+  grouped_gemm: {description: grouped GEMM without scales, default: probe}
+  functional_gemms: {description: "scaled_mm and grouped_mm in torch.nn.functional", default: {torch: ">=2.10"}}
   mxfp8_cast: {description: "hardware for torchao's CUDA and Triton MXFP8 casts"}
   compile: {description: torch.compile works, default: probe}
   compile_fp8: {description: torch.compile handles e4m3fn, default: probe}
@@ -86,25 +95,29 @@ skus:
       fp8_rowwise_gemm: probe
       fp8_rowwise_gemm_e5m2: {cuda: ">=12.9", torch: ">=2.9"}
       fp8_block_gemm: {cuda: ">=12.9", torch: ">=2.9"}
+      fp8_grouped_gemm: probe
   blackwell-datacenter:
     description: The arithmetic of 10.3 is inferred from 10.0.
     capabilities: ["10.0", "10.3"]
     aliases: [b100, b200, b300, gb200, gb300]
     arithmetic: &blackwell
-      {float16: hopper-16bit, bfloat16: hopper-16bit, tf32: hopper-tf32, fp8: blackwell-fp8, mxfp8: blackwell-fp8}
-    features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}}
+      {float16: hopper-16bit, bfloat16: hopper-16bit, tf32: hopper-tf32, fp8: blackwell-fp8, mxfp8: blackwell-fp8,
+       fp4: blackwell-fp4}
+    features:
+      {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe,
+       mxfp4_gemm: probe, fp8_grouped_gemm: probe, mx_grouped_gemm: probe}
   blackwell-rtx:
     description: Also the RTX PRO 6000 Server Edition. The arithmetic of 12.1 is inferred from 12.0.
     capabilities: ["12.0", "12.1"]
     aliases: [rtx5060ti, rtx5070, rtx5070ti, rtx5080, rtx5090, rtxpro6000, gb10]
     arithmetic: *blackwell
-    features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}}
+    features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe}
   thor:
     description: Capability 10.1 before CUDA 13. Its arithmetic is inferred from datacenter Blackwell.
     capabilities: ["10.1", "11.0"]
     aliases: [jetson-thor]
     arithmetic: *blackwell
-    features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: probe, mxfp8_cast: {cuda: ">=12.8"}}
+    features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: probe, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe}
   unknown:
     description: Any other GPU. The loosest arithmetic known.
     arithmetic: {float16: volta-16bit, bfloat16: volta-16bit, tf32: ampere-tf32, fp8: ada-fp8}
@@ -119,6 +132,10 @@ skus:
       fp8_block_gemm: probe
       mxfp8_gemm: probe
       mxfp8_cast: probe
+      nvfp4_gemm: probe
+      mxfp4_gemm: probe
+      fp8_grouped_gemm: probe
+      mx_grouped_gemm: probe
 
 # Without an entry here, a check finds the policy that the subject follows and holds it to that.
 policies:
@@ -228,7 +245,7 @@ expected_failures:
     region: just-above-rceil-threshold
     evidence: measured
     measured_on: [cpu]
-    witness: {values: ["0x1.c00002p+12", "0x1.c00002p+19", "0x1.800004p+22", "0x1.e00004p+22"]}
+    witness: {values: ["0x1.c00002p+12", "0x1.c00002p+19", "0x1.800004p+22", "0x1.e00004p+22", "0x1.c00004p+22"]}
     review_by: 2027-06-30
   torchao-even-nan-scale-at-the-top:
     reason: With EVEN, to_mx rounds a maximum near the top of float32 up to Inf, and gives the block a NaN scale.

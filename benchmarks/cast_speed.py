@@ -24,11 +24,21 @@ def references(side: int) -> None:
             "gfloat": lambda: gfloat.encode_ndarray(E4M3, gfloat.round_ndarray(E4M3, x, sat=True)),
             "ml_dtypes": lambda: x.astype(ml_dtypes.float8_e4m3fn),
             "mx_cast": lambda: cf.reference.mx_cast(x, "float8_e4m3fn"),
+            "mx_cast, fp4": lambda: cf.reference.mx_cast(x, "float4_e2m1fn"),
+            "torchao fp4": lambda: to_mx(tensor, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.RCEIL),
+            "mx_cast, fp6": lambda: cf.reference.mx_cast(x, "float6_e2m3fn"),
+            "torchao fp6": lambda: to_mx(tensor, "fp6_e2m3", 32, ScaleCalculationMode.RCEIL),
             "torchao to_mx": lambda: to_mx(tensor, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL),
         },
         5,
     )
-    pairs = (("cast", "gfloat"), ("cast", "ml_dtypes"), ("mx_cast", "torchao to_mx"))
+    pairs = (
+        ("cast", "gfloat"),
+        ("cast", "ml_dtypes"),
+        ("mx_cast", "torchao to_mx"),
+        ("mx_cast, fp4", "torchao fp4"),
+        ("mx_cast, fp6", "torchao fp6"),
+    )
     print(f"| {side} x {side} | {' | '.join(f'{seconds[peer] / seconds[ours]:.1f}x' for ours, peer in pairs)} |")
 
 
@@ -47,7 +57,8 @@ def sweep(dtype: torch.dtype) -> None:
 
 
 if __name__ == "__main__":
-    print("| float32 input | cast over gfloat | cast over ml_dtypes | mx_cast over to_mx |\n|---|---|---|---|")
+    print("| float32 input | cast over gfloat | cast over ml_dtypes | mx_cast over to_mx | in fp4 | in fp6 |")
+    print("|---" * 6 + "|")
     references(1024)
     references(4096)
     print("\n| all 2^32 inputs to | check | bare cast | ratio | extra memory |\n|---|---|---|---|---|")

@@ -19,10 +19,13 @@ def main() -> None:
     a8, b8, a16, b16, a64, b64 = (
         each.to(dtype) for dtype in (torch.float8_e4m3fn, torch.bfloat16, torch.float64) for each in (a, b)
     )
+    a4, b4 = (torch.randint(0, 256, (rows, K // 2), dtype=torch.uint8) for rows in (M, N))
+    scale_a, scale_b = (torch.rand(rows, K // 16).to(torch.float8_e4m3fn) for rows in (M, N))
     subjects = {
         "torch float64": lambda: a64 @ b64.t(),
         "ours, e4m3": lambda: cf.emulate.mma(a8, b8.t(), c, sku="h100"),
         "ours, bf16": lambda: cf.emulate.mma(a16, b16.t(), c, sku="h100"),
+        "ours, NVFP4 on B200": lambda: cf.emulate.mma(a4, b4.t(), c, sku="b200", scale_a=scale_a, scale_b=scale_b.t()),
         "mmaemu, e4m3": lambda: mmaemu.accumulate(a8, b8, use_fast_accum=True, profile="hopper", splitk=1),
     }
     if not torch.equal(subjects["ours, e4m3"](), subjects["mmaemu, e4m3"]()):

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
         check_addmm,
         check_cast,
         check_dequantize,
+        check_grouped_mm,
+        check_matmul,
         check_mx_cast,
         check_quantize,
         check_scaled_mm,
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from conformance.errors import ConformanceWarning, InputError, Unsupported
     from conformance.records import Mismatch, Verdict
     from conformance.tools.probe import probe
+    from conformance.tools.tolerances import tolerance
 
 __all__ = [
     "ConformanceWarning",
@@ -36,6 +39,8 @@ __all__ = [
     "check_addmm",
     "check_cast",
     "check_dequantize",
+    "check_grouped_mm",
+    "check_matmul",
     "check_mx_cast",
     "check_quantize",
     "check_scaled_mm",
@@ -44,6 +49,7 @@ __all__ = [
     "reference",
     "replay",
     "strategies",
+    "tolerance",
 ]
 
 _HOMES = {
@@ -53,6 +59,7 @@ _HOMES = {
     "Mismatch": "records",
     "Verdict": "records",
     "probe": "tools.probe",
+    "tolerance": "tools.tolerances",
 }
 
 

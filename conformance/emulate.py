@@ -10,16 +10,16 @@ from pydantic import ValidationError
 
 from conformance import context, tensors
 from conformance.errors import InputError, one_of
-from conformance.formats import BF16, FP16, FP32, GEMM_FLOATS, OCP_FP8, format_of
+from conformance.formats import BF16, E2M1, FP16, FP32, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, format_of
 from conformance.reference.gemm import Gemm
 from conformance.signatures import read_gemm
 from conformance.skus.schema import Arithmetic
-from conformance.tensorcore import plans, step
+from conformance.tensorcore import plans, step, wide
 from conformance.tensorcore.allowance import Allowance
 
 __all__ = ["addmm", "mma", "scaled_mm"]
 
-_ADDER_KINDS = {**dict.fromkeys(OCP_FP8, "fp8"), FP16: "float16", BF16: "bfloat16", FP32: "tf32"}
+_ADDER_KINDS = {**dict.fromkeys(MX_ELEMENTS, "fp8"), FP16: "float16", BF16: "bfloat16", FP32: "tf32"}
 
 
 def mma(
@@ -32,34 +32,57 @@ def mma(
     path: str = "native",
     scale_a: torch.Tensor | None = None,
     scale_b: torch.Tensor | None = None,
+    a_dtype: object = None,
+    b_dtype: object = None,
 ) -> torch.Tensor:
     """c + a @ b as one chain of instructions, in c's dtype. float32 operands mean TF32.
 
     Give a `sku`, or an `arithmetic`: the name of a set in the registry, or its parameters. `path="lowered"`
     is fp8 `mma.sync` on sm_90 and sm_100, which runs on the fp16 adder. MX scales are e8m0 or uint8, of
     shapes [M, K/32] and [K/32, N].
+
+    fp4 operands are [M, K/2] and [K/2, N], and with scales they take the wide step. Those scales may also cover 16,
+    as e8m0 or e4m3. `path="mixed"` takes fp4 through the step that fp8 and fp6 share. fp6 comes as uint8, named by
+    `a_dtype` and `b_dtype`.
     """
     tensors.require_tensors(c=c)
     accumulator = format_of(c.dtype, (FP32, FP16), "c")
-    gemm = read_gemm(a, b, accumulator, addend=c, scale_a=scale_a, scale_b=scale_b)
-    lowered, scaled = one_of("path", path, ("native", "lowered")) == "lowered", scale_a is not None
-    if scaled and not (gemm.scaling.is_mx and gemm.a_format.narrow):
-        raise InputError("mma takes scales only as e8m0, with fp8 operands")
-    if lowered and (not gemm.a_format.narrow or scaled):
-        raise InputError("only unscaled fp8 has a lowered path")
-    kind = "mxfp8" if scaled else _ADDER_KINDS[gemm.a_format]
+    scale_a, scale_b = (
+        each.view(torch.float8_e8m0fnu) if getattr(each, "dtype", None) == torch.uint8 and each is not None else each
+        for each in (scale_a, scale_b)
+    )
+    gemm = read_gemm(a, b, accumulator, addend=c, scale_a=scale_a, scale_b=scale_b, a_dtype=a_dtype, b_dtype=b_dtype)
+    kind = _kind(gemm, one_of("path", path, ("native", "lowered", "mixed")))
     if accumulator == FP16 and kind not in ("fp8", "float16"):
         raise InputError(f"{kind} operands have no fp16 accumulator")
-    adder = _adder(sku, arithmetic, "float16" if lowered else kind)
+    adder = _adder(sku, arithmetic, "float16" if path == "lowered" else kind)
 
     left, right = _operands(gemm, a, b)
-    if lowered:
+    if path == "lowered":
         result = step.lowered_chain(left, right, gemm.scaled_addend, adder, accumulator)
+    elif kind == "fp4" and adder.group_length:
+        result = wide.wide_chain(*plans.in_groups(gemm, np.arange(gemm.k)), gemm.scaled_addend, adder)
     else:
-        scales = gemm.with_scales(np.ones(left.shape), np.ones(right.shape)) if scaled else (None, None)
+        scales = gemm.with_scales(np.ones(left.shape), np.ones(right.shape)) if gemm.scale_block else (None, None)
         factors = (step.Factor.of(left, gemm.a_format, scales[0]), step.Factor.of(right, gemm.b_format, scales[1]))
         result = step.chain(*factors, gemm.scaled_addend, adder, accumulator)
     return tensors.from_values(result, accumulator, c.device)
+
+
+def _kind(gemm: Gemm, path: str) -> str:
+    """The key of the adder for one instruction."""
+    scaled = gemm.scale_a is not None
+    if gemm.a_format.narrow != gemm.b_format.narrow:
+        raise InputError("no instruction mixes 16-bit operands with narrower ones")
+    if path == "lowered" and (gemm.a_format not in OCP_FP8 or scaled):
+        raise InputError("only unscaled fp8 has a lowered path")
+    if not scaled:
+        return _ADDER_KINDS[gemm.a_format]
+    if gemm.a_format == gemm.b_format == E2M1 and gemm.scaling.scale_format.narrow and path == "native":
+        return "fp4"
+    if not (gemm.scaling.is_mx and gemm.a_format.narrow):
+        raise InputError("mma takes scales only as e8m0, with operands of 8 bits or fewer, or as e4m3 with fp4")
+    return "mxfp8"
 
 
 def addmm(
@@ -97,6 +120,8 @@ def scaled_mm(
     bias: torch.Tensor | None = None,
     scale_result: torch.Tensor | None = None,
     scale_layout: str | None = None,
+    global_scale_a: torch.Tensor | None = None,
+    global_scale_b: torch.Tensor | None = None,
     promotion: int | None = None,
     splits: int = 1,
     split: str = "contiguous",
@@ -105,11 +130,14 @@ def scaled_mm(
 ) -> torch.Tensor:
     """`torch._scaled_mm` on `sku`. The scaling follows from the scales' shapes and dtype, as in torch."""
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result}
+    scales |= {"global_scale_a": global_scale_a, "global_scale_b": global_scale_b}
     gemm = read_gemm(a, b, out_dtype, addend=bias, scale_layout=scale_layout, **scales)
-    operand, target = format_of(gemm.a_format, OCP_FP8, "a"), context.current().sku(sku)
+    operand, target = format_of(gemm.a_format, MX_ELEMENTS, "a"), context.current().sku(sku)
     if target.arithmetic and "fp8" not in target.arithmetic:
         raise InputError(f"SKU {target} has no fp8 tensor cores")
-    plan = Allowance.of(target, operand, gemm.out, scaling=gemm.scaling, fast_accum=use_fast_accum).native_plan
+    plan = Allowance.of(
+        target, operand, gemm.out, other=gemm.b_format, scaling=gemm.scaling, fast_accum=use_fast_accum
+    ).native_plan
     return _run(gemm, replace(plan, promotion=promotion or plan.promotion), splits, split, tile, partials, a.device)
 
 

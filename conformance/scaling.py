@@ -89,6 +89,9 @@ GEMM_SCALINGS = {
     "1x128": (BLOCK_1X128, BLOCK_1X128),
     "128x128": (BLOCK_1X128, BLOCK_128X128),
     "mx": (MX, MX),
+    "nvfp4": (NVFP4, NVFP4),
+    "row-tensor": (ROW, TENSOR),
+    "tensor-row": (TENSOR, ROW),
 }
 
 

@@ -79,11 +79,21 @@ def suite_tests():
         test_fbgemm,
         test_float8_training,
         test_mx,
+        test_newer_gemms,
         test_quantisers,
         test_scaled_mm,
     )
 
-    modules = (test_addmm, test_casts, test_fbgemm, test_float8_training, test_mx, test_quantisers, test_scaled_mm)
+    modules = (
+        test_addmm,
+        test_casts,
+        test_fbgemm,
+        test_float8_training,
+        test_mx,
+        test_newer_gemms,
+        test_quantisers,
+        test_scaled_mm,
+    )
     functions = [each for module in modules for name, each in vars(module).items() if name.startswith("test_")]
     return {function.pytestmark[0].args[1][0].values[0].operation: function for function in functions}
 

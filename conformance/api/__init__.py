@@ -1,7 +1,7 @@
 """The public functions. docs/reference.md describes the keywords that they share."""
 
 from conformance.api.casts import check_cast
-from conformance.api.gemms import assert_gemm_close, check_addmm, check_scaled_mm
+from conformance.api.gemms import assert_gemm_close, check_addmm, check_grouped_mm, check_matmul, check_scaled_mm
 from conformance.api.quantisers import assert_quantized, check_dequantize, check_mx_cast, check_quantize
 from conformance.api.witnesses import replay
 from conformance.engine.witness import Witness
@@ -13,6 +13,8 @@ __all__ = [
     "check_addmm",
     "check_cast",
     "check_dequantize",
+    "check_grouped_mm",
+    "check_matmul",
     "check_mx_cast",
     "check_quantize",
     "check_scaled_mm",

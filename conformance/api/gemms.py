@@ -7,19 +7,131 @@ from typing import Any
 
 import torch
 
-from conformance import context, tensors
+from conformance import context, stacks, tensors
 from conformance.api.keywords import Multiples, Shapes
 from conformance.engine import driver
 from conformance.engine.accepts import Accepts
 from conformance.engine.calling import Subject
 from conformance.errors import InputError, one_of
+from conformance.formats import format_of
 from conformance.ops.gemm.addmm import AddmmCheck
 from conformance.ops.gemm.flags import Flags, Reduction
 from conformance.ops.gemm.given import GivenGemmCheck
+from conformance.ops.gemm.matmul import MatmulCheck
 from conformance.ops.gemm.scaled_mm import ScaledMmCheck
+from conformance.ops.gemm.stacked import StackedCheck
 from conformance.records import Verdict
 from conformance.scaling import SCALE_LAYOUTS
 from conformance.signatures import read_coded, scale_b_is_ambiguous
+
+_BOTH_ORDERS = "scale_b is square, so both orders were tried, and {0!r} fits better; pass scale_b_order={0!r}"
+
+
+def _weights(order: str) -> str:
+    return one_of("order of weights", order, ("kn", "nk"))
+
+
+def check_matmul(
+    fn: Subject,
+    *,
+    dtype: object = "bfloat16",
+    out_dtype: object = None,
+    weights: str = "kn",
+    batched: bool = False,
+    bias: bool = False,
+    sku: object = None,
+    reduced_reduction: Reduction | None = False,
+    fp16_accumulation: bool | None = False,
+    tf32: bool | None = False,
+    multiple_of: Multiples = 1,
+    contiguous_only: bool = False,
+    finite_only: bool = False,
+    shapes: Shapes = None,
+    ragged: bool = False,
+    time_limit: float | None = None,
+    device: object = None,
+    depth: str | None = None,
+    sizes: Sequence[str] | None = None,
+    raises: bool = True,
+) -> Verdict:
+    """Checks `fn(a, b)`, with b as [K, N], or with `weights="nk"` as [N, K]. With `bias`, `fn` gets that keyword too.
+
+    With `batched`, each tensor has a leading axis. The flags are set for the check and then restored.
+    `multiple_of` and `shapes` are for (M, N, K).
+    """
+    __tracebackhide__ = True
+    flags, accepts = (
+        Flags(reduced_reduction, fp16_accumulation, tf32),
+        Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
+    )
+    plain = MatmulCheck.of(dtype, out_dtype, context.current().sku_for(sku, device), flags, accepts)
+    plain = replace(plain, weights=_weights(weights), bias=bool(bias))
+    check = StackedCheck(one=plain, split="batch") if batched else plain
+    return driver.run(
+        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
+    )
+
+
+def check_grouped_mm(
+    fn: Subject,
+    *,
+    dtype: object = "bfloat16",
+    split: str = "m",
+    scaling: str | None = None,
+    out_dtype: object = None,
+    weights: str = "kn",
+    group_multiple: int = 1,
+    scale_layout: str = "swizzled",
+    global_scale: bool = False,
+    power_of_two: bool = False,
+    fast_accum: bool = False,
+    sku: object = None,
+    reduced_reduction: Reduction | None = False,
+    tf32: bool | None = False,
+    multiple_of: Multiples = 1,
+    contiguous_only: bool = False,
+    finite_only: bool = False,
+    shapes: Shapes = None,
+    ragged: bool = False,
+    time_limit: float | None = None,
+    device: object = None,
+    depth: str | None = None,
+    sizes: Sequence[str] | None = None,
+    raises: bool = True,
+) -> Verdict:
+    """Checks `fn(a, b, offs)`, called as `torch._grouped_mm` is; with a scaling, `fn(a, b, scale_a, scale_b, offs)`.
+
+    `split="m"` takes a [M, K] and b [G, K, N] to [M, N], and `split="k"` takes a [M, K] and b [K, N] to [G, M, N].
+    `group_multiple` says that the size of every group is a multiple of that. With a scaling, a 16-bit `dtype` is that
+    of the result, and the operands are float8_e4m3fn, or float4_e2m1fn for "nvfp4".
+    """
+    __tracebackhide__ = True
+    if not isinstance(group_multiple, int) or group_multiple < 1:
+        raise InputError(f"group_multiple takes a positive integer, got {group_multiple!r}")
+    accepts, target = (
+        Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
+        context.current().sku_for(sku, device),
+    )
+    one: MatmulCheck | ScaledMmCheck
+    if scaling is None:
+        # torch's kernels need strides of 16 bytes.
+        one = MatmulCheck.of(dtype, out_dtype, target, Flags(reduced_reduction, False, tf32), accepts.needing(1, 8, 8))
+    else:
+        one_of("scaling of groups", scaling, ("row", "1x128", "128x128", "mx", "nvfp4"))
+        operand, out = format_of(dtype), out_dtype or "bfloat16"
+        if not operand.narrow:
+            operand, out = format_of("e2m1" if scaling == "nvfp4" else "e4m3"), out_dtype or dtype
+        one = replace(
+            ScaledMmCheck.of(operand, operand, out, scaling, fast_accum, target, accepts),
+            scale_layout=one_of("scale layout", scale_layout, ("linear", "swizzled")),
+            global_scale=bool(global_scale),
+            power_of_two=bool(power_of_two),
+        )
+    one = replace(one, weights=_weights(weights))
+    check = StackedCheck(one=one, split=one_of("split", split, ("m", "k")), group_multiple=group_multiple)
+    return driver.run(
+        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
+    )
 
 
 def check_addmm(
@@ -77,6 +189,9 @@ def check_scaled_mm(
     bias: bool = False,
     scale_result: bool = False,
     scale_layout: str = "swizzled",
+    weights: str = "kn",
+    global_scale: bool = False,
+    power_of_two: bool = False,
     multiple_of: Multiples = 1,
     contiguous_only: bool = False,
     finite_only: bool = False,
@@ -90,8 +205,10 @@ def check_scaled_mm(
 ) -> Verdict:
     """Checks `fn(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum)`, called as `torch._scaled_mm` is.
 
-    `scaling` is "tensor", "row", "1x128", "128x128" or "mx", and `scale_layout` is that of MX scales. With
-    `bias` or `scale_result`, `fn` gets that keyword too. `multiple_of` is for (M, N, K).
+    `scaling` is "tensor", "row", "1x128", "128x128", "mx", "nvfp4", "row-tensor" or "tensor-row", and `scale_layout`
+    is that of MX and NVFP4 scales. With `bias` or `scale_result`, `fn` gets that keyword too, and with `global_scale`
+    it gets `global_scale_a` and `global_scale_b`. 16-bit activations have no scale, so `scale_a` is then None.
+    `multiple_of` and `shapes` are for (M, N, K).
     """
     __tracebackhide__ = True
     accepts = Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged)
@@ -100,6 +217,9 @@ def check_scaled_mm(
             a_dtype, b_dtype, out_dtype, scaling, fast_accum, context.current().sku_for(sku, device), accepts
         ),
         scale_layout=one_of("scale layout", scale_layout, SCALE_LAYOUTS),
+        weights=_weights(weights),
+        global_scale=bool(global_scale),
+        power_of_two=bool(power_of_two),
         bias=bool(bias),
         scale_result=bool(scale_result),
     )
@@ -124,6 +244,11 @@ def assert_gemm_close(
     scale_result: Any = None,
     scale_layout: str | None = None,
     scale_b_order: str | None = None,
+    global_scale_a: Any = None,
+    global_scale_b: Any = None,
+    offs: Any = None,
+    a_dtype: object = None,
+    b_dtype: object = None,
     sku: object = None,
     fast_accum: bool = False,
     reduced_reduction: Reduction | None = None,
@@ -133,28 +258,35 @@ def assert_gemm_close(
 ) -> Verdict:
     """Judges a result that you already have: out = alpha * (a * scale_a) @ (b * scale_b) + beta * c + bias.
 
-    The SKU is that of `out`'s device. Flags are declared, not set; None reads torch's. `verdict.layers` says
-    whether the statistics applied as well as the bound.
+    `a` may have leading axes, both may be batches, and with `offs` they are groups as in `torch._grouped_mm`. The SKU
+    is that of `out`'s device. Flags are declared, not set; None reads torch's, and on a CPU means off.
     """
     __tracebackhide__ = True
     tensors.require_tensors(out=out)
     if c is not None and bias is not None:
         raise InputError("give c or bias, not both")
-    addend, beta = (c, beta) if bias is None else (bias, 1)
-    scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result, "scale_layout": scale_layout}
-    read = partial(read_coded, a, b, out.dtype, addend=addend, alpha=alpha, beta=beta, **scales)
-    coded = read(scale_b_order=scale_b_order)
-    gemm = coded.codes
-    if tuple(out.shape) != gemm.shape or not out.numel():
-        problem = "is empty, so nothing can be checked" if tuple(out.shape) == gemm.shape else f"should be {gemm.shape}"
-        raise InputError(f"out has shape {tuple(out.shape)} and {problem}")
-    flags = Flags(reduced_reduction, fp16_accumulation, tf32)
-    allowance = flags.allowance(
-        context.current().sku_for(sku, out.device), gemm.a_format, gemm.out, gemm.scaling, fast_accum
+    keywords: dict[str, Any] = {"addend": c, "beta": beta} if bias is None else {"addend": bias}
+    keywords |= {"alpha": alpha, "scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result}
+    keywords |= {"global_scale_a": global_scale_a, "global_scale_b": global_scale_b, "scale_layout": scale_layout}
+    shape, products = stacks.members(a, b, offs, keywords | {"a_dtype": a_dtype, "b_dtype": b_dtype})
+    read = [read_coded(each.a, each.b, out.dtype, **each.keywords, scale_b_order=scale_b_order) for each in products]
+    if tuple(out.shape) != shape:
+        raise InputError(f"out has shape {tuple(out.shape)} and should be {shape}")
+    if not out.numel() or not products:
+        raise InputError(f"out has shape {shape} and is empty, so nothing can be checked")
+    gemm, now = max((each.codes for each in read), key=lambda each: each.k), context.current()
+    allowance = Flags(reduced_reduction, fp16_accumulation, tf32).allowance(
+        now.sku_for(sku, out.device), gemm.a_format, gemm.out, gemm.scaling, fast_accum, gemm.b_format
     )
     check = GivenGemmCheck(a=gemm.a_format, b=gemm.b_format, out=gemm.out, scaling=gemm.scaling, allowance=allowance)
-    readings = [(check.sample_of(coded), "")]
-    if scale_b_order is None and scale_b_is_ambiguous(gemm, scale_b, scale_layout):
-        warning = "scale_b is square, so both orders were tried, and {0!r} fits better; pass scale_b_order={0!r}"
-        readings = [(check.sample_of(read(scale_b_order=order)), warning.format(order)) for order in ("nk", "kn")]
-    return driver.judge_given(check, readings, [tensors.shared_bits(out)], context.current(), out.device, raises)
+    codes, results = tensors.shared_bits(out), []
+    for member, coded in zip(products, read, strict=True):
+        readings = [(check.sample_of(coded, member.name), "")]
+        if scale_b_order is None and scale_b_is_ambiguous(coded.codes, member.keywords["scale_b"], scale_layout):
+            either = partial(read_coded, member.a, member.b, out.dtype, **member.keywords)
+            readings = [
+                (check.sample_of(either(scale_b_order=order), member.name), _BOTH_ORDERS.format(order))
+                for order in ("nk", "kn")
+            ]
+        results.append(driver.Given(readings, [codes[member.place].reshape(coded.codes.shape)]))
+    return driver.judge_given(check, results, now, out.device, raises)

@@ -285,4 +285,4 @@ def assert_quantized(
         raise InputError(
             f"with x of shape {list(x.shape)} and block={block}, got {fault.what.removeprefix('returned ')}"
         ) from None
-    return driver.judge_given(check, [(sample, "")], outputs, context.current(), data.device, raises)
+    return driver.judge_given(check, [driver.Given([(sample, "")], outputs)], context.current(), data.device, raises)

@@ -27,7 +27,16 @@ __all__ = [
 _OPERATIONS = (cast, quantize, gemm, embedding)
 
 USER_PREFIX = "user/"
-EMULATED_OPERATIONS = ("addmm", "addmm-upstream", "split-k-detector", "scaled-mm")
+EMULATED_OPERATIONS = (
+    "addmm",
+    "addmm-upstream",
+    "split-k-detector",
+    "scaled-mm",
+    "functional-scaled-mm",
+    "bmm",
+    "grouped-mm",
+    "scaled-grouped-mm",
+)
 REGIONS: dict[str, Region] = {
     region.name: region for regions in (ANY_OPERATION, *(each.REGIONS for each in _OPERATIONS)) for region in regions
 }

@@ -6,8 +6,7 @@ from itertools import product
 from typing import Any
 
 from conformance.catalogue.terms import RECENT_TORCHAO, Case, Region, case_id
-from conformance.formats import BF16, E4M3, E5M2, FP16, FP32, GEMM_FLOATS, OCP_FP8, Format
-from conformance.scaling import GEMM_SCALINGS
+from conformance.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, GEMM_FLOATS, OCP_FP8, Format
 
 
 def _misuses_scale_result(it: Any) -> Any:
@@ -63,7 +62,7 @@ _SCALING_FEATURES = {
 
 
 def cases() -> Iterator[Case]:
-    for group in (_addmm, _upstream, _scaled_mm, _float8_linear):
+    for group in (_addmm, _upstream, _scaled_mm, _functional_scaled_mm, _stacked, _float8_linear):
         yield from group()
 
 
@@ -167,7 +166,7 @@ class _ScaledMm:
 
 def _scaled_mm() -> Iterator[Case]:
     extras = ("", "bias", "scale-result")
-    for choice in product(GEMM_SCALINGS, OCP_FP8, OCP_FP8, GEMM_FLOATS + OCP_FP8, (False, True), extras):
+    for choice in product(_SCALING_FEATURES, OCP_FP8, OCP_FP8, GEMM_FLOATS + OCP_FP8, (False, True), extras):
         variant = _ScaledMm(*choice)
         if not variant.is_callable():
             continue
@@ -178,6 +177,45 @@ def _scaled_mm() -> Iterator[Case]:
                 yield case.as_compiled("compile_fp8")
             if (variant.out, variant.extra) == (BF16, ""):
                 yield from case.as_large(index_requires=("cuda",))
+
+
+_FP4 = {"a_dtype": E2M1, "b_dtype": E2M1}
+
+
+def _functional_scaled_mm() -> Iterator[Case]:
+    """Whether a build takes each recipe through this newer entry point is left to a trial call."""
+    recipes: dict[str, tuple[dict[str, Any], str]] = {
+        **{name: ({"scaling": name}, feature) for name, feature in _SCALING_FEATURES.items()},
+        "mxfp4": ({"scaling": "mx", **_FP4}, "mxfp4_gemm"),
+        "nvfp4": ({"scaling": "nvfp4", **_FP4}, "nvfp4_gemm"),
+        "nvfp4-two-level": ({"scaling": "nvfp4", "global_scale": True, **_FP4}, "nvfp4_gemm"),
+    }
+    for (name, (params, feature)), out in product(recipes.items(), (BF16, FP32)):
+        if (name, out) == ("mxfp4", FP32):
+            continue  # that kernel writes only bf16
+        depth, requires = "quick" if out == BF16 else "full", (feature, "functional_gemms")
+        params = params | {"out_dtype": out}
+        yield Case(
+            case_id("functional-scaled-mm", name, out), params, requires, depth, trial=True, sweeps_deep=out == BF16
+        )
+
+
+def _stacked() -> Iterator[Case]:
+    for dtype in GEMM_FLOATS:
+        depth = "quick" if dtype == BF16 else "full"
+        yield Case(case_id("bmm", dtype), {"dtype": dtype}, depth=depth)
+        for split in "mk":
+            params = {"dtype": dtype, "split": split}
+            yield Case(case_id("grouped-mm", dtype, split), params, ("grouped_gemm",), depth)
+    recipes: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
+        "row": ({"scaling": "row", "dtype": E4M3}, ("fp8_grouped_gemm",)),
+        "mx": ({"scaling": "mx", "dtype": E4M3}, ("mx_grouped_gemm",)),
+        "mxfp4": ({"scaling": "mx", "dtype": E2M1}, ("mx_grouped_gemm", "functional_gemms")),
+        "nvfp4": ({"scaling": "nvfp4", "dtype": E2M1, "global_scale": True}, ("mx_grouped_gemm", "functional_gemms")),
+    }
+    for (name, (options, requires)), split in product(recipes.items(), "mk"):
+        depth = "quick" if split == "m" else "full"
+        yield Case(case_id("scaled-grouped-mm", name, split), options | {"split": split}, requires, depth, trial=True)
 
 
 def _float8_linear() -> Iterator[Case]:

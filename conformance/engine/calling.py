@@ -14,7 +14,7 @@ from conformance import tensors
 from conformance.engine.check import Check, Returned
 from conformance.engine.comparison import Outputs
 from conformance.engine.samples import Operand, Sample
-from conformance.errors import DeviceLost, Unsupported
+from conformance.errors import DeviceLost, InputError, Unsupported
 from conformance.formats import Format
 from conformance.sizes import Shape, ceil_div
 
@@ -27,7 +27,7 @@ _GUARD_BYTES = 4096
 # The C library hands out a block this large as fresh pages, so on a CPU it cannot hold an old result.
 _DIRTY_LIMIT = 1 << 26
 # An input of this many bytes is summed, not copied, to see whether the subject changed it.
-_COPY_LIMIT = 1 << 20
+_COPY_LIMIT = 1 << 18
 _SUMMED_BYTES = 4096
 
 
@@ -84,7 +84,15 @@ def build_arguments(check: Check, sample: Sample, device: str) -> dict[str, tupl
 
 def split_arguments(check: Check, sample: Sample, given: dict[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
     by_keyword = {name: tensor for name, tensor in given.items() if name in check.keyword_operands}
-    return [tensor for name, tensor in given.items() if name not in by_keyword], check.keywords(sample) | by_keyword
+    in_order = [tensor for name, tensor in given.items() if name not in by_keyword]
+    return check.positional(in_order), check.keywords(sample) | by_keyword
+
+
+def call_source(check: Check, sample: Sample) -> str:
+    names: dict[str, Any] = {name: name for name in check.arguments(sample)}
+    args, kwargs = split_arguments(check, sample, names)
+    keywords = [f"{name}={name if name in names else repr(value)}" for name, value in kwargs.items()]
+    return f"fn({', '.join([*map(str, args), *keywords])})"
 
 
 @dataclass(frozen=True)
@@ -109,6 +117,12 @@ class Caller:
         except Unsupported:
             raise
         except (Exception, SystemExit) as error:
+            if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
+                problem = str(error).partition("\n")[0]
+                call = call_source(self.check, sample)
+                raise InputError(
+                    f"the function does not take the call that this check makes, {call}: {problem}"
+                ) from None
             require_live_device(self.device, f"{sample.name} ({sample})")
             if sample.repeats > 1 and isinstance(error, torch.OutOfMemoryError | MemoryError):
                 raise Unsupported(f"the subject ran out of memory on {sample}") from None
@@ -116,7 +130,7 @@ class Caller:
             details = "".join(traceback.format_exception(error, limit=-6)).rstrip()
             raise SubjectFault(sample, f"raised {summary}", details, crashed=True) from error
         for name, (_, words) in built.items():
-            if not torch.equal(before[name], _fingerprint(words)):
+            if before[name] != _fingerprint(words):
                 raise SubjectFault(sample, f"changed its input {name}")
         return validated(sample, result, expected)
 
@@ -127,13 +141,14 @@ class Caller:
         junk.clear()
 
 
-def _fingerprint(words: torch.Tensor) -> torch.Tensor:
-    """A copy, or for a storage too large to copy, the wrapping sum of each 4 KiB and the bytes left over."""
-    flat = words.reshape(-1).view(torch.uint8) if words.numel() else words
-    if flat.numel() < _COPY_LIMIT:
-        return flat.clone()
-    whole = flat.numel() // _SUMMED_BYTES * _SUMMED_BYTES
-    return torch.cat([flat[:whole].view(torch.int64).view(-1, _SUMMED_BYTES // 8).sum(1), flat[whole:].long()])
+def _fingerprint(words: torch.Tensor) -> bytes:
+    """The bytes, or for a large storage, the wrapping sum of each 4 KiB and the bytes left over."""
+    flat = words.reshape(-1).view(torch.uint8)
+    whole = flat.numel() // _SUMMED_BYTES * _SUMMED_BYTES if flat.numel() >= _COPY_LIMIT else 0
+    pages = flat[:whole].view(torch.int64).view(-1, _SUMMED_BYTES // 8)
+    # On the host NumPy is the quicker, since torch would wake its threads for each call.
+    sums = pages.numpy().sum(1) if pages.is_cpu else pages.sum(1).cpu().numpy()
+    return bytes(sums.tobytes() + flat[whole:].cpu().numpy().tobytes())
 
 
 def synchronize(device: str) -> None:

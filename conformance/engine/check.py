@@ -163,6 +163,10 @@ class Check(ABC):
         """The operands as the subject receives them."""
         return sample.operands
 
+    def positional(self, operands: list[Any]) -> list[Any]:
+        """Where the signature has a place for an operand that does not exist, None takes it."""
+        return operands
+
     def keywords(self, sample: Sample) -> dict[str, Any]:
         return dict(sample.scalars)
 

@@ -51,6 +51,8 @@ class Comparison:
     tolerance: Tolerance | None = None
     point: ErrorPoint | None = None
     accumulation: str = ""
+    # Which of several products this is.
+    label: str = ""
     found_policies: Mapping[str, str] = field(default_factory=dict)
     part: Part | None = None
     excused: Array | bool = False
@@ -97,7 +99,7 @@ class Comparison:
         source = f"input {self.inputs.show(index)}, " if self.inputs is not None else ""
         allowed = f", allowed error {self.allowed[index]:.3g}" if self.allowed is not None else ""
         place = list(map(int, self.in_whole(index)))
-        return f"{place}: {source}got {self.got.show(index)}, expected {self.expected.show(index)}{allowed}"
+        return f"{place}{self.label}: {source}got {self.got.show(index)}, expected {self.expected.show(index)}{allowed}"
 
 
 def differ(got: Array, expected: Array) -> Array:

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -80,25 +80,31 @@ def _inspect(
     return _conclude(tally, now, explained, raises, cast_map=inspection.cast_map())
 
 
-def judge_given(
-    check: Check, readings: Sequence[tuple[Sample, str]], outputs: Outputs, now: Context, device: object, raises: bool
-) -> Verdict:
-    """For a result that the caller already has.
+@dataclass(frozen=True)
+class Given:
+    """Outputs that the caller already has. Where the inputs can be read in several ways, each comes with a warning."""
 
-    Where the arguments can be read in more than one way, each reading comes with a warning, and the best is taken.
-    """
+    readings: Sequence[tuple[Sample, str]]
+    outputs: Outputs
+
+
+def judge_given(check: Check, results: Sequence[Given], now: Context, device: object, raises: bool) -> Verdict:
+    """Takes the reading that fits each result best, and stops at the first result that is wrong."""
     __tracebackhide__ = True
     where = now.device_for(device)
     now = now.on(where)
-    tally = Tally(check, Terms(override=now.claims.override), now.claims.expectations)
+    tally, explained = Tally(check, Terms(override=now.claims.override), now.claims.expectations), None
     with np.errstate(all="ignore"):
-        tally.find_policies([(readings[0][0], outputs)], now.claims.policies)
-        judged = [(tally.judge(sample, outputs), warning) for sample, warning in readings]
-        observation, warning = min(judged, key=lambda pair: sum(miss.count for miss in pair[0].misses))
-        tally.measure(tally.count(observation))
-        if warning:
-            tally.warnings.append(warning)
-        explained = Explainer(tally, [observation], None, now, where).mismatch() if observation.misses else None
+        tally.find_policies([(each.readings[0][0], each.outputs) for each in results], now.claims.policies)
+        for result in results:
+            judged = [(tally.judge(sample, result.outputs), warning) for sample, warning in result.readings]
+            observation, warning = min(judged, key=lambda pair: sum(miss.count for miss in pair[0].misses))
+            tally.measure(tally.count(observation))
+            if warning:
+                tally.warnings.append(warning)
+            if observation.misses:
+                explained = Explainer(tally, [observation], None, now, where).mismatch()
+                break
     return _conclude(tally, now, explained, raises)
 
 

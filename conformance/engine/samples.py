@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from conformance.formats import Format
-from conformance.reference.compiled import Array
+from conformance.reference.compiled import Array, c_ordered
 from conformance.reference.packing import pack
 from conformance.reference.rounding import encode, values_of
 from conformance.sizes import Shape, ceil_div
@@ -25,15 +25,21 @@ def seeded(*key: object) -> np.random.Generator:
 
 @dataclass(frozen=True)
 class Layout:
-    """How an array sits in its storage. `pad` widens the leading dimension and `step` the inner stride."""
+    """How an array sits in its storage. `pad` widens the leading dimension and `step` the inner stride.
+
+    With `batched`, transposing leaves the first axis where it is.
+    """
 
     transposed: bool = False
     offset: int = 0
     pad: int = 0
     step: int = 1
+    batched: bool = False
 
     def strides(self, shape: Shape) -> Shape:
-        order = range(len(shape)) if self.transposed else reversed(range(len(shape)))
+        order = list(range(len(shape)) if self.transposed else reversed(range(len(shape))))
+        if self.transposed and self.batched:
+            order = order[1:] + order[:1]
         strides, stride, pad = [0] * len(shape), self.step, self.pad
         for axis in order:
             strides[axis] = stride
@@ -85,7 +91,7 @@ class Operand:
         header = f"{self.dtype} {self.shape} {self.layout.strides(self.shape)} {self.layout.offset}"
         digest = hashlib.sha256(header.encode())
         for slab in self.slabs():
-            digest.update(np.ascontiguousarray(slab.bits).data)
+            digest.update(c_ordered(slab.bits).data)
         return digest.digest()
 
     @cached_property
@@ -152,14 +158,14 @@ class Pool:
     cols: Array
 
 
-def picks(count: int, pool: int, group: int = 1) -> Array:
+def picks(count: int, pool: int, group: int = 1, salt: int = 0) -> Array:
     """Which entry of a pool each of `count` repeats. Groups that share a scale stay together.
 
-    The pool comes first, in order. After that there is no period for a wrong stride to fall in with.
+    Without `salt` the pool comes first, in order. After that there is no period for a wrong stride to fall in with.
     """
-    rng, groups = seeded("picks", count, pool), ceil_div(pool, group)
+    rng, groups = seeded("picks", count, pool, salt), ceil_div(pool, group)
     chosen = rng.integers(0, groups, ceil_div(count, group))
-    chosen[:groups] = np.arange(groups)[: len(chosen)]
+    chosen[:groups] = ((np.arange(groups) + salt) % groups)[: len(chosen)]
     return np.asarray(np.minimum(chosen[:, None] * group + np.arange(group), pool - 1).ravel()[:count])
 
 
@@ -173,6 +179,8 @@ class Sample:
     data: Data = Data.DIRECTED
     repeats: int = 1
     pool: Pool | None = None
+    # The samples that this one joins, where it was made of such. They keep their pools.
+    members: tuple["Sample", ...] = ()
 
     def __getitem__(self, name: str) -> Operand:
         return self.operands[name]
@@ -187,13 +195,15 @@ class Sample:
 
     @property
     def digest(self) -> bytes:
+        if self.members:
+            return b"".join(each.digest for each in self.members)
         if self.pool:
             return repr([str(self), *(each.checksum for each in self.pool.sample.operands.values())]).encode()
         scalars = repr((sorted(self.scalars.items()), self.repeats)).encode()
         return b"".join([scalars, *(operand.digest for operand in self.operands.values())])
 
     def with_operands(self, **operands: Operand) -> "Sample":
-        return replace(self, operands={**self.operands, **operands}, pool=None)
+        return replace(self, operands={**self.operands, **operands}, pool=None, members=())
 
     def __str__(self) -> str:
         operands = [

@@ -13,7 +13,7 @@ from conformance.engine.check import Check, Terms
 from conformance.engine.comparison import Comparison, Observation, Outputs
 from conformance.engine.samples import Operand, Sample
 from conformance.records import ACCUMULATIONS, Accumulation, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
-from conformance.reference.compiled import Array
+from conformance.reference.compiled import Array, c_ordered
 from conformance.skus.expectations import Expectation
 
 
@@ -160,6 +160,12 @@ class Tally:
 
 def _canonical(got: Operand) -> Array:
     """A change of NaN payload is not a change of result."""
-    return np.ascontiguousarray(
-        np.where(np.isnan(got.values), got.fmt.code_for_nan, got.bits) if got.fmt else got.bits, got.bits.dtype
-    )
+    bits, fmt = c_ordered(got.bits), got.fmt
+    # No format has a NaN among the codes of finite magnitudes, but for fnuz, which has only one.
+    if (
+        fmt is None
+        or not bits.size
+        or (bits & bits.dtype.type(fmt.sign_bit - 1 if fmt.signed else 0xFF)).max() <= fmt.max_code
+    ):
+        return bits
+    return np.ascontiguousarray(np.where(np.isnan(got.values), fmt.code_for_nan, bits), bits.dtype)

@@ -152,13 +152,19 @@ def _operand_header(operand: Operand) -> dict[str, Any]:
     layout = operand.layout
     return {
         "format": operand.fmt.name if operand.fmt else None,
-        "layout": {"transposed": layout.transposed, "offset": layout.offset, "pad": layout.pad, "step": layout.step},
+        "layout": {
+            "transposed": layout.transposed,
+            "offset": layout.offset,
+            "pad": layout.pad,
+            "step": layout.step,
+            "batched": layout.batched,
+        },
     }
 
 
 def _operand(bits: Array, header: Mapping[str, Any]) -> Operand:
     fmt, layout = header["format"], header["layout"]
-    layout = Layout(layout["transposed"], layout["offset"], layout["pad"], layout["step"])
+    layout = Layout(layout["transposed"], layout["offset"], layout["pad"], layout["step"], layout.get("batched", False))
     return Operand(bits, stored_format(fmt) if fmt else None, layout)
 
 

@@ -180,7 +180,7 @@ class Runner:
         if case.operation == "user" and self.environment.origin == "emulated":
             reason = "an emulated run cannot run your own kernel"
         if not reason and case.trial and device != "cpu":
-            reason = trials.scaled_mm_variant(device, case.params)
+            reason = trials.scaled_mm_variant(device, case.params, case.operation)
         if reason:
             pytest.skip(reason)
 

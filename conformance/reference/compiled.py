@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -15,6 +16,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Below this many operations a hand-off to another thread costs more than it saves.
 _WORK_PER_THREAD = 1 << 19
+# A strip of this many columns stays in the cache while it is transposed.
+_STRIP = 128
 
 
 def kernel(function: _Function) -> _Function:
@@ -59,3 +62,13 @@ def in_parallel(task: Callable[[slice], object], count: int, work: int) -> None:
     task(first)
     for future in pending:
         future.result()
+
+
+def c_ordered(array: Array) -> Array:
+    """As `np.ascontiguousarray`, which is several times slower on a large transposed matrix."""
+    if array.ndim != 2 or array.size < _WORK_PER_THREAD or not 0 < array.strides[0] < array.strides[1]:
+        return np.ascontiguousarray(array)
+    copy = np.empty(array.shape, array.dtype)
+    for left in range(0, array.shape[1], _STRIP):
+        copy[:, left : left + _STRIP] = np.ascontiguousarray(array.T[left : left + _STRIP]).T
+    return copy

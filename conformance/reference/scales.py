@@ -43,7 +43,7 @@ def scales_for(amax: Array, element: Format, scaling: Scaling) -> Array:
     if scaling.rule == POWER_OF_TWO_MULTIPLIER:
         free = multiplier_for(amax, element)
         return np.where(free > 0, np.ldexp(0.5, np.frexp(free)[1]), free)
-    return f32(amax / element.max)
+    return rounded(amax / element.max, scaling.scale_format, "saturate")
 
 
 def quantize(x: Array, element: Format, scaling: Scaling) -> tuple[Array, Array]:
@@ -52,4 +52,4 @@ def quantize(x: Array, element: Format, scaling: Scaling) -> tuple[Array, Array]
     spread = per_element(scales, scaling, x.shape)
     if scaling.rule in (MULTIPLIER, POWER_OF_TWO_MULTIPLIER):
         return rounded(f32(x * spread), element, "saturate"), f32(1 / scales)
-    return rounded(x / spread, element, "saturate"), scales
+    return rounded(x / np.where(spread > 0, spread, 1), element, "saturate"), scales

@@ -31,7 +31,7 @@ FindingKind = Literal[
     "xfail-differs",
     "unexpected-pass",
 ]
-OperandKind = Literal["float16", "bfloat16", "tf32", "fp8", "mxfp8"]
+OperandKind = Literal["float16", "bfloat16", "tf32", "fp8", "mxfp8", "fp4"]
 
 
 def _version_range(text: str) -> str:
@@ -82,9 +82,13 @@ class Entry(BaseModel):
 
 
 class Arithmetic(Entry):
-    """The parameters of a tensor core's block step."""
+    """The parameters of a tensor core's block step.
+
+    With `group_length` it is fp4's wide step, which sums that many products exactly and aligns them by their scales.
+    """
 
     block_length: int = Field(ge=1, le=256)
+    group_length: Literal[16] | None = None
     alignment_bits: int = Field(ge=1, le=48)
     result_bits: int = Field(ge=1, le=23)
     rounding: Literal["toward-zero", "nearest-even"] = "toward-zero"

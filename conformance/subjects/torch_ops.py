@@ -14,7 +14,7 @@ from conformance.formats import Format
 from conformance.tensors import torch_dtype
 
 
-def _emulated_sku() -> str | None:
+def emulated_sku() -> str | None:
     environment = context.current().environment
     return environment.sku if environment and environment.origin == "emulated" else None
 
@@ -26,24 +26,30 @@ def cast(target: Format) -> Subject:
 
 def addmm(backend: str = "blas", reduced_reduction: object = False, **flags: bool) -> Subject:
     """The flags matter only to the model; torch reads its own."""
-    if sku := _emulated_sku():
-        return partial(_emulated_addmm, sku, reduced_reduction is True, flags)
+    if sku := emulated_sku():
+        return partial(emulated_addmm, sku, reduced_reduction is True, flags)
     prefer = 'torch.backends.cuda.preferred_blas_library("cublaslt")\n' if backend == "cublaslt" else ""
     return with_source(
         lambda c, a, b, *, beta, alpha: torch.addmm(c, a, b, beta=beta, alpha=alpha), f"{prefer}fn = torch.addmm"
     )
 
 
-def _emulated_addmm(sku: str, reduced: bool, flags: dict[str, Any], c: Any, a: Any, b: Any, **scalars: Any) -> Any:
+def emulated_addmm(sku: str, reduced: bool, flags: dict[str, Any], c: Any, a: Any, b: Any, **scalars: Any) -> Any:
     """Where the flags allow it, a long K is split four ways with partials in the output type."""
     plan: dict[str, Any] = {"splits": 4, "partials": "output"} if reduced and a.shape[1] >= 4096 else {}
     return emulate.addmm(c, a, b, sku=sku, **scalars, **flags, **plan)
 
 
 def scaled_mm() -> Subject:
-    if sku := _emulated_sku():
+    if sku := emulated_sku():
         return partial(emulate.scaled_mm, sku=sku)
     return with_source(lambda *args, **kwargs: torch._scaled_mm(*args, **kwargs), "fn = torch._scaled_mm")
+
+
+def scaled_mm_accepts(scaling: str) -> dict[str, Any]:
+    """cuBLASLt wants whole tiles, and for 128x128 a scale stride of 16 bytes. CUTLASS takes no padded rows."""
+    multiples = {"1x128": (16, 128, 128), "128x128": (16, 128, 512)}
+    return {"multiple_of": multiples.get(scaling, 1), "contiguous_only": scaling != "tensor"}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Small trial calls, for features and GEMM variants whose support only the installed stack can tell."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,11 +11,12 @@ from conformance.engine.accepts import Accepts
 from conformance.engine.calling import require_live_device, synchronize
 from conformance.engine.witness import Witness
 from conformance.errors import Unsupported
-from conformance.formats import E4M3, E5M2, FP16
+from conformance.formats import E2M1, E4M3, E5M2, FP16
 from conformance.ops.gemm import flags
 from conformance.ops.gemm.scaled_mm import ScaledMmCheck
+from conformance.ops.gemm.stacked import StackedCheck
 from conformance.skus.loading import shipped_registry
-from conformance.subjects import fbgemm_ops, torch_ops, torchao_ops
+from conformance.subjects import fbgemm_ops, torch_gemms, torch_ops, torchao_ops
 
 
 def _why_it_fails(trial: Callable[[str], object], device: str) -> str | None:
@@ -39,6 +41,26 @@ def _scaled_mm(
     check.bias = options.get("bias", False)
     call = Witness(check, check.inputs.sample("sparse", (256, 256, 512)), device)
     torch._scaled_mm(*call.args, **call.kwargs)
+
+
+def _functional_scaled_mm(device: str, scaling: str, a_dtype: object = E4M3, **options: Any) -> None:
+    out, sku = options.get("out_dtype", "bfloat16"), shipped_registry().sku("cpu")
+    check = ScaledMmCheck.of(a_dtype, a_dtype, out, scaling, False, sku, Accepts((128, 128, 512)))
+    check.global_scale = options.get("global_scale", False)
+    call = Witness(check, check.sample("sparse", (256, 256, 512)), device)
+    torch_gemms.call_scaled_mm(scaling, *call.args, **call.kwargs)
+
+
+def _scaled_grouped_mm(device: str, scaling: str, dtype: object = E4M3, split: str = "m", **options: Any) -> None:
+    one = ScaledMmCheck.of(dtype, dtype, "bfloat16", scaling, False, shipped_registry().sku("cpu"), Accepts())
+    check = StackedCheck(one=replace(one, global_scale=options.get("global_scale", False)), split=split)
+    call = Witness(check, next(check.at_shape((256, 256, 512), 1)), device)
+    torch_gemms.call_scaled_grouped_mm(scaling, *call.args, **call.kwargs)
+
+
+def _grouped_mm(device: str) -> None:
+    ones = torch.ones(2, 32, 32, dtype=torch.bfloat16, device=device)
+    torch._grouped_mm(ones[0], ones, torch.tensor([16, 32], dtype=torch.int32, device=device))
 
 
 def _matmul(dtype: torch.dtype, device: str) -> None:
@@ -80,6 +102,11 @@ _TRIALS: dict[str, Callable[[str], object]] = {
     "fp8_rowwise_gemm_e5m2": partial(_scaled_mm, scaling="row", b_dtype=E5M2),
     "fp8_block_gemm": partial(_scaled_mm, scaling="1x128"),
     "mxfp8_gemm": partial(_scaled_mm, scaling="mx"),
+    "nvfp4_gemm": partial(_scaled_mm, scaling="nvfp4", a_dtype=E2M1, b_dtype=E2M1),
+    "mxfp4_gemm": partial(_functional_scaled_mm, scaling="mx", a_dtype=E2M1),
+    "grouped_gemm": _grouped_mm,
+    "fp8_grouped_gemm": partial(_scaled_grouped_mm, scaling="row"),
+    "mx_grouped_gemm": partial(_scaled_grouped_mm, scaling="mx"),
     "mxfp8_cast": partial(_mx_kernel, "triton-dim0"),
     "compile": partial(_compile, torch.bfloat16),
     "compile_fp8": partial(_compile, torch.float8_e4m3fn),
@@ -98,6 +125,13 @@ def feature(device: str, name: str) -> str | None:
     return _why_it_fails(_TRIALS[name], device) if name in _TRIALS else "no trial call is known for it"
 
 
-def scaled_mm_variant(device: str, params: Mapping[str, Any]) -> str | None:
-    reason = _why_it_fails(partial(_scaled_mm, **params), device)
+_VARIANTS: dict[str, Callable[..., None]] = {
+    "scaled-mm": _scaled_mm,
+    "functional-scaled-mm": _functional_scaled_mm,
+    "scaled-grouped-mm": _scaled_grouped_mm,
+}
+
+
+def scaled_mm_variant(device: str, params: Mapping[str, Any], operation: str = "scaled-mm") -> str | None:
+    reason = _why_it_fails(partial(_VARIANTS[operation], **params), device)
     return reason and f"a trial call was refused: {reason}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conformance.errors import Unsupported
-from conformance.formats import BF16, FP16, FP32, OCP_FP8, Format
+from conformance.formats import BF16, E2M1, FP16, FP32, MX_ELEMENTS, Format
 from conformance.records import ACCUMULATIONS
 from conformance.scaling import ROW, Scaling
 from conformance.sizes import ceil_div
@@ -15,18 +15,23 @@ from conformance.tensorcore.plans import Plan
 
 # A scalar fused multiply-add: a block of one product, aligned without loss.
 SCALAR_FMA = Arithmetic(block_length=1, alignment_bits=48, result_bits=23, rounding="nearest-even")
+_BLOCK_SCALED = ("mxfp8", "fp4")
+# A kernel may take fp4 through the step of mixed fp8, fp6 and fp4 operands instead of the wide one.
+_NARROW_STEP = Arithmetic(block_length=32, alignment_bits=25, result_bits=23)
 # (tile, parts). A tile of 1 is the lanes of a vector, and the others are dealt to blocks of threads.
 INTERLEAVINGS = ((1, 16), *((tile, parts) for tile in (32, 64, 128) for parts in (2, 4, 16, 32)))
 
 
-def _adder_kind(sku: Sku, operand: Format, scaling: Scaling, tf32: bool) -> str | None:
+def _adder_kind(sku: Sku, operand: Format, other: Format, scaling: Scaling, tf32: bool) -> str | None:
     """The key of the SKU's adder for these operands. None for float32, which uses no tensor core."""
     if operand == FP32:
         return "tf32" if tf32 else None
     if operand in (BF16, FP16):
         return operand.name
-    if operand not in OCP_FP8:
+    if operand not in MX_ELEMENTS:
         raise Unsupported(f"no tensor-core arithmetic is known for {operand.name} operands")
+    if operand == other == E2M1 and scaling.scale_format.narrow and "fp4" in sku.arithmetic:
+        return "fp4"
     if scaling.is_mx and "mxfp8" in sku.arithmetic:
         return "mxfp8"
     # Without fp8 tensor cores a kernel widens its operands to fp16.
@@ -44,6 +49,7 @@ class Allowance:
     fp16_accumulation: bool = False
     rounds_twice: bool = False  # the result passes through the output type before its scales are applied
     rounds_product: bool = False  # the product passes through the output type before the addend joins
+    widens: bool = False  # narrow weights may be scaled first, and rounded to the activations' type
     flushes: bool = False  # subnormal operands, sums and results may count as zero, as in a CPU's bf16 instructions
     # Set where a GPU's entry names no adder for these operands, so that IEEE float32 stands in.
     caveat: str = field(default="", compare=False)
@@ -54,6 +60,7 @@ class Allowance:
         operand: Format,
         out: Format,
         *,
+        other: Format | None = None,
         scaling: Scaling = ROW,
         fast_accum: bool = False,
         reduced_reduction: bool = False,
@@ -61,22 +68,23 @@ class Allowance:
         fp16_accumulation: bool = False,
         tf32: bool = False,
     ) -> "Allowance":
-        """Each flag counts only for the dtypes on which torch lets it act."""
+        """Each flag counts only for the dtypes on which torch lets it act. `other` is b's format, if it differs."""
         tf32 = tf32 and operand == FP32
-        kind = _adder_kind(sku, operand, scaling, tf32)
+        kind = _adder_kind(sku, operand, other or operand, scaling, tf32)
         arithmetic = sku.arithmetic.get(kind or "")
         promotion = arithmetic.promotion if arithmetic and not fast_accum else None
-        if scaling.length and kind != "mxfp8" and "fp8" in sku.arithmetic:
+        if scaling.length and kind not in _BLOCK_SCALED and "fp8" in sku.arithmetic:
             promotion = scaling.length  # software applies block scales between chains
         missing = kind is not None and arithmetic is None and sku.id != "cpu"
         return Allowance(
             arithmetic,
             sku.max_splits if split_k else 1,
             promotion,
-            kind == "mxfp8",
+            kind in _BLOCK_SCALED,
             tf32,
             output_partials=reduced_reduction and operand == out and out in (BF16, FP16),
             fp16_accumulation=fp16_accumulation and operand == out == FP16,
+            widens=other is not None and other.narrow and not operand.narrow,
             flushes=sku.id == "cpu" and operand == BF16,
             caveat=f"SKU {sku.id} names no {kind} adder, so IEEE float32 is assumed" if missing else "",
         )
@@ -91,6 +99,7 @@ class Allowance:
             "output_partials": self.output_partials,
             "fp16_accumulation": self.fp16_accumulation,
             "rounds_twice": self.rounds_twice,
+            "widens": self.widens,
             "flushes": self.flushes,
         }
 
@@ -105,6 +114,7 @@ class Allowance:
             options["output_partials"],
             options["fp16_accumulation"],
             options["rounds_twice"],
+            widens=options.get("widens", False),
             flushes=options.get("flushes", False),
         )
 
@@ -133,6 +143,8 @@ class Allowance:
         """The SKU's adder, and the same with instructions of half the length."""
         if self.arithmetic is None:
             return []
+        if self.arithmetic.group_length:
+            return [_NARROW_STEP, self.arithmetic]
         half = max(self.arithmetic.block_length // 2, 1)
         return [self.arithmetic, self.arithmetic.model_copy(update={"block_length": half})]
 
@@ -150,13 +162,15 @@ class Allowance:
         """Every unsplit plan."""
         native = self.native_plan
         ieee = Plan(None, tf32=native.tf32, rounds_product=self.rounds_product)
+        if self.widens:
+            yield replace(native, widens=True)
         if self.fp16_accumulation:
             yield from (replace(native, arithmetic=adder) for adder in [SCALAR_FMA, *self.adders])
         yield from (replace(native, arithmetic=adder, accumulator=FP32) for adder in self.adders)
         yield replace(ieee, scale_first=True)
         yield ieee
         if self.arithmetic and self.precision == FP32.mantissa_bits:
-            yield replace(native, scale_first=True)
+            yield replace(native, arithmetic=self.adders[0], scale_first=True)
 
     def worst_plans(self, k: int) -> Iterator[Plan]:
         """The plans that can have the largest error. Splitting in float32 only shortens chains."""
@@ -217,6 +231,7 @@ class Allowance:
             "operands cut to TF32": self.tf32,
             f"promoted every {self.promotion}": bool(self.promotion and self.arithmetic),
             f"up to {self.max_splits} partials in the output type": self.output_partials,
+            "weights widened to 16 bits": self.widens,
             "fp16 accumulator": self.fp16_accumulation,
         }
         return ", ".join([adder, *(text for text, applies in options.items() if applies)])

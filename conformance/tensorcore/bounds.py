@@ -50,6 +50,10 @@ def _summation(gemm: Gemm, allowance: Allowance) -> tuple[float, float]:
     if allowance.tf32:
         relative = _combine(relative, _compound(2 * TF32.unit_roundoff, 2))
 
+    if allowance.widens:
+        # The scale is rounded to 16 bits, and then its product with the weight.
+        relative = _combine(relative, _compound(gemm.a_format.unit_roundoff, 2))
+
     if not allowance.sums_in_float32:
         # Each partial, or with an fp16 accumulator each term, is one more rounding in the output type.
         roundings = splits + _OUTPUT_ROUNDINGS + (k if allowance.fp16_accumulation else 0)
@@ -69,6 +73,9 @@ def other_errors(gemm: Gemm, allowance: Allowance) -> Array:
         errors = np.zeros(gemm.shape) + reach * underflow * np.maximum(1, abs(gemm.alpha) * largest_scale)
         # A factor that is subnormal in the type it is formed in has an absolute error.
         errors += reach * FP32.min_positive * unscaled
+        if allowance.widens:
+            smallest = gemm.a_format.min_positive * gemm.b_format.max
+            errors += reach * abs(gemm.alpha) * smallest * np.abs(gemm.a).sum(axis=1, keepdims=True)
         if allowance.flushes:
             errors += reach * abs(gemm.alpha) * _subnormal_terms(gemm)
         if allowance.fp16_accumulation:
@@ -85,7 +92,7 @@ def other_errors(gemm: Gemm, allowance: Allowance) -> Array:
 def _subnormal_terms(gemm: Gemm) -> Array | float:
     """The sum of |a||b| over the terms that have a subnormal factor."""
     a, b = np.abs(gemm.a), np.abs(gemm.b)
-    small_a, small_b = a < gemm.a_format.min_normal, b < gemm.b_format.min_normal
+    small_a, small_b = a < FP32.min_normal, b < FP32.min_normal
     return np.asarray((a * small_a) @ b + a @ (b * small_b)) if a[small_a].any() or b[small_b].any() else 0.0
 
 

@@ -1,5 +1,6 @@
 """Accumulation plans: how a whole GEMM composes the block step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -13,6 +14,7 @@ from conformance.scaling import ROW
 from conformance.sizes import ceil_div
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.step import Factor, chain, ieee_loop
+from conformance.tensorcore.wide import GROUP, Groups, wide_chain
 
 SPLITS = ("contiguous", "interleaved")
 PARTIALS = ("float32", "pairwise", "output", "in-place")
@@ -39,6 +41,7 @@ class Plan:
     tf32: str | None = None  # how float32 operands lose their low bits: "truncate" or "nearest"
     native_mx: bool = False
     scale_first: bool = False
+    widens: bool = False  # the scaled weights are rounded to the activations' 16-bit type
     rounds_product: bool = False  # to the output type, before the addend joins
 
     def parts(self, k: int) -> list[Array]:
@@ -62,6 +65,9 @@ def round_output(values: Array, out: Format) -> Array:
 def unrounded(gemm: Gemm, plan: Plan) -> Array:
     """The float32 value that the epilogue hands to the final cast."""
     with np.errstate(all="ignore"):
+        if plan.widens:
+            weights = rounded(gemm.with_scales(gemm.a, gemm.b)[1], gemm.a_format)
+            gemm = replace(gemm, b=weights, b_format=gemm.a_format, scale_a=None, scale_b=None, scaling=ROW)
         if plan.scale_first:
             gemm = _dequantized(gemm)
         parts = _partial_sums(gemm, plan)
@@ -91,23 +97,33 @@ def _dequantized(gemm: Gemm) -> Gemm:
     return replace(gemm, a=a, b=b, a_format=FP32, b_format=FP32, scale_a=None, scale_b=None, scaling=ROW)
 
 
-def _partial_sums(gemm: Gemm, plan: Plan) -> list[Array]:
+def _chainer(gemm: Gemm, plan: Plan) -> Callable[[Array], Array]:
+    """Gives the sum of some terms as one chain. Narrow scales may join inside it."""
     a, b = (to_tf32(x, plan.tf32) if plan.tf32 else x for x in (gemm.a, gemm.b))
-    zero, block, scale_a, scale_b = np.zeros(gemm.shape), gemm.scale_block, gemm.scale_a, gemm.scale_b
-    in_adder: tuple[Array | None, Array | None] = (None, None)
-    if plan.native_mx and gemm.scaling.is_mx:
-        in_adder, block = gemm.with_scales(np.ones(a.shape), np.ones(b.shape)), 0
-    if plan.arithmetic:
-        left, right = Factor.of(a, gemm.a_format, in_adder[0]), Factor.of(b, gemm.b_format, in_adder[1])
+    zero, adder = np.zeros(gemm.shape), plan.arithmetic
+    if adder is None:
+        return lambda k: ieee_loop(a[:, _span(k)], b[_span(k)])
+    if adder.group_length and _scales_in_adder(gemm, plan):
+        return lambda k: wide_chain(*in_groups(gemm, k), zero, adder)
+    scales = gemm.with_scales(np.ones(a.shape), np.ones(b.shape)) if _scales_in_adder(gemm, plan) else (None, None)
+    left, right = Factor.of(a, gemm.a_format, scales[0]), Factor.of(b, gemm.b_format, scales[1])
+    return lambda k: chain(left.take(_span(k), 1), right.take(_span(k), 0), zero, adder, plan.accumulator)
 
-    def one_chain(k: Array) -> Array:
-        span = slice(k[0], k[-1] + 1) if k[-1] - k[0] + 1 == len(k) else k
-        if plan.arithmetic is None:
-            return ieee_loop(a[:, span], b[span])
-        return chain(left.take(span, 1), right.take(span, 0), zero, plan.arithmetic, plan.accumulator)
+
+def _scales_in_adder(gemm: Gemm, plan: Plan) -> bool:
+    return plan.native_mx and gemm.scaling.scale_format.narrow
+
+
+def _span(k: Array) -> Array | slice:
+    return slice(k[0], k[-1] + 1) if k[-1] - k[0] + 1 == len(k) else k
+
+
+def _partial_sums(gemm: Gemm, plan: Plan) -> list[Array]:
+    one_chain, scale_a, scale_b = _chainer(gemm, plan), gemm.scale_a, gemm.scale_b
+    block = 0 if _scales_in_adder(gemm, plan) else gemm.scale_block
 
     def one_part(k: Array) -> Array:
-        total = zero
+        total = np.zeros(gemm.shape)
         if block and scale_a is not None and scale_b is not None:
             for index in np.unique(k // block):
                 scale = f32(np.outer(scale_a[:, index], scale_b[index]))
@@ -119,6 +135,20 @@ def _partial_sums(gemm: Gemm, plan: Plan) -> list[Array]:
         return total
 
     return [one_part(k) for k in plan.parts(gemm.k)]
+
+
+def in_groups(gemm: Gemm, k: Array) -> tuple[Groups, Groups]:
+    """The groups of both operands that hold these terms, with their other terms as zeros."""
+    assert gemm.scale_a is not None and gemm.scale_b is not None
+    groups, place = np.unique(k // GROUP, return_inverse=True)
+
+    def grouped(vectors: Array, scales: Array) -> Groups:
+        values = np.zeros((len(vectors), len(groups) * GROUP), np.float32)
+        values[:, place * GROUP + k % GROUP if len(k) < values.shape[1] else slice(None)] = vectors.take(k, 1)
+        chosen = scales[:, groups * GROUP // gemm.scale_block]
+        return Groups(values.reshape(len(vectors), -1, GROUP), chosen, gemm.scaling.scale_format)
+
+    return grouped(gemm.a, gemm.scale_a), grouped(gemm.b.T, gemm.scale_b.T)
 
 
 def _merge(parts: list[Array], partials: str, out: Format) -> Array:

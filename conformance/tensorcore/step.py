@@ -125,7 +125,7 @@ def _exponents(values: Array, emin: int, exponents: Array) -> None:
 
 
 @inlined
-def _binade(value: Any, min_normal: Any) -> Any:
+def binade_of(value: Any, min_normal: Any) -> Any:
     """The power of two at or below |value|, as a float, clamped to the accumulator's normal range."""
     power = bitcast(bitcast(value) & _EXPONENT_MASK)
     power = power if power > min_normal else min_normal
@@ -133,7 +133,7 @@ def _binade(value: Any, min_normal: Any) -> Any:
 
 
 @inlined
-def _reciprocal(power: Any) -> Any:
+def reciprocal_of(power: Any) -> Any:
     return bitcast((2046 << 52) - bitcast(power))
 
 
@@ -161,8 +161,8 @@ def _chain(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, spec: Any) 
                         largest[j] = max(largest[j], max(first, second))
                 for j in range(width):
                     top = bitcast((np.int64(largest[j]) + 1023) << 52)
-                    own = _binade(c[j], min_normal) if c[j] != 0 else 0.0
-                    cut[j] = alignment * _reciprocal(top if top > own else own)
+                    own = binade_of(c[j], min_normal) if c[j] != 0 else 0.0
+                    cut[j] = alignment * reciprocal_of(top if top > own else own)
                     total[j] = np.trunc(c[j] * cut[j])
                 # Each term is cut toward zero on its own; the sum of the cut terms is exact.
                 for k in range(start, start + length, _UNROLL):
@@ -175,8 +175,8 @@ def _chain(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, spec: Any) 
                         total[j] += first + second
                 # One rounding to the result's precision. Overflow gives Inf even under truncation.
                 for j in range(width):
-                    exact = total[j] * _reciprocal(cut[j])
-                    step = _binade(exact, min_normal) * last_place
-                    steps = exact * _reciprocal(step)
+                    exact = total[j] * reciprocal_of(cut[j])
+                    step = binade_of(exact, min_normal) * last_place
+                    steps = exact * reciprocal_of(step)
                     result = (np.rint(steps) if nearest else np.trunc(steps)) * step + 0.0
                     c[j] = result * np.inf if abs(result) >= overflow else result

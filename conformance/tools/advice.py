@@ -1,7 +1,7 @@
 """What a user's own test should use: an atol/rtol pair, calibrated by emulating every allowed plan."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import UnpicklingError
 
@@ -40,6 +40,8 @@ class Advice:
     atol: float
     rtol: float
     warning: str
+    sku: str = ""
+    origin: str = "emulated"
 
 
 def advise(gemm: Gemm, allowance: Allowance, outputs: int) -> Advice:
@@ -99,18 +101,22 @@ def drawn_gemm(
     scaling: str = "tensor",
     seed: int = 0,
 ) -> Gemm:
-    """fp8 operands are quantised by their maximum, per tensor, row or block."""
+    """Narrow operands are quantised by their maximum, per tensor, row or block."""
     rng, shape = seeded("advice", seed), (2, SAMPLE_SIDE, k)
     values = rng.standard_normal(shape) if distribution == "normal" else rng.random(shape)
     left, right = (2 * values - 1 if distribution == "symmetric" else values) * scale
     if not a.narrow:
         return Gemm(rounded(left, a), rounded(right.T, b), a, b, out)
-    blocks = GEMM_SCALINGS[scaling][0]
+    blocks, outer = GEMM_SCALINGS[scaling][0], 1.0
+    if blocks.outer:
+        # The global scale brings the largest block scale to the top of its format.
+        outer = float(np.abs([left, right]).max()) / (a.max * blocks.scale_format.max)
+        left, right, blocks = left / outer, right / outer, replace(blocks, outer=None)
     if k % (blocks.length or 1):
         raise InputError(f"{scaling} scaling needs K to be a multiple of {blocks.length}")
     (left, scale_a), (right, scale_b) = quantize(left, a, blocks), quantize(right, b, blocks)
     scale_a, scale_b = (np.broadcast_to(each, (SAMPLE_SIDE, each.shape[1])) for each in (scale_a, scale_b))
-    return Gemm(left, right.T, a, b, out, scale_a=scale_a, scale_b=scale_b.T, scaling=blocks)
+    return Gemm(left, right.T, a, b, out, outer**2, scale_a=scale_a, scale_b=scale_b.T, scaling=blocks)
 
 
 def saved_gemm(path: Path, out: Format | None) -> tuple[Gemm, int]:
@@ -127,7 +133,7 @@ def saved_gemm(path: Path, out: Format | None) -> tuple[Gemm, int]:
     for key in saved.keys() - set(keys):
         raise InputError(f"{path}: {unknown('key', key, keys)}")
     a, b, addend = saved.pop("a"), saved.pop("b"), saved.pop("c", saved.pop("bias", None))
-    default = "bfloat16" if "float8" in str(getattr(a, "dtype", "")) else getattr(a, "dtype", None)
+    default = getattr(a, "dtype", None) if getattr(a, "itemsize", 2) > 1 else "bfloat16"
     gemm = read_gemm(a, b, out or default, addend=addend, **saved)
     if not gemm.a.size or not gemm.b.size:
         raise InputError(f"{path}: the tensors are empty")

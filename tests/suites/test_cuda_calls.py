@@ -6,6 +6,7 @@ Fake tensors check shapes, layouts and devices. They accept dtype and bias combi
 
 import math
 from contextlib import nullcontext
+from itertools import chain
 
 import pytest
 import torch
@@ -31,7 +32,8 @@ CAPABILITY = {
     "blackwell-rtx": 12.0,
     "thor": 11.0,
 }
-GEMM_CASES = [case for case in catalogue.cases().values() if case.operation in catalogue.EMULATED_OPERATIONS]
+NEWER = catalogue.matching(["functional-scaled-mm/*", "bmm/*", "*grouped-mm/*"])
+GEMM_CASES = [catalogue.cases()[name] for name in catalogue.matching(["addmm*", "split-k-*", "scaled-mm/*"])]
 
 
 def planned(case, sku, cuda):
@@ -43,7 +45,8 @@ def on_fake_cuda(check, sample):
         name: torch.empty_strided(
             each.shape, each.layout.strides(each.shape), dtype=torch_dtype(each.dtype), device="cuda"
         )
-        for name, each in check.arguments(sample).items()
+        for name, operand in check.arguments(sample).items()
+        for each in [operand.as_stored()]
     }
     return split_arguments(check, sample, tensors)
 
@@ -121,6 +124,48 @@ def test_every_planned_gemm_call_is_one_that_cuda_takes(case):
                 build(sample)
     if check.generated() is not None:
         settings(max_examples=4)(given(check.generated())(lambda sample: build(sample)))()
+
+
+def newer_refusal(case, capability, a, b, *rest, offs=None, **keywords):
+    """Restated from ScaledBlas.cpp and GroupedBlas.cpp."""
+    grouped, scaled, fp4 = "grouped" in case.operation, "scaled" in case.operation, "fp4" in case.id
+    k, coded = a.shape[-1] * (1 + fp4), scaled and rest[0].element_size() == 1
+    strides = [stride * x.element_size() for x in (a, b) for stride in x.stride()[-2:] if stride != 1]
+    rules = {
+        "fp4 and MX from 10.0": coded and capability < 10,
+        "no MXFP4 on 12.0": "mxfp4" in case.id and capability >= 11,
+        "scaled groups only on 9.0 and 10.0": grouped and scaled and capability not in (9.0, 10.0),
+        "strides of 16 bytes": (grouped or scaled) and any(stride % 16 for stride in strides),
+        "row-major times column-major": scaled and (a.stride(-1) != 1 or b.stride(-2) != 1),
+        "K in 32s and N in 16s": coded and (k % 32 or b.shape[-1] % 16),
+        "block scales are contiguous and padded": coded
+        and not all(x.is_contiguous() and x.numel() % 512 == 0 for x in rest[:2]),
+        "row scales of groups": grouped and scaled and not coded and (rest[0].ndim, rest[1].ndim) != (1, b.ndim - 1),
+        "offs is int32": grouped and rest[-1].dtype != torch.int32,
+        "no fast accumulation in fp4": fp4 and keywords.get("use_fast_accum"),
+    }
+    return next((rule for rule, broken in rules.items() if broken), None)
+
+
+@pytest.mark.parametrize("case_id", NEWER)
+def test_every_planned_newer_gemm_call_is_one_that_cuda_takes(case_id):
+    case = catalogue.cases()[case_id]
+    check, subject = captured(case)
+    capabilities = [CAPABILITY[sku] for sku in CAPABILITY if planned(case, sku, "13.0")]
+    swept = (
+        check.at_shape(shape, turn) for turn, shape in enumerate(sweep.shapes_of(check, check.space("quick"), "brief"))
+    )
+    for sample in chain(check.directed("quick"), *swept):
+        with FakeTensorMode():
+            args, kwargs = on_fake_cuda(check, sample)
+            # torch's fake kernel for groups takes only what its fused bf16 and fp8 kernels do.
+            if "grouped" not in case_id or case_id.startswith(
+                ("grouped-mm/bfloat16", "scaled-grouped-mm/row", "scaled-grouped-mm/mx/")
+            ):
+                assert tuple(subject(*args, **kwargs).shape) == check.returns(sample)[0].shape
+        assert capabilities and [newer_refusal(case, each, *args, **kwargs) for each in capabilities] == [None] * len(
+            capabilities
+        )
 
 
 def test_both_guards_can_fail():

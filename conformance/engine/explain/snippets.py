@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.engine.calling import Caller, Subject
+from conformance.engine.calling import Caller, Subject, call_source
 from conformance.engine.check import Check
 from conformance.engine.samples import Operand, Sample
 
@@ -30,9 +30,7 @@ def reproduction(check: Check, sample: Sample, call: Caller | None, path: Path |
         each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values()
     ):
         lines += [f"{name} = {_literal(operand.as_stored(), call.device)}" for name, operand in operands.items()]
-        passed = [f"{name}={name}" if name in check.keyword_operands else name for name in operands]
-        passed += [f"{name}={value!r}" for name, value in check.keywords(sample).items()]
-        lines.append(f"print(fn({', '.join(passed)}))")
+        lines.append(f"print({call_source(check, sample)})")
     elif path:
         lines += ["import conformance", f"witness = conformance.Witness.load({str(path)!r}, device={call.device!r})"]
         lines.append("print(fn(*witness.args, **witness.kwargs))")

@@ -79,14 +79,14 @@ class AddmmCheck(GemmCheck):
         yield from self.inputs.dominant_arguments()
 
     def space(self, depth: str) -> Space | None:
-        return pools.QUICK if depth in ("brief", "quick") else pools.FULL
+        return pools.space(depth)
 
     def pool(self, fill: str, k: int, variant: int) -> Sample:
         return self.inputs.pool(fill, k, variant)
 
-    def repeated(self, pool: Sample, m: int, n: int) -> Sample:
+    def repeated(self, pool: Sample, m: int, n: int, salt: int = 0) -> Sample:
         a, b, c = (pool[name] for name in "abc")
-        rows, cols = picks(m, a.shape[0]), picks(n, b.shape[1])
+        rows, cols = picks(m, a.shape[0], salt=salt), picks(n, b.shape[1], salt=salt)
         addend = pools.taken(c, rows, cols) if c.bits.ndim == 2 else c.with_bits(c.bits[cols])
         return pooled(pool, rows, cols, a=pools.taken(a, rows), b=pools.taken(b, cols=cols), c=addend)
 

@@ -116,6 +116,10 @@ class AddmmInputs:
             for layouts in _LAYOUTS[:2]:
                 yield self.sample("sparse", (1, 8, k), layouts=layouts, name=f"aligned 1x8x{k}")
 
+    @staticmethod
+    def aligned(turn: int) -> Layouts:
+        return _LAYOUTS[turn % 2]
+
     def dominant_arguments(self) -> Iterator[Sample]:
         """Beside a long product, an error in alpha or beta hides in what the sum may lose. Here each stands alone."""
         for rank in self.addend_ranks:

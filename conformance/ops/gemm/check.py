@@ -66,16 +66,19 @@ class GemmCheck(Check):
         """A small sample whose rows and columns the sweep repeats. The last variant is unaligned or padded."""
         raise NotImplementedError
 
-    def repeated(self, pool: Sample, m: int, n: int) -> Sample:
+    def repeated(self, pool: Sample, m: int, n: int, salt: int = 0) -> Sample:
         """The pool's rows and columns, repeated up to these sizes."""
         raise NotImplementedError
+
+    def kept_pool(self, fill: str, k: int, turn: int) -> Sample:
+        if (key := (fill, k, turn % _VARIANTS)) not in self._pools:
+            self._pools[key] = self.pool(*key)
+        return self._pools[key]
 
     def at_shape(self, shape: Shape, turn: int) -> Iterator[Sample]:
         m, n, k = shape
         for number, fill in enumerate(("normal", "sparse")):
-            if (key := (fill, k, (turn + number) % _VARIANTS)) not in self._pools:
-                self._pools[key] = self.pool(*key)
-            sample = self.repeated(self._pools[key], m, n)
+            sample = self.repeated(self.kept_pool(fill, k, turn + number), m, n)
             yield replace(sample, name=f"{fill} {m}x{n}x{k}, from the sweep")
 
     def fitted(self, sample: Sample) -> Iterable[Sample]:
@@ -169,6 +172,12 @@ def pooled(pool: Sample, rows: Array, cols: Array, **operands: Operand) -> Sampl
     # Repeated rows are not independent, as the sharp statistics need.
     data = Data.GIVEN if pool.data.is_random else pool.data
     return replace(pool.with_operands(**operands), data=data, pool=Pool(pool, rows, cols))
+
+
+def turned(operand: Operand) -> Operand:
+    """The same memory with its last two axes swapped, as weights of [N, K] are."""
+    layout = replace(operand.layout, transposed=not operand.layout.transposed)
+    return replace(operand, bits=operand.bits.swapaxes(-1, -2), layout=layout)
 
 
 def _values_digest(sample: Sample) -> object:

@@ -66,7 +66,13 @@ class Flags:
         )
 
     def allowance(
-        self, sku: Sku, operand: Format, out: Format, scaling: Scaling = ROW, fast_accum: bool = False
+        self,
+        sku: Sku,
+        operand: Format,
+        out: Format,
+        scaling: Scaling = ROW,
+        fast_accum: bool = False,
+        other: Format | None = None,
     ) -> Allowance:
         # cuBLAS's flags do not act on a CPU, so there None means off.
         flags = self if sku.id == "cpu" else self.resolved(operand)
@@ -76,6 +82,7 @@ class Flags:
             sku,
             operand,
             out,
+            other=other,
             scaling=scaling,
             fast_accum=fast_accum,
             reduced_reduction=bool(reduced),

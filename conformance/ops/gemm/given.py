@@ -55,7 +55,7 @@ class GivenGemmCheck(GemmCheck):
         return cls.from_options({**options, "scaling": scaling.options()})
 
     @staticmethod
-    def sample_of(coded: CodedGemm) -> Sample:
+    def sample_of(coded: CodedGemm, name: str) -> Sample:
         gemm = coded.codes
         operands = {"a": Operand(gemm.a, gemm.a_format), "b": Operand(gemm.b, gemm.b_format)}
         if gemm.addend is not None:
@@ -65,7 +65,7 @@ class GivenGemmCheck(GemmCheck):
         if gemm.scale_a is not None and gemm.scale_b is not None:
             operands |= {"scale_a": Operand.of(gemm.scale_a, FP64), "scale_b": Operand.of(gemm.scale_b, FP64)}
         scalars = {"alpha": gemm.alpha, "beta": gemm.beta, "scale_result": gemm.scale_result}
-        return Sample("the given tensors", operands, scalars, Data.GIVEN)
+        return Sample(name, operands, scalars, Data.GIVEN)
 
     def directed(self, depth: str) -> Iterable[Sample]:
         return ()
@@ -78,8 +78,10 @@ class GivenGemmCheck(GemmCheck):
         for index in (one_output, suspects(miss.facts.gemm, miss.got.values), everything):
             rows, cols = miss.in_whole(index)
             if len(rows) * len(cols) < output.size:
-                part = self.sample_of(replace(coded, codes=coded.codes.select(rows, cols)))
-                yield replace(part, name="part of the given tensors"), [crossing(output, rows, cols)]
+                part = self.sample_of(
+                    replace(coded, codes=coded.codes.select(rows, cols)), f"part of {observation.sample.name}"
+                )
+                yield part, [crossing(output, rows, cols)]
 
     def coded(self, sample: Sample) -> CodedGemm:
         scalars, addend = sample.scalars, sample.operands.get("c")

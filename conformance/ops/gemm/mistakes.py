@@ -81,7 +81,7 @@ class WrongScales:
     mx_only: bool
 
     def __call__(self, gemm: Gemm) -> Gemm:
-        if gemm.scale_a is None or gemm.scale_b is None or (self.mx_only and not gemm.scaling.is_mx):
+        if gemm.scale_a is None or gemm.scale_b is None or (self.mx_only and not gemm.scaling.scale_format.narrow):
             return gemm
         return replace(gemm, scale_a=self.for_a(gemm.scale_a), scale_b=self.for_b(gemm.scale_b.T).T)
 

@@ -39,6 +39,10 @@ QUICK = Space(AXES, _QUICK_LANDMARKS, _work, 5 << 20)
 FULL = Space(AXES, _QUICK_LANDMARKS + _FULL_LANDMARKS, _work, 40 << 20)
 
 
+def space(depth: str) -> Space:
+    return QUICK if depth in ("brief", "quick") else FULL
+
+
 def pool_shape(k: int, exact: bool) -> Shape:
     """Each row of a probe holds few terms, so it keeps all its rows."""
     rows, cols = _SMALLER_SIDES if k >= _LONG_K else _SIDES

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Layout, Operand, Sample, seeded
 from conformance.engine.shapes import drawn
-from conformance.formats import BF16, FP32, Format
+from conformance.formats import BF16, E4M3, FP32, Format
 from conformance.ops.gemm import fills
 from conformance.ops.gemm.pools import AXES, pool_shape
 from conformance.reference.compiled import Array
@@ -25,7 +25,13 @@ MULTIPLES = {
     "1x128": (4, 16, 128),
     "128x128": (4, 128, 128),
     "mx": (1, 16, 32),
+    "nvfp4": (1, 16, 32),
+    "row-tensor": (1, 16, 16),
+    "tensor-row": (1, 16, 16),
 }
+GLOBAL_SCALES = ("global_scale_a", "global_scale_b")
+# An e4m3 scale that is divided by more would vanish.
+_MOST_IN_E4M3 = 16
 _PROBE_SHAPES = (
     (1, 16, 16),
     (17, 48, 80),
@@ -47,10 +53,16 @@ class ScaledMmInputs:
     bias: bool
     scale_result: bool
     dense_probe: bool
+    power_of_two: bool = False
+    global_scale: bool = False
 
     @property
     def _blocks(self) -> Scaling:
         return GEMM_SCALINGS[self.scaling][0]
+
+    @property
+    def _only_weights(self) -> bool:
+        return not self.a.narrow
 
     def sample(
         self,
@@ -71,15 +83,22 @@ class ScaledMmInputs:
             typical = 1
         scale_a, scale_b = self._scales(rng, m, n, k, probe)
         scale_format = self._blocks.scale_format
+        shrink = 2.0 ** np.frexp(min(typical, _MOST_IN_E4M3) if scale_format == E4M3 else typical)[1]
         operands = {
             "a": a.laid_out(Layout(pad=pad)),
             "b": b.laid_out(Layout(transposed=True, pad=pad)),
-            "scale_a": Operand.of(scale_a / 2.0 ** np.frexp(typical)[1], scale_format),
+            "scale_a": Operand.of(scale_a / shrink, scale_format),
             "scale_b": Operand.of(scale_b, scale_format),
         }
+        if self._only_weights:
+            del operands["scale_a"]
+        if self.global_scale:
+            exact = probe or self.power_of_two
+            factors = np.exp2(rng.integers(-2, 1, 2)) if exact else rng.uniform(0.3, 1.2, 2)
+            operands |= {name: Operand.of(each, FP32) for name, each in zip(GLOBAL_SCALES, factors, strict=True)}
         if self.bias:
             # A probe must stay exact even if the product is rounded before the bias is added.
-            survives = fill == "sparse" and (k <= 128 or not self._blocks.length)
+            survives = fill == "sparse" and (k <= 128 or not self._blocks.length) and self.scaling != "nvfp4"
             bias = rng.integers(-8, 9, n) * survives if probe else rng.standard_normal(n) * 4
             operands["bias"] = Operand.of(bias, bias_format(self.out))
         if self.scale_result:
@@ -88,9 +107,10 @@ class ScaledMmInputs:
 
     def _scales(self, rng: np.random.Generator, m: int, n: int, k: int, exact: bool) -> tuple[Array, Array]:
         """They differ in every row, column and block."""
-        if self._blocks == TENSOR:
+        exact, (of_a, of_b) = exact or self.power_of_two, GEMM_SCALINGS[self.scaling]
+        if of_a == of_b == TENSOR:
             return (np.array(0.25), np.array(2.0)) if exact else (rng.uniform(0.5, 0.9, ()), rng.uniform(1.1, 1.9, ()))
-        cols, blocks = GEMM_SCALINGS[self.scaling][1].grid((n, k))
+        cols, blocks = of_b.grid((n, k))
 
         def draw(count: int) -> Array:
             if not exact and not self._blocks.is_mx:
@@ -100,7 +120,8 @@ class ScaledMmInputs:
             exponents[:, -1] = exponents[:, 0] if blocks > 4 else exponents[:, -1]
             return np.asarray(np.exp2(exponents - 2.0))
 
-        return draw(m), draw(cols).T.copy()
+        scale_a, scale_b = draw(m), draw(cols).T.copy()
+        return scale_a[0, 0] if of_a == TENSOR else scale_a, scale_b[0, 0] if of_b == TENSOR else scale_b
 
     def directed(self, depth: str) -> Iterator[Sample]:
         for shape in _PROBE_SHAPES:
@@ -113,9 +134,9 @@ class ScaledMmInputs:
         for fill, k in fills.random_sizes(depth):
             yield self.sample(fill, (64, 64, k))
         yield self.sample("subnormal", (16, 16, 32))
-        if not self.accepts.finite_only:
+        if not self.accepts.finite_only and self.a.has_nan:
             yield self.sample("nonfinite", (16, 32, 64))
-        if self.scaling in ("row", "mx") and self.out.emax > 15 and not self.bias:
+        if self.scaling in ("row", "mx") and self.out.emax > 15 and not self.bias and not self._only_weights:
             yield self._wide_scales()
         if self.bias:
             yield self._cancelling_bias()
@@ -151,7 +172,7 @@ class ScaledMmInputs:
         block = self._blocks.length or k
         scale_a, scale_b = expanded_scales(sample, self.scaling)
         row = sample["a"].values[0] * np.repeat(scale_a[0], block)[:k]
-        product = row @ (sample["b"].values * np.repeat(scale_b, block, axis=0)[:k])
+        product = global_factor(sample) * row @ (sample["b"].values * np.repeat(scale_b, block, axis=0)[:k])
         return replace(sample.with_operands(bias=Operand.of(-product, sample["bias"].fmt or BF16)), data=Data.DIRECTED)
 
     def generated(self) -> st.SearchStrategy[Sample]:
@@ -166,8 +187,12 @@ class ScaledMmInputs:
 
     def period(self, cols: int) -> Sample:
         m, n, _ = self.accepts.multiples(3)
-        rows, n = Accepts((int(np.lcm(m, 128)) if self._blocks.is_mx else m, n)).period(cols)
+        rows, n = Accepts((int(np.lcm(m, 128)) if self._blocks.scale_format.narrow else m, n)).period(cols)
         return self.sample("sparse", (rows, n, 16), name="large")
+
+
+def global_factor(sample: Sample) -> float:
+    return math.prod(float(sample[name].values) for name in GLOBAL_SCALES if name in sample.operands)
 
 
 def bias_format(out: Format) -> Format:
@@ -177,13 +202,14 @@ def bias_format(out: Format) -> Format:
 def expanded_scales(sample: Sample, scaling: str) -> tuple[Array, Array]:
     """The scales as [M, blocks] and [blocks, N]."""
     m, n = sample["a"].shape[0], sample["b"].shape[1]
-    scale_a, scale_b = np.atleast_2d(sample["scale_a"].values, sample["scale_b"].values)
+    scale_b = np.atleast_2d(sample["scale_b"].values)
+    scale_a = np.atleast_2d(sample["scale_a"].values) if "scale_a" in sample.operands else np.ones((1, len(scale_b)))
     scale_b = np.repeat(scale_b, GEMM_SCALINGS[scaling][1].block[0] or 1, axis=1)[:, :n]
     return np.broadcast_to(scale_a, (m, scale_a.shape[1])), np.broadcast_to(scale_b, (len(scale_b), n))
 
 
 def scale_strides(scaling: str, scale_layout: str) -> tuple[Layout, Layout]:
     """The memory order that `torch._scaled_mm` asks for, or for MX the one that the kernel declares."""
-    if scaling == "mx":
+    if scaling in ("mx", "nvfp4"):
         return (TRANSPOSED, PLAIN) if scale_layout == "transposed" else (PLAIN, TRANSPOSED)
     return {"1x128": (TRANSPOSED, PLAIN), "128x128": (TRANSPOSED, TRANSPOSED)}.get(scaling, (PLAIN, PLAIN))

@@ -37,24 +37,29 @@ def scan(coded: CodedGemm, codes: Array) -> Scan:
     found = Scan(np.zeros(m), np.zeros(m, np.int64), np.zeros(n), np.zeros(_BINS, np.int64))
     out = gemm.out
     spec = out.min_normal, out.unit_roundoff, out.max if out.narrow else np.inf
+    # Fresh memory for each tile would cost more than the sums.
+    scratch = np.empty((3, min(m, _TILE) * min(n, _TILE)))
     for top, left in product(range(0, m, _TILE), range(0, n, _TILE)):
         rows, cols = slice(top, top + _TILE), slice(left, left + _TILE)
-        exact, squares = _reference(gemm.select(rows, cols), coded)
+        exact, squares = _reference(gemm.select(rows, cols), coded, scratch)
         got = np.ascontiguousarray(values_of(codes[rows, cols], out))
         figures = found.by_row[rows], found.worst_column[rows], found.by_column[cols], found.histogram
         _fold(got, exact, squares, spec, left, *figures)
     return found
 
 
-def _reference(tile: Gemm, coded: CodedGemm) -> tuple[Array, Array]:
+def _reference(tile: Gemm, coded: CodedGemm, scratch: Array) -> tuple[Array, Array]:
     """The exact values, and the summed squares of their terms. `tile` holds codes."""
-    exact, squares = np.zeros(tile.shape), np.zeros(tile.shape)
+    exact, squares = sums = np.ndarray((2, *tile.shape), buffer=scratch)
+    sums.fill(0)
     factor = tile.alpha * tile.scale_result
     for start in range(0, tile.k, _TILE):
         a, b = _scaled_operands(tile, start)
-        _add(exact, a @ b, factor)
+        _add(exact, np.matmul(a, b, out=np.ndarray(tile.shape, buffer=scratch[2])), factor)
         (a, top_a), (b, top_b) = _squares(a), _squares(b)
-        _add(squares, a @ b, (factor * top_a * top_b) ** 2)
+        _add(
+            squares, np.matmul(a, b, out=np.ndarray(tile.shape, np.float32, scratch[2])), (factor * top_a * top_b) ** 2
+        )
     if tile.addend is not None and tile.beta != 0:
         addend = values_of(tile.addend, coded.addend_format)
         addend *= tile.beta * tile.scale_result

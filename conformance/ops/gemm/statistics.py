@@ -100,7 +100,7 @@ def _most_lenient(statistics: Iterable[Statistic]) -> Statistic | None:
 def _sharp(result: Result, factor: float) -> Iterator[Statistic]:
     gemm, allowance = result.gemm, result.allowance
     errors, signal = relative_errors(gemm, result.values), _signal(gemm)
-    rounds_again = allowance.fp16_accumulation or allowance.rounds_twice or allowance.rounds_product
+    rounds_again = allowance.fp16_accumulation or allowance.rounds_twice or allowance.rounds_product or allowance.widens
     rounds_once = gemm.out != FP32 and not rounds_again
     for model in _model_errors(gemm, allowance):
         squares = model**2 if model.any() else _luck_floor(signal) ** 2

@@ -78,7 +78,9 @@ class Rule:
 
     @cached_property
     def scaled(self) -> Array:
-        return np.asarray(self.call.x / self.call.per_element(self.divisor))
+        x = self.call.x
+        scaled = x / self.call.per_element(self.divisor)
+        return np.asarray(scaled if self.divisor.all() else np.where(x == 0, x, scaled))
 
     def unlimited(self, amax: Array) -> Array:
         """The scale for maxima in units of the global scale, with no floor or cap."""

@@ -9,12 +9,12 @@ import numpy as np
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
 from conformance.engine.samples import PLAIN, Operand, Sample
-from conformance.formats import FP32
+from conformance.formats import BF16, FP16, FP32
 from conformance.ops.quantize.banded_rule import GIVEN, Rule
 from conformance.ops.quantize.check import QuantizeCheck, matrix
 from conformance.ops.quantize.quantized import Quantized
 from conformance.reference.compiled import Array
-from conformance.reference.rounding import values_of
+from conformance.reference.rounding import rounded, values_of
 from conformance.reference.scales import block_maxima
 from conformance.sizes import Shape
 
@@ -101,7 +101,7 @@ class GeneralQuantizeCheck(QuantizeCheck):
         data, scales = self._layout.returns(matrix(x).shape)
         if x.bits.ndim > 2:
             data = replace(data, other_shapes=(x.shape,))
-            scales = replace(scales, other_shapes=((*x.shape[:-1], scales.shape[-1]),) if self.scaling.block[0] else ())
+            scales = replace(scales, any_shape=True)
         returned = [replace(data, spare_rows=self.padded_rows)]
         returned.append(replace(scales, spare_rows=self.padded_rows and self.scaling.layout == "linear"))
         if self.scaling.outer:
@@ -134,6 +134,11 @@ class GeneralQuantizeCheck(QuantizeCheck):
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
         if all(each.sample["x"].bits.ndim > 2 for each in observations if each.misses) and observe:
             return "is wrong only on 3-D inputs, whose leading axes should all count as rows"
+        outers = [each for one in observations for each in one.comparisons if each.layer == GLOBAL_SCALE]
+        for name, fmt in (("bf16", BF16), ("fp16", FP16)):
+            narrow = all(np.array_equal(rounded(each.got.values, fmt), each.got.values, True) for each in outers)
+            if narrow and sum(each.count for each in outers) > 1:
+                return f"keeps its global scale in {name}"
         return super().cause(observations, observe, terms)
 
 

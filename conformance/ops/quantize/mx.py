@@ -75,7 +75,7 @@ class MxContract(Contract):
 
     def free_codes(self, call: Quantized) -> Array:
         free = call.per_element(call.scales.bits == E8M0.nan_code)
-        return free if self.element.has_nan else free | np.isnan(call.x)
+        return free if self.element.has_nan else np.asarray(free | np.isnan(call.x))
 
     def wrong_codes(self, call: Quantized, right: Operand) -> Array:
         """fp4 and fp6 codes are often found by a search among magnitudes, which leaves the sign of zero open."""
@@ -92,7 +92,8 @@ class MxContract(Contract):
             yield phrase, partial(lambda codes, call: values_of(codes(call).astype(np.uint8), E8M0), codes)
 
     def unsure_scales(self, call: Quantized) -> Array:
-        return mx_scales.may_be_one_lower(call) & (call.scales.bits != mx_scales.by_rule(call, call.finite_amax))
+        usual = mx_scales.by_rule(call, call.finite_amax)
+        return np.asarray(mx_scales.may_be_one_lower(call) & (call.scales.bits != usual))
 
     def element_faults(self) -> Iterator[Fault]:
         def with_code_0_as(code: int, call: Quantized) -> Array:

@@ -1,0 +1,135 @@
+"""A request for a tolerance, as the command and the function both take it."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from conformance import context
+from conformance.errors import InputError, one_of
+from conformance.formats import BF16, E2M1, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, format_of
+from conformance.reference.gemm import Gemm
+from conformance.scaling import GEMM_SCALINGS
+from conformance.skus.registry import Sku
+from conformance.tensorcore.allowance import Allowance
+from conformance.tools import advice
+
+_LONGEST_K = 1 << 18
+_OPERANDS = {"addmm": GEMM_FLOATS, "matmul": GEMM_FLOATS, "scaled-mm": MX_ELEMENTS}
+# A flag is worth a word where it makes atol this many times what it would be.
+_COSTLY = 4
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`gemm` is a sample of the real one, which has `outputs` outputs. `source` says where its values came from."""
+
+    gemm: Gemm
+    outputs: int
+    source: str
+    _advice: dict[Allowance, advice.Advice] = field(default_factory=dict)
+
+    @property
+    def feature(self) -> str | None:
+        """What a GPU needs to run it."""
+        gemm = self.gemm
+        if not gemm.a_format.narrow:
+            return None
+        if gemm.a_format == gemm.b_format == E2M1:
+            return "nvfp4_gemm"  # the hardware is the same for MXFP4
+        if gemm.scale_block:
+            return "mxfp8_gemm" if gemm.scaling.is_mx else "fp8_block_gemm"
+        return "fp8_gemm"
+
+    def advice_for(self, sku: Sku, flags: Mapping[str, bool]) -> advice.Advice:
+        # torch's CUDA flags do nothing on a CPU.
+        flags = {} if sku.id == "cpu" else flags
+        found = self._under(sku, flags)
+        notes = [found.warning]
+        for name in filter(flags.get, flags):
+            if found.atol > _COSTLY * (without := self._under(sku, {**flags, name: False}).atol):
+                notes.append(f"{name} costs most of this tolerance: without it, atol is {without:.2g}")
+        return replace(found, warning="; ".join(filter(None, notes)), sku=sku.id)
+
+    def _under(self, sku: Sku, flags: Mapping[str, Any]) -> advice.Advice:
+        gemm = self.gemm
+        allowance = Allowance.of(sku, gemm.a_format, gemm.out, other=gemm.b_format, scaling=gemm.scaling, **flags)
+        if allowance not in self._advice:
+            self._advice[allowance] = advice.advise(gemm, allowance, self.outputs)
+        return self._advice[allowance]
+
+
+def problem_of(
+    operation: str | None,
+    dtype: object,
+    shape: str | Sequence[int] | None,
+    b_dtype: object,
+    out_dtype: object,
+    scaling: str | None,
+    inputs: str,
+    scale: float,
+    tensors: str | PathLike[str] | None,
+) -> Problem:
+    operation = operation and one_of("operation", operation.lower().replace("_", "-").strip("-"), _OPERANDS)
+    out = format_of(out_dtype, GEMM_FLOATS + OCP_FP8, "--out-dtype") if out_dtype else None
+    if bool(tensors) == bool(shape) or (tensors and (dtype or b_dtype)):
+        raise InputError("give either --shape MxNxK with a --dtype, or --tensors FILE")
+    if tensors:
+        return Problem(*advice.saved_gemm(Path(tensors), out), f"the tensors in {Path(tensors).name}")
+    m, n, k = _dimensions(shape or "")
+    if not 0 < scale < math.inf:
+        raise InputError("--scale must be positive and finite")
+    allowed = _OPERANDS.get(operation or "", GEMM_FLOATS + MX_ELEMENTS)
+    a = format_of(dtype or (E2M1 if scaling == "nvfp4" else allowed[0]), allowed, "--dtype")
+    b = format_of(b_dtype or a, MX_ELEMENTS if a.narrow else [a], "--b-dtype")
+    scaling = one_of("--scaling", scaling or ("mx" if a.bits < 8 else "tensor"), GEMM_SCALINGS)
+    source = f"independent operands, {advice.DISTRIBUTIONS[one_of('--inputs', inputs, advice.DISTRIBUTIONS)]}"
+    source += f" times {scale:g}, with no addend"
+    if a.narrow:
+        source += f", quantised by {scaling} maximum"
+    return Problem(advice.drawn_gemm(a, b, out or (BF16 if a.narrow else a), k, inputs, scale, scaling), m * n, source)
+
+
+def _dimensions(shape: str | Sequence[int]) -> list[int]:
+    text = shape if isinstance(shape, str) else "x".join(map(str, shape))
+    parts = re.split(r"\s*[x,*\u00d7]\s*|\s+", text.strip().lower())
+    if len(parts) != 3 or not all(part.isdecimal() and int(part) for part in parts):
+        raise InputError(f"--shape takes three positive numbers as MxNxK, got {shape!r}")
+    if int(parts[2]) > _LONGEST_K:
+        raise InputError(f"K may be at most {_LONGEST_K:,}")
+    return list(map(int, parts))
+
+
+def tolerance(
+    operation: str | None = None,
+    *,
+    dtype: object = None,
+    shape: str | Sequence[int] | None = None,
+    sku: object = None,
+    b_dtype: object = None,
+    out_dtype: object = None,
+    scaling: str | None = None,
+    inputs: str = "normal",
+    scale: float = 1.0,
+    tensors: str | PathLike[str] | None = None,
+    reduced_reduction: bool = True,
+    fp16_accumulation: bool = False,
+    tf32: bool = False,
+    fast_accum: bool = False,
+) -> advice.Advice:
+    """What `conformance tolerance` prints for one SKU, by default this machine's. It has `.atol` and `.rtol`."""
+    target = context.current().sku_for(sku, None)
+    flags = {
+        "reduced_reduction": reduced_reduction,
+        "fp16_accumulation": fp16_accumulation,
+        "tf32": tf32,
+        "fast_accum": fast_accum,
+    }
+    try:
+        problem = problem_of(operation, dtype, shape, b_dtype, out_dtype, scaling, inputs, scale, tensors)
+    except InputError as error:
+        raise InputError(re.sub(r"--([a-z-]+)", lambda name: name[1].replace("-", "_"), str(error))) from None
+    return problem.advice_for(target, flags)

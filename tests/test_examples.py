@@ -1,0 +1,15 @@
+"""The examples run as their own projects."""
+
+import pytest
+
+from tests.helpers import ROOT, only_report, outcomes_of, python
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tests"), [("triton-gemms", 4), ("fused-quantisers", 2)])
+def test_an_example_passes(name, tests, tmp_path):
+    if "triton" in name:
+        pytest.importorskip("triton")
+    result = python("-m", "pytest", ROOT / "examples" / name, f"--sku-report={tmp_path}", "-p", "no:cacheprovider")
+    assert result.returncode == 0, result.stdout
+    assert list(outcomes_of(only_report(tmp_path)).values()) == ["passed"] * tests
