@@ -16,10 +16,11 @@ import pytest
 if TYPE_CHECKING:
     import torch
 
+    from conformance.plugin.collecting import Collector
     from conformance.plugin.running import Runner
 
 _RUNNER, _COLLECTOR = "conformance-runner", "conformance-collector"
-_MARKER = "sku(requires=(), case=None): a numerical check, judged by the SKU registry and recorded in the report"
+_MARKER = "sku(requires=(), case=None, expects_mismatch=False): a check under the SKU registry, in the report"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,6 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--sku-depth", choices=("quick", "full", "exhaustive"), default="quick", help="default: quick")
     group.addoption("--sku-report", metavar="DIR", help="where reports go (default: reports/ in the root directory)")
     group.addoption("--sku-exit-after", type=float, help=argparse.SUPPRESS)
+    parser.addini("sku_files", "registry files to lay over skus.yaml, before any --sku-file", type="paths")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -46,18 +48,42 @@ class _Listener:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
+        self.problems: list[str] = []
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.problems.append(f"{report.nodeid} could not be collected: {report.longreprtext.splitlines()[-1]}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "conformance") and not self.config.pluginmanager.has_plugin(_COLLECTOR):
-            from conformance.plugin.collecting import Collector
+            self._collector().pytest_runtest_logreport(report)
 
-            collector = Collector(self.config, show_header=not self.config.pluginmanager.has_plugin(_RUNNER))
-            self.config.pluginmanager.register(collector, _COLLECTOR)
-            collector.pytest_runtest_logreport(report)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        """A run that fails before its first test must not leave the last green report standing."""
+        try:
+            return (yield)
+        finally:
+            plugins, options = self.config.pluginmanager, self.config.option
+            if self.problems and not plugins.has_plugin(_COLLECTOR) and not options.collectonly:
+                asked = plugins.has_plugin(_RUNNER) or _is_named(self.config) or options.markexpr.strip() == "sku"
+                if asked and _package_is_ours() and _marker_is_ours(self.config, []):
+                    self._collector().open_report(_runner(self.config).environment)
+
+    def _collector(self) -> "Collector":
+        from conformance.plugin.collecting import Collector
+
+        collector = Collector(self.config, self.problems, show_header=not self.config.pluginmanager.has_plugin(_RUNNER))
+        self.config.pluginmanager.register(collector, _COLLECTOR)
+        return collector
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+    if (config.option.sku_file or config.getini("sku_files")) and _package_is_ours():
+        from conformance.plugin.naming import mark_named_tests
+
+        mark_named_tests(config, items)
     yield  # after -m and -k have had their say
     marks = [mark for item in items for mark in item.iter_markers("sku")]
     if marks and _package_is_ours() and _marker_is_ours(config, marks):
@@ -69,12 +95,16 @@ def _package_is_ours() -> bool:
     return bool(spec and spec.origin and Path(spec.origin).with_name("castmap.py").exists())
 
 
-def _marker_is_ours(config: pytest.Config, marks: list[pytest.Mark]) -> bool:
-    """A project that declares `sku` itself, or gives it other arguments, means its own, unless it also uses us."""
+def _is_named(config: pytest.Config) -> bool:
     options = config.option
     named = options.sku_device or options.sku_emulate or options.sku_file or options.sku_require or options.sku_report
+    return bool(named or config.getini("sku_files"))
+
+
+def _marker_is_ours(config: pytest.Config, marks: list[pytest.Mark]) -> bool:
+    """A project that declares `sku` itself, or gives it other arguments, means its own, unless it also uses us."""
     keywords = {keyword for mark in marks for keyword in mark.kwargs}
-    if named or "conformance" in sys.modules or keywords & {"requires", "case"}:
+    if _is_named(config) or "conformance" in sys.modules or keywords & {"requires", "case", "expects_mismatch"}:
         return True
     declared = [line for line in config.getini("markers") if line.partition(":")[0].partition("(")[0].strip() == "sku"]
     return declared == [_MARKER] and not keywords and not any(mark.args for mark in marks)

@@ -77,16 +77,19 @@ skus:
       fp8_rowwise_gemm: {torch: ">=2.12"}
       fp8_rowwise_gemm_e5m2: true
   ampere:
+    usual_name: A100
     description: No fp8 tensor cores.
     capabilities: ["8.0", "8.6", "8.7"]
     aliases: [a100, a800, a2, a10, a10g, a30, a40, a6000, rtx3080, rtx3090, orin]
     arithmetic: {float16: ampere-16bit, bfloat16: ampere-16bit, tf32: ampere-tf32}
   ada:
+    usual_name: L40S, RTX 4090
     capabilities: ["8.9"]
     aliases: [l4, l20, l40, l40s, rtx4060, rtx4070, rtx4080, rtx4090, rtx6000ada]
     arithmetic: {float16: ampere-16bit, bfloat16: ampere-16bit, tf32: ampere-tf32, fp8: ada-fp8}
     features: {fp8_gemm: true, fp8_rowwise_gemm: probe}
   hopper:
+    usual_name: H100, H200
     capabilities: ["9.0"]
     aliases: [h100, h200, h800, h20, gh200]
     arithmetic: {float16: hopper-16bit, bfloat16: hopper-16bit, tf32: hopper-tf32, fp8: hopper-fp8}
@@ -97,6 +100,7 @@ skus:
       fp8_block_gemm: {cuda: ">=12.9", torch: ">=2.9"}
       fp8_grouped_gemm: probe
   blackwell-datacenter:
+    usual_name: B200
     description: The arithmetic of 10.3 is inferred from 10.0.
     capabilities: ["10.0", "10.3"]
     aliases: [b100, b200, b300, gb200, gb300]
@@ -107,12 +111,14 @@ skus:
       {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe,
        mxfp4_gemm: probe, fp8_grouped_gemm: probe, mx_grouped_gemm: probe}
   blackwell-rtx:
+    usual_name: RTX 5090
     description: Also the RTX PRO 6000 Server Edition. The arithmetic of 12.1 is inferred from 12.0.
     capabilities: ["12.0", "12.1"]
     aliases: [rtx5060ti, rtx5070, rtx5070ti, rtx5080, rtx5090, rtxpro6000, gb10]
     arithmetic: *blackwell
     features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe}
   thor:
+    usual_name: Jetson Thor
     description: Capability 10.1 before CUDA 13. Its arithmetic is inferred from datacenter Blackwell.
     capabilities: ["10.1", "11.0"]
     aliases: [jetson-thor]
@@ -462,6 +468,13 @@ audit_policy:
     uncovered-failure: error
     skipped-everywhere: error
     unexpected-pass: error
+    incomplete-run: error
+    nothing-checked: error
+    missing-sku: error
+    hidden-failure: error
+    partial-run: warning
+    ignored-verdict: warning
+    passed-on-rerun: warning
     reported: warning
     unconfirmed: warning
     slack-override: warning

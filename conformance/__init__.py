@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from conformance import emulate, reference, strategies
     from conformance.api import (
+        assert_close,
         assert_gemm_close,
         assert_quantized,
         check_addmm,
@@ -34,6 +35,7 @@ __all__ = [
     "Unsupported",
     "Verdict",
     "Witness",
+    "assert_close",
     "assert_gemm_close",
     "assert_quantized",
     "check_addmm",

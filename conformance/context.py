@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from conformance.records import CaseRecord, Environment
+from conformance.records import CaseRecord, Environment, Swallowed
 from conformance.skus.detection import detect, resolve_device
 from conformance.skus.expectations import Claims, claims_for
 from conformance.skus.loading import shipped_registry
@@ -23,10 +23,13 @@ class Context:
     uncaptured: Callable[[], AbstractContextManager[object]] = nullcontext
     records: list[CaseRecord] = field(default_factory=list)
     ran_on: dict[str, Environment] = field(default_factory=dict)
+    node: str = ""
+    # Every failed check, in case the test goes on as if nothing had happened.
+    failures: list[Swallowed] = field(default_factory=list)
 
     @cached_property
     def claims(self) -> Claims:
-        return claims_for(self.registry, self.environment, self.case_id) if self.environment else Claims()
+        return claims_for(self.registry, self.environment, self.case_id, self.node) if self.environment else Claims()
 
     def device_for(self, device: object) -> str:
         """The one named, else that of the pytest run, else the default."""

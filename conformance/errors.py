@@ -2,14 +2,15 @@
 
 import difflib
 from collections.abc import Iterable
+from unittest import SkipTest
 
 
 class InputError(ValueError):
     """A bad argument or file. The message names the cause."""
 
 
-class Unsupported(Exception):
-    """The check cannot run here. That is an outcome of its own, never a pass."""
+class Unsupported(SkipTest):
+    """The check cannot run here. That is an outcome of its own, never a pass. Test runners show a skip."""
 
 
 class ConformanceWarning(UserWarning):

@@ -1,18 +1,23 @@
 """Verdicts, and the schema of the JSON report. docs/reports.md explains the fields."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Final, Literal, get_args
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PlainSerializer
 
-REPORT_FORMAT = "fp8-conformance-report"
-REPORT_VERSION = 1
+REPORT_FORMAT: Final = "fp8-conformance-report"
+REPORT_VERSION: Final = 1
 
 Outcome = Literal["passed", "xfailed", "unsupported", "xpassed", "failed", "crashed"]
 Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # How a GEMM holds its sums, from the tightest to the loosest.
 Accumulation = Literal["", "float32", "partials in the output type", "fp16 accumulator"]
 ACCUMULATIONS: tuple[Accumulation, ...] = get_args(Accumulation)[1:]
+# An error's text or a test's name can hold bytes that were never decoded, which JSON cannot.
+Text = Annotated[str, PlainSerializer(lambda text: text.encode(errors="backslashreplace").decode(), return_type=str)]
+# The start of the reason of a case that the test's own xfail excused.
+OWN_XFAIL = "pytest xfail: "
+ADVISED_OUTPUTS = 4096 * 4096
 RED = ("xpassed", "failed", "crashed")
 
 
@@ -45,17 +50,25 @@ class Environment(BaseModel):
 
 
 class ErrorPoint(BaseModel):
-    """The error of one random GEMM, and the worst-case bound, as shares of the sum of |a||b|."""
+    """The error of one random GEMM, and the worst-case bound, as shares of the sum of |a||b|.
+
+    `atol` and `rtol` would pass every allowed plan at this K, on 4096 x 4096 outputs of standard normal operands.
+    """
 
     inputs: str
     k: int
     rms: Figure
     max: Figure
     bound: Figure
+    atol: Figure | None = None
+    rtol: Figure | None = None
 
 
 class Tolerance(BaseModel):
-    """`derived` and `overridden` are the largest absolute errors allowed; `used` is the largest share taken."""
+    """`derived` and `overridden` are the largest absolute errors allowed; `used` is the largest share taken.
+
+    `needed` is from `assert_close`: the smallest multiple of its (atol, rtol) that would have passed.
+    """
 
     rule: str
     used: Figure = 0
@@ -63,6 +76,7 @@ class Tolerance(BaseModel):
     override: str | None = None
     overridden: Figure | None = None
     override_used: Figure | None = None
+    needed: tuple[Figure, Figure] | None = None
 
 
 class ExpectationResult(BaseModel):
@@ -74,9 +88,14 @@ class ExpectationResult(BaseModel):
     strict: bool
     excused: int = 0
     witness: Literal["failed", "passed", "none"] = "none"
-    example: str = ""
+    example: Text = ""
     reason: str = ""
     link: str = ""
+
+    @staticmethod
+    def of(name: str, region: str, measured: bool, strict: bool, reason: str, link: str) -> "ExpectationResult":
+        evidence: Any = "measured" if measured else "reported"
+        return ExpectationResult(id=name, region=region, evidence=evidence, strict=strict, reason=reason, link=link)
 
     @property
     def confirmed(self) -> bool:
@@ -84,18 +103,34 @@ class ExpectationResult(BaseModel):
 
 
 class Failure(BaseModel):
-    """`regions` are those that hold every mismatch, and so could carry an expected failure."""
+    """`regions` are those that hold every mismatch, and so could carry an expected failure.
 
-    diagnosis: str
-    details: str = ""
-    snippet: str = ""
+    `extent` is the narrowest region of all, and `entry` a registry entry for it. `trigger` has the measured condition
+    on each size.
+    """
+
+    diagnosis: Text
+    details: Text = ""
+    snippet: Text = ""
     regions: list[str] = []
+    extent: str = ""
+    entry: Text = ""
+    trigger: dict[str, str] = {}
+
+
+class Swallowed(BaseModel):
+    """A check that failed in a test that did not. `raised` is False where the test asked for the verdict."""
+
+    diagnosis: Text
+    raised: bool
 
 
 class CaseRecord(BaseModel):
-    id: str
+    """`node` is pytest's id for a test of the user's. `carried_from` dates a result that a later run left standing."""
+
+    id: Text
     outcome: Outcome
-    reason: str = ""
+    reason: Text = ""
     checked: int = 0
     mismatched: int = 0
     layers: tuple[str, ...] = ()
@@ -104,13 +139,18 @@ class CaseRecord(BaseModel):
     errors: tuple[ErrorPoint, ...] = ()
     expectations: tuple[ExpectationResult, ...] = ()
     failure: Failure | None = None
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Text, ...] = ()
     inputs_digest: str = ""
     outputs_digest: str = ""
     cast_map: str = ""
     accumulation: Accumulation = ""
     coverage: str = ""
     sweep_digest: str = ""
+    node: Text = ""
+    raised: tuple[str, ...] = ()
+    swallowed: tuple[Swallowed, ...] = ()
+    reruns: int = 0
+    carried_from: str = ""
 
     @property
     def operation(self) -> str:
@@ -126,6 +166,8 @@ class CaseRecord(BaseModel):
 
 
 class Report(BaseModel):
+    """`selection` says how the tests were chosen, if no run in it took them all. `problems` belong to no case."""
+
     format: Literal["fp8-conformance-report"]
     schema_version: Literal[1]
     created: str
@@ -133,6 +175,8 @@ class Report(BaseModel):
     complete: bool
     environment: Environment
     cases: list[CaseRecord]
+    selection: Text = ""
+    problems: list[Text] = []
 
 
 @dataclass(frozen=True)
@@ -168,7 +212,7 @@ class Verdict:
 
     def __str__(self) -> str:
         failure = self._record.failure
-        parts = [failure.details, failure.snippet] if failure else [self.coverage]
+        parts = [failure.details, failure.snippet, failure.entry] if failure else [self.coverage]
         return "\n".join(filter(None, [self.diagnosis, *parts, *self.warnings]))
 
 

@@ -6,3 +6,8 @@ from pathlib import Path
 def shipped(name: str) -> Path:
     package = Path(__file__).resolve().parent
     return package / name if (package / name).exists() else package.parent / name
+
+
+def is_installed() -> bool:
+    """In a clone, `skus.yaml` is the user's own file."""
+    return shipped("skus.yaml").parent == Path(__file__).resolve().parent

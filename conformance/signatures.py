@@ -125,6 +125,7 @@ def scale_b_is_ambiguous(gemm: Gemm, scale_b: Any, layout: str | None) -> bool:
 def _as_tensor(scale: Any) -> torch.Tensor:
     """A Python number becomes float32, as a kernel would get it, whatever torch's default dtype is."""
     if isinstance(scale, torch.Tensor | np.ndarray):
+        tensors.require_tensors(**{"a scale": torch.as_tensor(scale)})
         return torch.as_tensor(scale)
     return torch.tensor(scale, dtype=torch.float32, device="cpu")
 

@@ -51,3 +51,16 @@ def require_tensors(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise InputError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if reason := why_unreadable(tensor):
+            raise InputError(f"{name} is {reason}")
+
+
+def why_unreadable(tensor: torch.Tensor) -> str:
+    """Empty for a tensor whose bits we can read."""
+    if tensor.is_meta:
+        return "a meta tensor, which holds no values"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantized tensor, not a dense one"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}, which wraps other tensors; use the plain tensor inside it"
+    return ""

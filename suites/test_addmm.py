@@ -30,7 +30,7 @@ def test_upstream_reduced_precision(case: Case, device: torch.device, sku: str) 
         run(
             case,
             UpstreamAddmmCheck(out=dtype, allowance=allowance, flags=flags, **shape),
-            torch_ops.addmm(backend, True),
+            torch_ops.addmm(backend, torch_ops.is_reported_to_miss_upstream()),
         )
 
 

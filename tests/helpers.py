@@ -14,7 +14,8 @@ from conformance.catalogue import cases
 from conformance.engine import driver
 from conformance.plugin import outcomes
 from conformance.records import CaseRecord, Environment
-from conformance.reporting.store import ReportWriter, read_report
+from conformance.reporting.store import read_report
+from conformance.reporting.writer import ReportWriter
 from conformance.skus import detection
 from conformance.skus.loading import load_registry, shipped_registry
 from conformance.subjects.fbgemm_ops import EmbeddingKernels
@@ -63,6 +64,7 @@ def faked(sku, **versions):
 
 
 def write_report(path, environment, records, complete=True, depth="quick"):
+    Path(path).unlink(missing_ok=True)
     writer = ReportWriter(Path(path), environment, depth)
     for record in records:
         writer.add(record if isinstance(record, CaseRecord) else CaseRecord(**record))

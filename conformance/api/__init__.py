@@ -1,6 +1,7 @@
 """The public functions. docs/reference.md describes the keywords that they share."""
 
 from conformance.api.casts import check_cast
+from conformance.api.closeness import assert_close
 from conformance.api.gemms import assert_gemm_close, check_addmm, check_grouped_mm, check_matmul, check_scaled_mm
 from conformance.api.quantisers import assert_quantized, check_dequantize, check_mx_cast, check_quantize
 from conformance.api.witnesses import replay
@@ -8,6 +9,7 @@ from conformance.engine.witness import Witness
 
 __all__ = [
     "Witness",
+    "assert_close",
     "assert_gemm_close",
     "assert_quantized",
     "check_addmm",

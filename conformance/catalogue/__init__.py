@@ -14,6 +14,7 @@ __all__ = [
     "DEPTHS",
     "EMULATED_OPERATIONS",
     "LARGE_SIZES",
+    "MEASURED_POLICIES",
     "POLICIES",
     "REGIONS",
     "USER_PREFIX",
@@ -41,6 +42,7 @@ REGIONS: dict[str, Region] = {
     region.name: region for regions in (ANY_OPERATION, *(each.REGIONS for each in _OPERATIONS)) for region in regions
 }
 POLICIES = cast.POLICIES | quantize.POLICIES
+MEASURED_POLICIES = quantize.MEASURED_POLICIES
 
 
 @cache

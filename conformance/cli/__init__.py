@@ -22,6 +22,7 @@ for command in (
     devices.detect,
     reports.report,
     reports.diff,
+    reports.history,
     reports.audit,
     tolerances.tolerance,
     devices.probe,

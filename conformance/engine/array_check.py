@@ -25,6 +25,10 @@ class ArrayCheck(Check):
     def tiled_operands(self) -> tuple[str, ...]:
         return ("x",)
 
+    @property
+    def free_layouts(self) -> tuple[str, ...]:
+        return ("x",)
+
     def indexed_elements(self, period: Sample) -> int:
         """Both the input and the first output have to pass the limit."""
         return min(period.size, math.prod(self.returns(period)[0].shape))

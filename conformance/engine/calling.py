@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -100,11 +100,14 @@ class Caller:
     check: Check
     subject: Subject
     device: str
+    # The name of the first input of each shape, in the order of the calls, for telling a fault of a first call.
+    first_of_shape: dict[Shape, str] = field(default_factory=dict)
 
     def __call__(self, sample: Sample) -> Outputs:
         return [tensors.bits_of(output) for output in self.launch(sample)]
 
     def launch(self, sample: Sample) -> list[torch.Tensor]:
+        self.first_of_shape.setdefault(self.check.shape_of(sample), sample.name)
         built = build_arguments(self.check, sample, self.device)
         args, kwargs = split_arguments(self.check, sample, {name: pair[0] for name, pair in built.items()})
         expected = self.check.returns(tiled_outline(self.check, sample) if sample.repeats > 1 else sample)
@@ -124,7 +127,7 @@ class Caller:
                     f"the function does not take the call that this check makes, {call}: {problem}"
                 ) from None
             require_live_device(self.device, f"{sample.name} ({sample})")
-            if sample.repeats > 1 and isinstance(error, torch.OutOfMemoryError | MemoryError):
+            if sample.repeats > 1 and is_out_of_memory(error):
                 raise Unsupported(f"the subject ran out of memory on {sample}") from None
             summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
             details = "".join(traceback.format_exception(error, limit=-6)).rstrip()
@@ -149,6 +152,11 @@ def _fingerprint(words: torch.Tensor) -> bytes:
     # On the host NumPy is the quicker, since torch would wake its threads for each call.
     sums = pages.numpy().sum(1) if pages.is_cpu else pages.sum(1).cpu().numpy()
     return bytes(sums.tobytes() + flat[whole:].cpu().numpy().tobytes())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch's allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def synchronize(device: str) -> None:
@@ -180,6 +188,8 @@ def validated(sample: Sample, result: Any, expected: Sequence[Returned]) -> list
 
 def _codes(sample: Sample, output: torch.Tensor, spec: Returned) -> torch.Tensor:
     """As integers, one code to each."""
+    if reason := tensors.why_unreadable(output):
+        raise SubjectFault(sample, f"returned {spec.name} that is {reason}")
     dtype, given_shape = str(output.dtype).removeprefix("torch."), list(output.shape)
     if dtype not in (dtypes := [spec.words] if spec.words else _dtypes_of(spec.fmt)):
         raise SubjectFault(sample, f"returned {spec.name} of dtype {dtype}, not {' or '.join(dtypes)}")

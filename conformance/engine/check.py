@@ -1,5 +1,6 @@
 """What every kind of check provides. The rest of the engine does everything else."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +19,7 @@ from conformance.sizes import Shape
 from conformance.skus.schema import Override
 
 if TYPE_CHECKING:
+    from conformance.engine.explain.laboratory import Description, Laboratory
     from conformance.engine.inspection import Inspection
 
 Options = Mapping[str, Any]
@@ -130,6 +132,12 @@ class Check(ABC):
     def shape_of(self, sample: Sample) -> Shape:
         return next(iter(sample.operands.values())).shape
 
+    def sizes_of(self, sample: Sample) -> dict[str, int]:
+        """By the names that a region uses. Leading axes count as rows."""
+        *leading, cols = self.shape_of(sample) or (1,)
+        rows = math.prod(leading)
+        return {"rows": rows, "columns": cols, "m": rows, "n": cols}
+
     def coverage_hint(self) -> str:
         return ""
 
@@ -217,6 +225,19 @@ class Check(ABC):
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
         """A known behaviour that explains every output, as a phrase such as "flushes subnormals"."""
+        return None
+
+    @property
+    def free_layouts(self) -> tuple[str, ...]:
+        """The operands whose layout the operation does not prescribe."""
+        return ()
+
+    def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterable[Sample]:
+        """Fresh inputs of one shape, on which a fault like that of `failing` should show if it is there."""
+        return self.at_shape(shape, turn)
+
+    def describe(self, lab: "Laboratory") -> "Description | None":
+        """What the subject is measured to do, once fresh inputs have confirmed it."""
         return None
 
     def whereabouts(self, failing: Sequence[Sample]) -> list[str]:

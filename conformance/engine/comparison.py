@@ -53,6 +53,8 @@ class Comparison:
     accumulation: str = ""
     # Which of several products this is.
     label: str = ""
+    # More to say about one entry, in a listing.
+    aside: Callable[[Shape], str] | None = None
     found_policies: Mapping[str, str] = field(default_factory=dict)
     part: Part | None = None
     excused: Array | bool = False
@@ -64,6 +66,11 @@ class Comparison:
     @property
     def whole(self) -> Operand:
         return self.part.whole if self.part else self.got
+
+    @property
+    def magnitudes(self) -> Array:
+        """Of each entry's input, or where it has none, of its right value."""
+        return np.asarray(np.abs((self.expected if self.inputs is None else self.inputs).values))
 
     @property
     def count(self) -> int:
@@ -99,7 +106,8 @@ class Comparison:
         source = f"input {self.inputs.show(index)}, " if self.inputs is not None else ""
         allowed = f", allowed error {self.allowed[index]:.3g}" if self.allowed is not None else ""
         place = list(map(int, self.in_whole(index)))
-        return f"{place}{self.label}: {source}got {self.got.show(index)}, expected {self.expected.show(index)}{allowed}"
+        values = f"{source}got {self.got.show(index)}, expected {self.expected.show(index)}{allowed}"
+        return f"{place}{self.label}: {values}{self.aside(index) if self.aside else ''}"
 
 
 def differ(got: Array, expected: Array) -> Array:

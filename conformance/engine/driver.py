@@ -18,7 +18,7 @@ from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
 from conformance.engine.witness import Witness
 from conformance.errors import ConformanceWarning, InputError, one_of
-from conformance.records import Failure, Mismatch, Verdict
+from conformance.records import Failure, Mismatch, Swallowed, Verdict
 from conformance.skus.registry import Registry
 
 _SIZES = ["corpus", *LARGE_SIZES]
@@ -50,7 +50,7 @@ def run(
 def rerun(witness: Witness, subject: Subject, now: Context, device: object, raises: bool) -> Verdict:
     __tracebackhide__ = True
     check, terms = witness._check, witness._terms
-    return _inspect(check, subject, now, device, terms, lambda each: each.sample(witness._sample), raises)
+    return _inspect(check, subject, now, device, terms, lambda each: each.sample(witness._sample), raises, witness)
 
 
 def _inspect(
@@ -61,6 +61,7 @@ def _inspect(
     terms: Terms,
     work: Callable[[Inspection], None],
     raises: bool,
+    replaying: Witness | None = None,
 ) -> Verdict:
     __tracebackhide__ = True
     if not callable(subject):
@@ -74,7 +75,9 @@ def _inspect(
     with check.settings(), np.errstate(all="ignore"):
         try:
             work(inspection)
-            explained = explainer.mismatch() if inspection.failed else None
+            explained = None
+            if inspection.failed:
+                explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
         except SubjectFault as fault:
             return _conclude(tally, now, explainer.fault(fault), raises, crashed=fault.crashed)
     return _conclude(tally, now, explained, raises, cast_map=inspection.cast_map())
@@ -141,6 +144,8 @@ def _conclude(
         outcome = "crashed" if crashed else "failed"
     record = tally.record().model_copy(update={"outcome": outcome, "failure": failure, "cast_map": cast_map})
     now.records.append(record)
+    if failure:
+        now.failures.append(Swallowed(diagnosis=failure.diagnosis, raised=raises))
     excused = sum(each.excused for each in record.expectations)
     summary = f"All {record.checked:,} values are right ({', '.join(record.layers)})"
     summary += f", but for {excused:,} that expected failures excuse." if excused else "."

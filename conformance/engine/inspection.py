@@ -10,11 +10,11 @@ from conformance.engine import generating, large, sweep
 from conformance.engine.calling import Caller, SubjectFault
 from conformance.engine.check import Terms
 from conformance.engine.comparison import Observation
+from conformance.engine.explain.entries import witness_samples
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
 from conformance.errors import Unsupported, unknown
 from conformance.skus.expectations import Expectation
-from conformance.skus.schema import parse_number
 
 # Passing calls are kept as evidence for a diagnosis. At a caller's own shapes, larger ones than this would fill memory.
 _LARGEST_KEPT = 1 << 21
@@ -126,21 +126,21 @@ class Inspection:
     def _witness(self, expectation: Expectation) -> None:
         if (entry := expectation.entry.witness) is None:
             return
-        if entry.values:
-            sample = self.check.from_values([parse_number(text) for text in entry.values])
-        else:
-            sample = next((each for each in self.check.directed("quick") if each.name == entry.sample), None)
-        if sample is None:
+        if not (samples := witness_samples(self.check, entry)):
             names = [each.name for each in self.check.directed("quick")]
             problem = unknown("sample", entry.sample, names) if entry.sample else "it needs a `sample` here"
             self.tally.warnings.append(f"the witness of {expectation.id} did not run: {problem}")
             return
-        sample = next(iter(self.check.fitted(sample)))
-        observation = self.observe(replace(sample, name=f"witness of {expectation.id}"))
-        result, excused = self.tally.results[expectation.id], self.tally.excused_by(expectation.id, observation)
-        result.witness = "failed" if excused else "passed"
-        if excused:
-            comparison, mask = excused[0]
-            result.example = f"{comparison.layer} {comparison.show(comparison.plainest_miss(mask))}"
-        if observation.misses:
-            self.observations.append(self.tally.count(observation))
+        result = self.tally.results[expectation.id]
+        result.witness = "passed"
+        for sample in samples:
+            observation = self.observe(replace(sample, name=f"witness of {expectation.id}"))
+            if observation.misses:
+                self.observations.append(self.tally.count(observation))
+            if excused := self.tally.excused_by(expectation.id, observation):
+                comparison, mask = excused[0]
+                result.witness, result.example = (
+                    "failed",
+                    f"{comparison.layer} {comparison.show(comparison.plainest_miss(mask))}",
+                )
+                return

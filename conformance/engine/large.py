@@ -4,6 +4,7 @@ The input repeats a prime number of hard rows. A period of the output that equal
 right; any other is judged in full. So every element is checked, with one period's worth of extra memory.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -78,6 +79,8 @@ def available_bytes(device: str) -> int:
     with suppress(OSError, ValueError):
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         available = min(available, limit - psutil.Process().memory_info().rss)
+    if sys.platform == "linux" and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        available = min(available, cap - psutil.Process().memory_info().vms)
     return int(available)
 
 

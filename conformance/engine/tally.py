@@ -14,6 +14,7 @@ from conformance.engine.comparison import Comparison, Observation, Outputs
 from conformance.engine.samples import Operand, Sample
 from conformance.records import ACCUMULATIONS, Accumulation, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
 from conformance.reference.compiled import Array, c_ordered
+from conformance.skus.conditions import meets
 from conformance.skus.expectations import Expectation
 
 
@@ -27,7 +28,9 @@ def merged_tolerance(tolerances: Iterable[Tolerance | None]) -> Tolerance | None
     }
     rule = "; ".join(dict.fromkeys(each.rule for each in given))
     override = next((each.override for each in given if each.override), None)
-    return Tolerance(rule=rule, override=override, **figures)
+    pairs = [each.needed for each in given if each.needed]
+    needed = (max(pair[0] for pair in pairs), max(pair[1] for pair in pairs)) if pairs else None
+    return Tolerance(rule=rule, override=override, needed=needed, **figures)
 
 
 def loosest(accumulations: Iterable[str]) -> Accumulation:
@@ -36,16 +39,12 @@ def loosest(accumulations: Iterable[str]) -> Accumulation:
 
 
 class Tally:
-    def __init__(self, check: Check, terms: Terms, expectations: Iterable[Expectation]) -> None:
+    def __init__(self, check: Check, terms: Terms, expectations: Sequence[Expectation]) -> None:
         self.check, self.terms = check, terms
+        self._regions = {each.id: each.entry.region for each in expectations}
         self.results = {
-            each.id: ExpectationResult(
-                id=each.id,
-                region=each.entry.region,
-                evidence="measured" if each.measured else "reported",
-                strict=each.strict,
-                reason=each.entry.reason,
-                link=each.entry.link,
+            each.id: ExpectationResult.of(
+                each.id, each.entry.excuses, each.measured, each.strict, each.entry.reason, each.entry.link
             )
             for each in expectations
         }
@@ -86,16 +85,26 @@ class Tally:
             comparisons.append(each)
             if self.results and each.wrong.any():
                 each.excused = np.zeros_like(each.wrong)
-                for result in self.results.values():
-                    each.excused |= each.wrong & each.inside(REGIONS[result.region], sample)
+                for name in self.results:
+                    each.excused |= each.wrong & self._inside(name, each, sample)
                 each.wrong = each.wrong & ~each.excused
             if each.part and each.wrong.any():
                 break  # the other parts of a large result would only take time
         return Observation(sample, outputs, comparisons)
 
+    def _inside(self, name: str, comparison: Comparison, sample: Sample) -> Array:
+        if isinstance(region := self._regions[name], str):
+            return comparison.inside(REGIONS[region], sample)
+        sizes = self.check.sizes_of(sample)
+        if region.layer not in (None, comparison.layer) or not all(
+            key in sizes and meets(sizes[key], condition) for key, condition in region.shape.items()
+        ):
+            return np.asarray(False)
+        return np.asarray(not region.magnitude or meets(comparison.magnitudes, region.magnitude))
+
     def excused_by(self, name: str, observation: Observation) -> list[tuple[Comparison, Array]]:
         masks = [
-            (each, each.excused & each.inside(REGIONS[self.results[name].region], observation.sample))
+            (each, each.excused & self._inside(name, each, observation.sample))
             for each in observation.comparisons
             if isinstance(each.excused, np.ndarray)
         ]

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+import re
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -21,10 +23,15 @@ from conformance.errors import InputError
 from conformance.formats import stored_format
 from conformance.records import Environment
 from conformance.reference.compiled import Array
+from conformance.reference.rounding import code_dtype
 from conformance.skus.expectations import Claims, Expectation
 from conformance.skus.schema import ExpectedFailure, Override
 
 WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 2
+MAX_WITNESS_BYTES = 2 << 30
+# No check makes a view with a larger offset, padding or step.
+_FURTHEST_VIEW = 1024
+_SEARCH_DEPTH = 5
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,10 @@ class Recording:
         return {
             "environment": self.environment.model_dump(),
             "case": self.case_id,
-            "expected_failures": {each.id: each.entry.model_dump(mode="json") for each in expectations},
-            "override": override and [override[0], override[1].model_dump(mode="json")],
+            "expected_failures": {
+                each.id: each.entry.model_dump(mode="json", exclude_defaults=True) for each in expectations
+            },
+            "override": override and [override[0], override[1].model_dump(mode="json", exclude_defaults=True)],
             "diagnosis": self.diagnosis,
             "outputs": len(self.outputs),
         }
@@ -127,7 +136,13 @@ class Witness:
 
     @staticmethod
     def load(path: str | PathLike[str], device: str = "cpu") -> "Witness":
+        path = _located(Path(path))
         try:
+            with zipfile.ZipFile(path) as members:
+                if sum(each.file_size for each in members.infolist()) > MAX_WITNESS_BYTES:
+                    raise InputError(
+                        f"{path}: larger than a witness's limit of {MAX_WITNESS_BYTES >> 30} GiB, unpacked"
+                    )
             with np.load(path) as archive:
                 header, arrays = json.loads(str(archive["header"])), dict(archive)
             if header["format"] == WITNESS_FORMAT and header["schema_version"] > WITNESS_VERSION:
@@ -139,19 +154,44 @@ class Witness:
             check = KINDS[header["check"]].from_options(header["options"])
             terms = Terms(header["policies"], tuple(header["required_policies"]))
             recording = Recording.read(header["recording"], arrays) if "recording" in header else None
+            _require_whole(check, sample, header)
         except InputError:
             raise
         except OSError as error:
             raise InputError(f"{path}: {error.strerror or error}") from None
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        except Exception:  # zip, zlib, NumPy and the header's readers each have their own errors for damage
             raise InputError(f"{path}: not a witness file, or a damaged one") from None
         return Witness(check, sample, device, Path(path), recording, terms)
+
+
+def _located(path: Path) -> Path:
+    """A downloaded CI artifact has other folders around it. Our names hold a digest, so the name is enough."""
+    if path.exists() or not re.fullmatch(r"[a-z0-9-]+-[0-9a-f]{12}\.npz", path.name):
+        return path
+    return next((found for depth in range(_SEARCH_DEPTH) for found in Path().glob("*/" * depth + path.name)), path)
+
+
+def _require_whole(check: Check, sample: Sample, header: Mapping[str, Any]) -> None:
+    """Raises ValueError unless the arrays are those of a call that checks something."""
+    for name, operand in sample.operands.items():
+        if operand.bits.dtype.kind not in "iu" or (operand.fmt and operand.bits.dtype != code_dtype(operand.fmt)):
+            raise ValueError(name)
+        if operand.fmt and operand.fmt.bits < 8 and (operand.bits >> operand.fmt.bits).any():
+            raise ValueError(name)
+        layout = operand.layout
+        if not all(0 <= each <= _FURTHEST_VIEW for each in (layout.offset, layout.pad, layout.step - 1)):
+            raise ValueError(name)
+        if header["operands"][name].get("shape", list(operand.shape)) != list(operand.shape):
+            raise ValueError(name)
+    if not 0 < sample.size <= 4 * MAX_WITNESS_BYTES or not all(math.prod(each.shape) for each in check.returns(sample)):
+        raise ValueError("nothing to check")
 
 
 def _operand_header(operand: Operand) -> dict[str, Any]:
     layout = operand.layout
     return {
         "format": operand.fmt.name if operand.fmt else None,
+        "shape": list(operand.shape),
         "layout": {
             "transposed": layout.transposed,
             "offset": layout.offset,
@@ -198,11 +238,16 @@ def _scratch_folder() -> Path:
 
 def keep(witness: Witness, folder: Path | None) -> Witness:
     """Saves in `folder`, or without one in a temporary folder. A full disk hides no verdict."""
+    outputs = witness._recording.outputs if witness._recording else ()
+    if (
+        sum(each.nbytes for each in (*outputs, *(each.bits for each in witness._sample.operands.values())))
+        > MAX_WITNESS_BYTES
+    ):
+        return witness
     # Two GPUs that fail on one input must not overwrite each other's outputs.
     name = hashlib.sha256(witness._sample.digest + json.dumps(witness._header()).encode())
-    if witness._recording:
-        for output in witness._recording.outputs:
-            name.update(np.ascontiguousarray(output).data)
+    for output in outputs:
+        name.update(np.ascontiguousarray(output).data)
     try:
         folder = folder or _scratch_folder()
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,15 @@
 """The side of the plugin that writes reports. Under xdist it lives in the controller."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pytest
 
 from conformance.plugin.messages import Message, Refusal, report_folder
-from conformance.records import CaseRecord
+from conformance.records import CaseRecord, Environment
 from conformance.reporting import terminal
-from conformance.reporting.store import ReportWriter, file_name
+from conformance.reporting.writer import ReportWriter, identity, path_for
 
 _DIED = "the process ended while this case was running"
 
@@ -16,8 +17,8 @@ _DIED = "the process ended while this case was running"
 class Collector:
     """A case is on disk as crashed from the moment it begins, so that no way of dying can lose or hide it."""
 
-    def __init__(self, config: pytest.Config, show_header: bool) -> None:
-        self.config, self.show_header = config, show_header
+    def __init__(self, config: pytest.Config, problems: list[str], show_header: bool) -> None:
+        self.config, self.problems, self.show_header = config, problems, show_header
         self.writers: dict[str, ReportWriter] = {}
         self.running: dict[str, tuple[ReportWriter, str]] = {}
         self.last: Message | None = None
@@ -25,51 +26,82 @@ class Collector:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not hasattr(report, "conformance"):
-            if report.failed and report.nodeid in self.running:  # xdist's word that the worker died
-                del self.running[report.nodeid]
+            # xdist's word that the worker died comes in no phase.
+            if report.when not in ("setup", "call", "teardown") and (began := self.running.pop(report.nodeid, None)):
+                with self._writing(began[0]):
+                    began[0].add(began[0].begun[began[1]])
             return
         self.last = message = Message.model_validate_json(report.conformance)
         self.refusal = self.refusal or message.refusal
         if self.refusal:
             return
-        writer = self._writer(message)
-        if began := self.running.pop(report.nodeid, None):
-            began[0].discard(began[1])  # its checks may have chosen another device than the run's
-        writer.add(message.record or CaseRecord(id=message.case_id, outcome="crashed", reason=_DIED))
-        if not message.record:
-            self.running[report.nodeid] = writer, message.case_id
-        self._save(writer, complete=False)
+        writer = self.open_report(message.environment)
+        with self._writing(writer):
+            if began := self.running.pop(report.nodeid, None):
+                began[0].discard(began[1])  # its checks may have chosen another device than the run's
+            if message.record:
+                writer.add(message.record)
+            else:
+                writer.begin(CaseRecord(id=message.case_id, node=message.node, outcome="crashed", reason=_DIED))
+                self.running[report.nodeid] = writer, message.case_id
 
-    def _writer(self, message: Message) -> ReportWriter:
-        name, depth = file_name(message.environment), self.config.option.sku_depth
-        key = f"{name} {message.environment.uuid}"
-        if key not in self.writers:
-            # Workers on several hosts may each have a cuda:0 of one model.
-            twins = sum(each.startswith(f"{name} ") for each in self.writers)
-            path = report_folder(self.config) / f"{name}{f'-{twins + 1}' if twins else ''}.json"
-            self.writers[key] = ReportWriter(path, message.environment, depth)
+    def open_report(self, environment: Environment) -> ReportWriter:
+        if (key := identity(environment)) not in self.writers:
+            depth, taken = self.config.option.sku_depth, [each.path for each in self.writers.values()]
+            self.writers[key] = ReportWriter(
+                path_for(report_folder(self.config), environment, taken), environment, depth
+            )
             reporter: Any = self.config.pluginmanager.get_plugin("terminalreporter")
             if self.show_header and reporter:
-                for line in terminal.header_lines(message.environment, depth):
+                for line in terminal.header_lines(environment, depth):
                     reporter.write_line(line)
         return self.writers[key]
 
-    def _save(self, writer: ReportWriter, complete: bool) -> None:
+    @contextmanager
+    def _writing(self, writer: ReportWriter) -> Iterator[None]:
         try:
-            writer.save(complete)
+            yield
         except OSError as error:
             reason = f"cannot write {writer.path}: {error.strerror}"
             self.refusal = Refusal(reason=reason, status=pytest.ExitCode.USAGE_ERROR)
 
+    def _selection(self) -> str:
+        """How this run narrowed the tests that its paths hold."""
+        options = vars(self.config.option)
+        parts = [argument for argument in self.config.args if "::" in argument]
+        for flag, key in (
+            ("-k", "keyword"),
+            ("--deselect", "deselect"),
+            ("--ignore", "ignore"),
+            ("--ignore-glob", "ignore_glob"),
+        ):
+            if options.get(key):
+                parts.append(f"{flag} {options[key]}")
+        if options["markexpr"].strip() not in ("", "sku"):
+            parts.append(f"-m {options['markexpr']}")
+        if options.get("lf") or options.get("stepwise"):
+            parts.append("the last failures")
+        return " ".join(parts)
+
+    def _is_gone(self, record: CaseRecord) -> bool:
+        """Whether this run would have run the test of an earlier result, if that test were still there."""
+        path = self.config.rootpath / record.node.partition("::")[0]
+        searched = [(self.config.invocation_params.dir / argument).resolve() for argument in self.config.args]
+        return record.operation == "user" and any(map(path.resolve().is_relative_to, searched))
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         yield
-        # Ctrl-C is not the fault of the case that it interrupted.
-        for writer, case_id in self.running.values():
-            writer.discard(case_id)
         records = [record for writer in self.writers.values() for record in writer.records.values()]
+        complete = self.last is not None and len(records) >= self.last.selected and not self.problems
+        selection = self._selection()
         for writer in self.writers.values():
-            self._save(writer, complete=self.last is not None and len(records) >= self.last.selected)
+            # Ctrl-C is not the fault of the case that it interrupted.
+            writer.begun.clear()
+            if complete and not selection:
+                writer.forget(self._is_gone)
+            with self._writing(writer):
+                writer.save(complete, selection, list(dict.fromkeys(self.problems)))
         if not self.refusal and self.last and self.last.sku_run and not any(each.executed for each in records):
             self.refusal = Refusal(reason="no check was executed", status=pytest.ExitCode.TESTS_FAILED)
         if self.refusal and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):

@@ -5,18 +5,19 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from conformance.records import CaseRecord, Environment
+from conformance.records import CaseRecord, Environment, Text
 
 
 class Refusal(BaseModel):
-    reason: str
+    reason: Text
     status: int
 
 
 class Message(BaseModel):
     """Without a record, the case has only begun. Each names its device, since workers may hold different ones."""
 
-    case_id: str
+    case_id: Text
+    node: Text
     environment: Environment
     selected: int
     sku_run: bool

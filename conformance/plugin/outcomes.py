@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from unittest import SkipTest
 
 import pytest
 
@@ -45,22 +46,37 @@ def _expectations(results: Iterable[ExpectationResult]) -> tuple[ExpectationResu
     return tuple(merged.values())
 
 
-def finished(case_id: str, records: Sequence[CaseRecord], error: BaseException | None) -> CaseRecord:
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def class_names(error: BaseException) -> tuple[str, ...]:
+    """From its own class up. `pytest.fail` counts as a failed assertion."""
+    names = tuple(each.__name__ for each in type(error).__mro__[:-1])
+    return (*names, "AssertionError") if isinstance(error, pytest.fail.Exception) and not _timed_out(error) else names
+
+
+def _timed_out(error: BaseException) -> bool:
+    return isinstance(error, pytest.fail.Exception) and str(error).startswith("Timeout")
+
+
+def finished(
+    case_id: str, records: Sequence[CaseRecord], error: BaseException | None, whole: CaseRecord | None = None
+) -> CaseRecord:
+    """`whole` holds the results of the entries that speak of the test as a whole."""
+    # A failed verdict in a test that passed is on record as swallowed, and adds no figures.
+    record = combined(case_id, [each for each in records if error or not each.failure])
+    record.expectations = _expectations([*record.expectations, *(whole.expectations if whole else ())])
     if error is None:
-        # A failed verdict in a test that passed was one that the test asked for, with raises=False.
-        return _passed(combined(case_id, [each for each in records if not each.failure]))
-    record, reason = combined(case_id, records), str(error).partition("\n")[0]
-    if isinstance(error, pytest.skip.Exception):
-        return CaseRecord(id=case_id, outcome="unsupported", reason=reason)
+        return _passed(record)
+    if isinstance(error, pytest.skip.Exception | SkipTest):
+        return CaseRecord(id=case_id, outcome="unsupported", reason=str(error).partition("\n")[0])
+    record.raised = class_names(error)
     if isinstance(error, Mismatch):
         own = error.verdict._record
         return record.model_copy(update={"outcome": own.outcome, "failure": own.failure})
-    timed_out = isinstance(error, pytest.fail.Exception) and reason.startswith("Timeout")
-    failed = isinstance(error, AssertionError | pytest.fail.Exception) and not timed_out
-    crashed = not failed or any(each.outcome == "crashed" for each in records)
-    return record.model_copy(
-        update={"outcome": "crashed" if crashed else "failed", "reason": f"{type(error).__name__}: {reason}"}
-    )
+    crashed = "AssertionError" not in record.raised or any(each.outcome == "crashed" for each in records)
+    return record.model_copy(update={"outcome": "crashed" if crashed else "failed", "reason": headline(error)})
 
 
 def _passed(record: CaseRecord) -> CaseRecord:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -15,36 +14,18 @@ from conformance import context
 from conformance.catalogue import EMULATED_OPERATIONS, USER_PREFIX, Case
 from conformance.engine.calling import require_live_device
 from conformance.errors import DeviceLost, InputError, Unsupported
-from conformance.plugin import outcomes
+from conformance.plugin.attempts import Attempts
 from conformance.plugin.messages import Message, Refusal, report_folder
-from conformance.records import CaseRecord, Environment, Mismatch
+from conformance.plugin.naming import NAMED, case_of, registry_of
+from conformance.records import CaseRecord, Environment
 from conformance.reporting.terminal import header_lines
 from conformance.skus import detection
-from conformance.skus.loading import load_registry
 from conformance.skus.support import why_unsupported
 from conformance.subjects import trials
 
 _STDERR = 2
 _CASE = pytest.StashKey[Case]()
-_CONTEXT = pytest.StashKey[context.Context]()
-
-
-def case_of(item: pytest.Item) -> Case | None:
-    """A user's id is `user/<module>/<test>`, or `user/<case>`; unlike a node id, no root directory moves it."""
-    if not (marks := list(item.iter_markers("sku"))):
-        return None
-    if marks[0].args and isinstance(marks[0].args[0], Case):
-        return marks[0].args[0]
-    if any(mark.args or mark.kwargs.keys() - {"requires", "case"} for mark in marks):
-        raise InputError(f"{item.nodeid}: the sku marker takes only the keywords `requires` and `case`")
-    needs = [mark.kwargs.get("requires", ()) for mark in marks]
-    requires = tuple(name for need in needs for name in ([need] if isinstance(need, str) else need))
-    if name := next((mark.kwargs["case"] for mark in marks if mark.kwargs.get("case")), None):
-        name = name.removeprefix(USER_PREFIX) + "".join(item.name.partition("[")[1:])
-    else:
-        module = getattr(getattr(item, "module", None), "__name__", item.path.stem)
-        name = "/".join([module, *item.nodeid.split("::", 1)[-1].split("::")])
-    return Case(USER_PREFIX + name, requires=requires)
+_ATTEMPTS = pytest.StashKey[Attempts]()
 
 
 @contextmanager
@@ -67,7 +48,7 @@ class Runner:
         self.selected, self.sku_run, self.device_lost = 0, False, False
         self.environment = Environment(origin="measured", sku="cpu", device="cpu", name="")
         try:
-            self.registry = load_registry([Path(path).expanduser() for path in self.options.sku_file])
+            self.registry = registry_of(config)
             self._find_environment()
         except InputError as error:
             self._refuse(str(error), pytest.ExitCode.USAGE_ERROR)
@@ -125,24 +106,29 @@ class Runner:
                 f"several tests have the case id {repeated[0]}; give each its own `case`", pytest.ExitCode.USAGE_ERROR
             )
         self.selected = len(ids)
-        self.sku_run = ids.total() == len(items) or "sku" in self.options.markexpr
+        marked = [item for item in items if _CASE in item.stash and NAMED not in item.stash]
+        self.sku_run = len(marked) == len(items) or "sku" in self.options.markexpr
 
     def pytest_report_collectionfinish(self) -> list[str]:
         return header_lines(self.environment, self.options.sku_depth) if self.selected else []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        if _CASE not in item.stash or self.refusal:
+        if _CASE not in item.stash:
             return (yield)
-        item.stash[_CONTEXT] = context.Context(
-            self.registry,
-            self.environment,
-            item.stash[_CASE].id,
-            self.options.sku_depth,
-            report_folder(self.config) / "witnesses",
-            self._uncaptured,
+        # Before any fixture, which may kill the process. pytest shows nothing for a setup that passed.
+        begun = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup")
+        item.ihook.pytest_runtest_logreport(report=self._with_message(item, begun, None))
+        if self.refusal:
+            return (yield)
+        case, folder = item.stash[_CASE], report_folder(self.config) / "witnesses"
+        node = item.nodeid if case.operation == "user" else ""
+        now = context.Context(
+            self.registry, self.environment, case.id, self.options.sku_depth, folder, self._uncaptured, node=node
         )
-        with context.activated(item.stash[_CONTEXT]), _watchdog(self.options.sku_exit_after):
+        expects_mismatch = any(mark.kwargs.get("expects_mismatch") for mark in item.iter_markers("sku"))
+        item.stash[_ATTEMPTS] = Attempts(item, now, expects_mismatch)
+        with context.activated(now), _watchdog(self.options.sku_exit_after):
             result = yield
         if self.device_lost and hasattr(self.config, "workerinput"):
             os._exit(1)  # only a new process gets a working device, and xdist starts one
@@ -158,20 +144,24 @@ class Runner:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if _CASE in item.stash and self.refusal:
             pytest.skip("the run was refused")
-        if _CASE in item.stash and item.stash[_CASE].operation == "user":
-            self._require_support(item.stash[_CASE])
+        if _ATTEMPTS in item.stash:
+            item.stash[_ATTEMPTS].begin()
+            if item.stash[_CASE].operation == "user":
+                self._require_support(item.stash[_CASE])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        if _CASE not in item.stash:
+        if _ATTEMPTS not in item.stash:
             return (yield)
-        # Not in setup: the case is on record by now, in case a trial call crashes.
         if item.stash[_CASE].operation != "user":
             self._require_support(item.stash[_CASE])
+        item.stash[_ATTEMPTS].inside_the_call = True
         try:
             return (yield)
         except Unsupported as reason:
             pytest.skip(str(reason))
+        finally:
+            item.stash[_ATTEMPTS].inside_the_call = False
 
     def _require_support(self, case: Case) -> None:
         __tracebackhide__ = True
@@ -189,44 +179,32 @@ class Runner:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if _CASE in item.stash and (call.when != "teardown" or call.excinfo):
-            ended = (call.when == "call" or call.excinfo) and not self.refusal
-            ran_on = [] if self.refusal else list(item.stash[_CONTEXT].ran_on.values())
-            message = Message(
-                case_id=item.stash[_CASE].id,
-                environment=ran_on[0] if len(ran_on) == 1 else self.environment,
-                selected=self.selected,
-                sku_run=self.sku_run,
-                refusal=self.refusal,
-                record=self._record(item, call, report) if ended else None,
-            )
-            report.conformance = message.model_dump_json()  # type: ignore[attr-defined]
-        return report
-
-    def _record(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> CaseRecord:
-        """Also brings pytest's own report into line with the record."""
-        case, error = item.stash[_CASE], call.excinfo.value if call.excinfo else None
+        if _ATTEMPTS not in item.stash:
+            return report
+        attempts, error = item.stash[_ATTEMPTS], call.excinfo.value if call.excinfo else None
         if error and not isinstance(error, DeviceLost):
             try:
-                require_live_device(self.environment.device, case.id)
+                require_live_device(self.environment.device, item.stash[_CASE].id)
             except DeviceLost as lost:
                 error = lost
         self.device_lost |= isinstance(error, DeviceLost)
-        record = outcomes.finished(case.id, item.stash[_CONTEXT].records, error)
-        if len(devices := item.stash[_CONTEXT].ran_on) > 1:
-            record.warnings += (f"its checks ran on several devices: {', '.join(devices)}",)
+        attempts.take(report, error)
+        # Until its teardown is over, the case stands as crashed.
+        return self._with_message(item, report, attempts.record) if call.when == "teardown" else report
 
-        if record.outcome in ("crashed", "xpassed"):
-            vars(report).pop("wasxfail", None)
-            report.outcome, report.longrepr = "failed", report.longrepr if error else record.reason
-        elif record.outcome == "xfailed":
-            report.outcome, report.wasxfail = "skipped", record.reason
-        elif report.skipped and hasattr(report, "wasxfail"):
-            record = record.model_copy(update={"outcome": "xfailed", "reason": f"pytest xfail: {report.wasxfail}"})
-        elif isinstance(report.longrepr, tuple):  # a skip belongs to the test's line, not to ours
-            report.longrepr = str(item.path), (item.location[1] or 0) + 1, report.longrepr[2]
-        elif report.failed and not error:
-            record = record.model_copy(update={"outcome": "xpassed", "reason": str(report.longrepr)})
-        if isinstance(error, Mismatch) and case.operation != "user":
-            report.longrepr = f"{case.id}: {error}"
-        return record
+    def _with_message(
+        self, item: pytest.Item, report: pytest.TestReport, record: CaseRecord | None
+    ) -> pytest.TestReport:
+        ran_on = list(item.stash[_ATTEMPTS].now.ran_on.values()) if record else []
+        case = item.stash[_CASE]
+        message = Message(
+            case_id=case.id,
+            node=item.nodeid if case.operation == "user" else "",
+            environment=ran_on[0] if len(ran_on) == 1 else self.environment,
+            selected=self.selected,
+            sku_run=self.sku_run,
+            refusal=self.refusal,
+            record=record,
+        )
+        report.conformance = message.model_dump_json()  # type: ignore[attr-defined]
+        return report

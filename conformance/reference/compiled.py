@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, TypeVar, cast
 
@@ -21,7 +22,17 @@ _STRIP = 128
 
 
 def kernel(function: _Function) -> _Function:
-    return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    """Cached on disk where that can be written. A read-only or full disk costs only the time to compile again."""
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # no folder for the cache
+        compiled.enable_caching()
+        compiled._cache.save_overload = partial(_unless_full, compiled._cache.save_overload)
+    return cast(_Function, compiled)
+
+
+def _unless_full(save: Callable[..., None], *arguments: object) -> None:
+    with suppress(OSError):
+        save(*arguments)
 
 
 def inlined(function: _Function) -> _Function:

@@ -1,6 +1,7 @@
 """Did an upgrade change the numerics?"""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ from conformance.errors import InputError
 from conformance.records import ACCUMULATIONS, RED, CaseRecord, Environment
 from conformance.reporting.outline import Block, Grid, Heading, Listing
 from conformance.reporting.store import Stored
-from conformance.reporting.summary import Device
+from conformance.reporting.summary import Device, some
 
 # Another summation order moves the error by some percent. This much is another kind of arithmetic.
 GROWTH_LIMIT = 1.5
-_RANGES_SHOWN = 6
+_RANGES_SHOWN, _CASES_SHOWN = 6, 8
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,30 @@ class Diff:
 
     def blocks(self) -> Iterator[Block]:
         yield Heading(f"{self.old} -> {self.new}", 1)
-        moved = [f"{name} {old} -> {new}" for name, (old, new) in self.versions.items()]
-        yield Listing(f"What differs: {'; '.join(moved)}" if moved else "No version differs.")
+        differing = [f"{name} {old} -> {new}" for name, (old, new) in self.versions.items()]
+        yield Listing(f"What differs: {'; '.join(differing)}" if differing else "No version differs.")
         if self.changes:
             rows = [
-                ("error" if each.regression else "note", each.case, each.kind, each.detail) for each in self.changes
+                (
+                    "error" if same[0].regression else "note",
+                    some([each.case for each in same], _CASES_SHOWN),
+                    same[0].kind,
+                    same[0].detail,
+                )
+                for same in by_cause(self.changes)
             ]
-            yield Grid(["", "case", "change", "detail"], rows)
+            yield Grid(["", "cases", "change", "detail"], rows)
         yield Listing(f"{self.compared} cases compared, {len(self.changes)} changes, {self.regressions} regressions.")
+
+
+def by_cause(changes: Sequence[Change]) -> list[list[Change]]:
+    """Changes that differ only in their figures have one cause. Regressions come first, and the widest of each."""
+    groups: dict[Hashable, list[Change]] = defaultdict(list)
+    for each in changes:
+        groups[each.regression, each.kind, re.sub(r"0x\w+|\d[\d.,e+-]*", "", each.detail.partition("; ")[0])].append(
+            each
+        )
+    return sorted(groups.values(), key=lambda same: (not same[0].regression, -len(same)))
 
 
 def diff_all(old: Sequence[Stored], new: Sequence[Stored]) -> list[Diff]:
@@ -62,7 +79,7 @@ def diff_all(old: Sequence[Stored], new: Sequence[Stored]) -> list[Diff]:
     ]
     if not any(each.compared or each.regressions for each in diffs):
         raise InputError("nothing could be compared: the reports share no executed case with the same inputs")
-    return diffs
+    return sorted(diffs, key=lambda each: not each.regressions)
 
 
 def _paired(
@@ -74,7 +91,10 @@ def _paired(
             raise InputError(f"{old[0].path} and {new[0].path}: one is measured and one emulated")
         return [(old[0], new[0])], [], []
     keys: list[Callable[[Environment], Hashable]] = [
+        lambda each: (each.origin, each.sku, each.name, each.device, each.uuid, each.version_line),
+        lambda each: (each.origin, each.sku, each.name, each.device, each.version_line),
         lambda each: (each.origin, each.sku, each.name, each.device, each.versions.get("torch")),
+        lambda each: (each.origin, each.sku, each.name, each.device, each.uuid),
         lambda each: (each.origin, each.sku, each.name, each.device),
         lambda each: (each.origin, each.sku),
     ]
@@ -100,11 +120,13 @@ def _facts(stored: Stored) -> dict[str, str]:
     return environment.versions | {"SKU": environment.sku, "device": environment.name, "depth": stored.report.depth}
 
 
-def diff_reports(old: Stored, new: Stored) -> Diff:
+def moved(old: Stored, new: Stored) -> dict[str, tuple[str, str]]:
     was, now = _facts(old), _facts(new)
-    versions = {
-        key: (was.get(key, "absent"), now.get(key, "absent")) for key in was | now if was.get(key) != now.get(key)
-    }
+    return {key: (was.get(key, "absent"), now.get(key, "absent")) for key in was | now if was.get(key) != now.get(key)}
+
+
+def diff_reports(old: Stored, new: Stored) -> Diff:
+    versions = moved(old, new)
     before, after = ({each.id: each for each in side.report.cases} for side in (old, new))
     changes = [
         change for case in sorted(before | after) for change in _changes(case, before.get(case), after.get(case))
@@ -144,7 +166,7 @@ def _changes(case: str, old: CaseRecord | None, new: CaseRecord | None) -> Itera
     elif old.outputs_digest != new.outputs_digest or policies:
         # A GEMM may change its bits at will. A cast has one right answer, so a change reaches users.
         exact = old.tolerance is None and new.tolerance is None
-        mended = new.mismatched + _excused(new) < old.mismatched + _excused(old) and not policies
+        mended = new.mismatched + _excused(new) < old.mismatched + _excused(old)
         detail = "; ".join([*policies, *_ranges(old, new)]) or (
             "outputs differ" if exact else "outputs differ; the error did not grow"
         )

@@ -4,8 +4,9 @@ import jinja2
 from markupsafe import Markup
 
 from conformance.reporting.outline import printable
-from conformance.reporting.plots import error_against_k
+from conformance.reporting.plots import SERIES, error_against_k
 from conformance.reporting.summary import Fleet, percent
+from conformance.reporting.tolerances import ASSUMPTIONS, SideBySide
 
 
 def render(fleet: Fleet) -> str:
@@ -17,6 +18,16 @@ def render(fleet: Fleet) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": percent, "plot": lambda points: Markup(error_against_k(points))}
+    compared = SideBySide(fleet.devices)
+    curves = {case: lines for case, lines in compared.curves.items() if any(lines)}
+    errors = [error for lines in curves.values() for line in lines for _, error in line]
+    emulated = [each.environment.origin == "emulated" for each in fleet.devices]
+    # All share one range, so that a small error looks small.
+    plots = {
+        case: Markup(error_against_k(lines, emulated, (min(errors), max(errors)))) for case, lines in curves.items()
+    }
+    environment.filters["percent"] = percent
     environment.tests["web_address"] = lambda text: text.startswith(("https://", "http://"))
-    return environment.get_template("report.html").render(fleet=fleet)
+    return environment.get_template("report.html").render(
+        fleet=fleet, compared=compared, plots=plots, assumptions=ASSUMPTIONS, series=SERIES
+    )

@@ -4,15 +4,15 @@ import io
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from conformance.records import ErrorPoint
-
 # Placeholders, swapped for the page's CSS variables once the SVG is written.
-_COLOURS = {"ink": "#010101", "line": "#020202", "normal": "#030303", "uniform": "#040404"}
+SERIES = 8
+_COLOURS = {"ink": "#010101", "line": "#020202"} | {f"series-{i}": f"#03030{i}" for i in range(SERIES)}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "conformance",
@@ -25,30 +25,25 @@ _STYLE = {
 }
 
 
-def error_against_k(points: Sequence[ErrorPoint]) -> str:
-    """Only numbers reach the SVG. Text from the report is set by the page, which escapes it."""
+def error_against_k(
+    curves: Sequence[Sequence[tuple[int, float]]], emulated: Sequence[bool], limits: tuple[float, float]
+) -> str:
+    """One curve for each device. Only numbers reach the SVG: the page sets all text, and escapes it."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.6, 2.3))
         axes = figure.add_axes((0.15, 0.19, 0.8, 0.77), xscale="log", yscale="log", xlabel="K")
-        for inputs in ("normal", "uniform"):
-            own = sorted(
-                (each for each in points if each.inputs == inputs and each.k > 0 and each.bound),
-                key=lambda each: each.k,
-            )
-            measured = [each for each in own if each.max]
+        for number, curve in enumerate(curves):
+            # Markers shrink from one device to the next, so that curves which coincide all show.
+            style: dict[str, Any] = {
+                "color": _COLOURS[f"series-{number % SERIES}"],
+                "markersize": max(10 - 1.2 * number, 2),
+                "linewidth": 1.2,
+            }
             axes.plot(
-                [each.k for each in own], [each.bound for each in own], "--", color=_COLOURS[inputs], linewidth=1.2
+                [k for k, _ in curve], [error for _, error in curve], "o--" if emulated[number] else "s-", **style
             )
-            axes.plot(
-                [each.k for each in measured],
-                [each.max for each in measured],
-                "o-",
-                color=_COLOURS[inputs],
-                markersize=4,
-            )
-        if shown := [value for point in points for value in (point.max, point.bound) if value]:
-            axes.set_ylim(10 ** math.floor(math.log10(min(shown) / 1.2)), 10 ** math.ceil(math.log10(max(shown) * 1.2)))
-        ks = sorted({point.k for point in points if point.k > 0})
+        axes.set_ylim(10 ** math.floor(math.log10(limits[0] / 1.5)), 10 ** math.ceil(math.log10(limits[1] * 1.5)))
+        ks = sorted({k for curve in curves for k, _ in curve})
         axes.set_xticks(ks, [f"{k:,}" for k in ks])
         axes.xaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_minor_locator(NullLocator())

@@ -1,56 +1,15 @@
-"""Writes and reads report files."""
+"""Reads report files."""
 
-import json
-import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from conformance.errors import InputError
-from conformance.records import REPORT_FORMAT, REPORT_VERSION, CaseRecord, Environment, Report
+from conformance.records import REPORT_FORMAT, REPORT_VERSION, Environment, Report
 
 MAX_REPORT_BYTES = 64 << 20
-
-
-def file_name(environment: Environment) -> str:
-    """Differs between the jobs of a CI matrix, so that their reports can share a folder."""
-    if environment.origin == "emulated":
-        return _slug(f"{environment.sku} emulated")
-    gpu = "" if environment.device == "cpu" else f"{environment.name} {environment.device.replace(':', '')}"
-    return _slug(f"{environment.sku} {gpu} torch {environment.versions.get('torch', '')}")
-
-
-def _slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-")
-
-
-class ReportWriter:
-    """Rewrites the whole file atomically at each save, with one case per line so that git diffs stay small."""
-
-    def __init__(self, path: Path, environment: Environment, depth: str) -> None:
-        self.path, self.environment = path, environment
-        self.records: dict[str, CaseRecord] = {}
-        self._lines: dict[str, str] = {}
-        created = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        self._head = {"format": REPORT_FORMAT, "schema_version": REPORT_VERSION, "created": created, "depth": depth}
-
-    def add(self, record: CaseRecord) -> None:
-        self.records[record.id], self._lines[record.id] = (record, record.model_dump_json(exclude_defaults=True))
-
-    def discard(self, case_id: str) -> None:
-        del self.records[case_id], self._lines[case_id]
-
-    def save(self, complete: bool) -> None:
-        head = json.dumps(self._head | {"complete": complete, "environment": self.environment.model_dump()})
-        cases = ",\n".join(self._lines[case_id] for case_id in sorted(self._lines))
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = self.path.with_name(f".{self.path.name}.{os.getpid()}.tmp")
-        scratch.write_text(f'{head[:-1]}, "cases": [\n{cases}\n]}}\n', encoding="utf-8")
-        scratch.replace(self.path)
 
 
 @dataclass(frozen=True)
@@ -91,6 +50,13 @@ def read_limited(path: Path, limit: int) -> bytes:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
+def read_text(path: Path) -> str:
+    try:
+        return read_limited(path, MAX_REPORT_BYTES).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text") from None
+
+
 class _Head(BaseModel):
     format: object = None
     schema_version: object = None
@@ -99,7 +65,10 @@ class _Head(BaseModel):
 def read_report(path: Path) -> Report:
     try:
         text = read_limited(path, MAX_REPORT_BYTES).decode("utf-8-sig")
-        return Report.model_validate_json(text)
+        report = Report.model_validate_json(text)
+        # A run that died may have written a case after the result that it replaces.
+        report.cases = list({each.id: each for each in report.cases}.values())
+        return report
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text, so not a report") from None
     except ValidationError as error:

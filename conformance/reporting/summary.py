@@ -1,15 +1,16 @@
 """What the terminal, Markdown and HTML views all show, worked out once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
-from conformance.records import ACCUMULATIONS, RED, CaseRecord, Environment, ErrorPoint, ExpectationResult
+from conformance.records import ACCUMULATIONS, RED, CaseRecord, Environment, ExpectationResult
 from conformance.reporting.store import Stored
+from conformance.skus.loading import shipped_registry
 
 _WORST_FIRST = ("crashed", "failed", "xpassed", "xfailed", "passed", "unsupported")
-_NEAREST, _PLOTS = 8, 16
+_NEAREST = 8
 
 
 def percent(share: float | None) -> str:
@@ -20,7 +21,9 @@ def percent(share: float | None) -> str:
 
 def share_used(record: CaseRecord) -> float | None:
     """Under an override, of the overridden tolerance too."""
-    return max(record.tolerance.used, record.tolerance.override_used or 0) if record.tolerance else None
+    if (tolerance := record.tolerance) and tolerance.needed and tolerance.override:
+        return tolerance.override_used
+    return max(tolerance.used, tolerance.override_used or 0) if tolerance else None
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,14 @@ class Cell:
 
     @property
     def tally(self) -> str:
-        return ", ".join(f"{self.counts[outcome]} {outcome}" for outcome in _WORST_FIRST if self.counts[outcome])
+        parts = [f"{self.counts[outcome]} {outcome}" for outcome in _WORST_FIRST if self.counts[outcome]]
+        if warned := sum(bool(each.warnings) for each in self.records):
+            parts.append(f"{warned} with warnings")
+        return ", ".join(parts)
+
+    @property
+    def first_red(self) -> CaseRecord | None:
+        return next((each for each in self.records if each.outcome in RED), None)
 
     def __str__(self) -> str:
         return self.tally + ("" if self.used is None else f"; {percent(self.used)} of tolerance")
@@ -65,9 +75,10 @@ class KnownFault:
 
 @dataclass(frozen=True)
 class Device:
-    """One report, arranged for reading."""
+    """One report, arranged for reading. `distinction` sets it apart from others of the same label."""
 
     stored: Stored
+    distinction: str = ""
 
     @property
     def environment(self) -> Environment:
@@ -78,13 +89,23 @@ class Device:
         return self.stored.report.cases
 
     @property
-    def label(self) -> str:
+    def subtitle(self) -> str:
         environment = self.environment
         if environment.origin == "emulated":
-            return f"{environment.sku} (EMULATED)"
-        gpu = "" if environment.device == "cpu" else f"{environment.name}, "
-        state = "" if self.stored.report.complete else ", INCOMPLETE"
-        return f"{environment.sku} (measured, {gpu}torch {environment.versions.get('torch', '?')}{state})"
+            entry = shipped_registry().file.skus.get(environment.sku)
+            parts = [entry.usual_name if entry else ""]
+        else:
+            parts = [
+                "" if environment.device == "cpu" else environment.name,
+                f"torch {environment.versions.get('torch', '?')}",
+            ]
+        return ", ".join(filter(None, [*parts, self.distinction]))
+
+    @property
+    def label(self) -> str:
+        origin = "EMULATED" if self.environment.origin == "emulated" else "measured"
+        state = "" if self.stored.report.complete else "INCOMPLETE"
+        return f"{self.environment.sku} ({', '.join(filter(None, [origin, self.subtitle, state]))})"
 
     @property
     def facts(self) -> dict[str, str]:
@@ -97,6 +118,9 @@ class Device:
             "versions": environment.version_line,
             "run": f"{report.created}, depth {report.depth}, {'complete' if report.complete else 'INCOMPLETE'}",
             "accumulation seen": "; ".join(f"{kind} in {some(ids)}" for kind, ids in self.accumulations.items()),
+            "selection": report.selection,
+            "problems": "; ".join(report.problems),
+            "from earlier runs": some([each.id for each in self.records if each.carried_from]),
             "notices": "; ".join(environment.notices),
             "file": self.stored.path.name,
         }
@@ -118,14 +142,15 @@ class Device:
 
     @property
     def nearest(self) -> list[tuple[str, str, str, str]]:
-        """Rows of (case, share used, largest error allowed, rule). Overridden cases always show."""
+        """Rows of (case, share used, override, rule). Overridden cases always show."""
         judged = sorted((each for each in self.records if each.tolerance), key=lambda each: -(share_used(each) or 0))
         rows = []
         for rank, record in enumerate(judged):
             if (tolerance := record.tolerance) and (rank < _NEAREST or tolerance.override):
-                allowed = f"{tolerance.derived:.4g} derived"
+                allowed = "none"
                 if tolerance.override:
-                    allowed += f"; {tolerance.overridden or 0:.4g} under override {tolerance.override}"
+                    allowed = f"{tolerance.derived:.4g} derived; "
+                    allowed += f"{tolerance.overridden or 0:.4g} under override {tolerance.override}"
                 rows.append((record.id, percent(share_used(record)), allowed, tolerance.rule))
         return rows
 
@@ -158,17 +183,6 @@ class Device:
     def warnings(self) -> list[tuple[str, str]]:
         return [(record.id, warning) for record in self.records for warning in record.warnings]
 
-    @property
-    def plotted(self) -> dict[str, list[ErrorPoint]]:
-        """One case for each arithmetic and output type; the others would repeat its curve."""
-        chosen: dict[tuple[str, str, str], CaseRecord] = {}
-        for record in sorted(self.records, key=lambda each: ("e5m2" in each.id, "/row/" in each.id, len(each.id))):
-            if record.tolerance and len({point.k for point in record.errors}) > 1:
-                out = next((part for part in record.id.split("/") if "float" in part), record.id)
-                if record.operation != "scaled-mm" or out in ("float32", "bfloat16"):
-                    chosen.setdefault((record.operation, record.tolerance.rule, out), record)
-        return {each.id: list(each.errors) for each in sorted(chosen.values(), key=lambda each: each.id)[:_PLOTS]}
-
 
 @dataclass(frozen=True)
 class Fleet:
@@ -176,11 +190,38 @@ class Fleet:
 
     @staticmethod
     def of(reports: Iterable[Stored]) -> "Fleet":
-        return Fleet(sorted(map(Device, reports), key=lambda each: (each.environment.origin != "measured", each.label)))
+        devices = sorted(map(Device, reports), key=lambda each: (each.environment.origin != "measured", each.label))
+        return Fleet([replace(each, distinction=_distinction(each, devices)) for each in devices])
+
+    @property
+    def headline(self) -> str:
+        red = sum(len(each.failures) for each in self.devices)
+        unfinished = sum(not each.stored.report.complete for each in self.devices)
+        idle = sum(not any(record.executed for record in each.records) for each in self.devices)
+        counts = {"failed, crashed or passed against an entry": red}
+        parts = [f"{count} {'case' if count == 1 else 'cases'} {what}" for what, count in counts.items() if count]
+        runs = {"did not finish": unfinished, "checked nothing": idle}
+        parts += [f"{count} {'run' if count == 1 else 'runs'} {what}" for what, count in runs.items() if count]
+        return f"RED: {'; '.join(parts)}." if parts else "No case is red."
 
     @property
     def operations(self) -> list[str]:
         return sorted({operation for device in self.devices for operation in device.operations})
+
+
+def _distinction(device: Device, devices: Sequence[Device]) -> str:
+    twins = [each for each in devices if each.label == device.label]
+    traits: list[Callable[[Device], str]] = [
+        *(partial(_version, name) for name in device.environment.versions),
+        lambda each: each.environment.device,
+        lambda each: each.stored.report.created,
+        lambda each: str(each.stored.path),
+    ]
+    return next((trait(device) for trait in traits if len(set(map(trait, twins))) == len(twins) > 1), "")
+
+
+def _version(name: str, device: Device) -> str:
+    return f"{name} {device.environment.versions.get(name, 'absent')}"
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

@@ -19,28 +19,32 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Claims:
+    """`expectations` excuse outputs inside a check, and `of_the_test` an exception that ends the test."""
+
     expectations: tuple[Expectation, ...] = ()
     override: tuple[str, Override] | None = None
     policies: dict[str, str] = field(default_factory=dict)
+    of_the_test: tuple[Expectation, ...] = ()
 
 
-def claims_for(registry: Registry, environment: Environment, case_id: str) -> Claims:
+def claims_for(registry: Registry, environment: Environment, case_id: str, node: str = "") -> Claims:
     """Of several overrides or policies for one case, the last one written wins."""
-    overrides = list(registry.applying(registry.file.overrides, environment, case_id).items())
+    overrides = list(registry.applying(registry.file.overrides, environment, case_id, node).items())
     override = overrides[-1] if overrides else None
     if environment.origin == "emulated":
         return Claims(override=override)
     expectations = []
-    for name, entry in registry.applying(registry.file.expected_failures, environment, case_id).items():
+    for name, entry in registry.applying(registry.file.expected_failures, environment, case_id, node).items():
         measured = entry.evidence == "measured" and environment.device_type in entry.measured_on
         # Nobody has measured an entry on a GPU that the registry does not know, unless the entry says so.
         known = environment.sku != "unknown" or registry.lists(entry.when, "unknown")
         strict = measured and known and on_final_releases(entry, environment)
         expectations.append(Expectation(name, entry, measured, strict))
     policies: dict[str, str] = {}
-    for policy in registry.applying(registry.file.policies, environment, case_id).values():
+    for policy in registry.applying(registry.file.policies, environment, case_id, node).values():
         policies |= policy.require if on_final_releases(policy, environment) else {}
-    return Claims(tuple(expectations), override, policies)
+    inside = tuple(each for each in expectations if each.entry.cases)
+    return Claims(inside, override, policies, tuple(each for each in expectations if each.entry.tests))
 
 
 def on_final_releases(rule: Rule, environment: Environment) -> bool:

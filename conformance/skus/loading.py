@@ -1,5 +1,6 @@
 """Lays users' files over the shipped registry, and turns any mistake into one message with its line."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from conformance import catalogue
 from conformance.errors import InputError, unknown
 from conformance.resources import shipped
 from conformance.skus.registry import Registry, squeezed
-from conformance.skus.schema import SCHEMA_VERSION, FindingKind, OperandKind, RegistryFile, Rule
+from conformance.skus.schema import SCHEMA_VERSION, FindingKind, OperandKind, RegistryFile, Rule, SizeName
 from conformance.skus.source import KeyPath, Source, read_source
 
 RULE_SECTIONS = ("expected_failures", "overrides", "policies")
@@ -103,7 +104,7 @@ def _explain(error: ErrorDetails, source: Source) -> InputError:
         message = f'{key}: YAML reads the unquoted {typed} as {value!r}, not as text; write "{typed}"'
     elif kind == "literal_error":
         valid = str(error["ctx"]["expected"]).replace(" or ", ", ").replace("'", "").split(", ")
-        vocabulary = get_args(FindingKind if "severity" in loc else OperandKind)
+        vocabulary = get_args(FindingKind if "severity" in loc else SizeName if "shape" in loc else OperandKind)
         message = unknown("key", value, vocabulary) if loc[-1] == "[key]" else unknown(key, value, valid)
     elif kind == "bool_type" and "features" in loc:
         message = unknown(f"{key} setting", value, ("true", "false", "probe"))
@@ -164,11 +165,14 @@ def _dangling_in_sku(file: RegistryFile, sku_id: str) -> Iterator[tuple[KeyPath,
 
 def _dangling_vocabulary(file: RegistryFile) -> Iterator[tuple[KeyPath, str]]:
     for name, entry in file.expected_failures.items():
-        if entry.region not in catalogue.REGIONS:
+        if entry.region and isinstance(entry.region, str) and entry.region not in catalogue.REGIONS:
             yield ("expected_failures", name, "region"), unknown("region", entry.region, catalogue.REGIONS)
     for name, policy in file.policies.items():
         for key, value in policy.require.items():
-            if key not in catalogue.POLICIES:
+            if key in catalogue.MEASURED_POLICIES:
+                if not re.fullmatch(r"\d+\.?\d*(e[+-]?\d+)?", value):
+                    yield ("policies", name, "require", key), f'{key} takes a number in quotes, such as "1e-10"'
+            elif key not in catalogue.POLICIES:
                 yield ("policies", name, "require", key), unknown("policy", key, catalogue.POLICIES)
             elif value not in catalogue.POLICIES[key]:
                 yield ("policies", name, "require", key), unknown(key, value, catalogue.POLICIES[key])

@@ -106,12 +106,23 @@ class Registry:
         facts = environment.versions | {"capability": environment.capability, "sm_count": environment.sm_count}
         return all(in_range(facts.get(key), wanted) for key, wanted in ranges_of(scope).items())
 
-    def applying(self, rules: Mapping[str, AnyRule], environment: Environment, case_id: str) -> dict[str, AnyRule]:
+    def applying(
+        self, rules: Mapping[str, AnyRule], environment: Environment, case_id: str, node: str = ""
+    ) -> dict[str, AnyRule]:
         return {
             name: rule
             for name, rule in rules.items()
-            if matches(rule.cases, case_id) and self.in_scope(rule.when, environment)
+            if names(rule, case_id, node) and self.in_scope(rule.when, environment)
         }
+
+
+def names(rule: Rule, case_id: str, node: str) -> bool:
+    return matches(rule.cases, case_id) or names_test(rule, node)
+
+
+def names_test(rule: Rule, node: str) -> bool:
+    """As on pytest's command line, a file, a class or a function stands for all its tests."""
+    return bool(node) and any(matches((each, f"{each}::*", f"{each}[*"), node) for each in rule.tests)
 
 
 def ranges_of(scope: Versions) -> dict[str, str]:

@@ -2,10 +2,23 @@
 
 import re
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictBool,
+    Tag,
+    model_validator,
+)
+
+from conformance.skus import conditions
+from conformance.skus.conditions import parse_number
 
 SCHEMA_VERSION = 1
 
@@ -30,6 +43,13 @@ FindingKind = Literal[
     "skipped-everywhere",
     "xfail-differs",
     "unexpected-pass",
+    "incomplete-run",
+    "partial-run",
+    "nothing-checked",
+    "missing-sku",
+    "hidden-failure",
+    "ignored-verdict",
+    "passed-on-rerun",
 ]
 OperandKind = Literal["float16", "bfloat16", "tf32", "fp8", "mxfp8", "fp4"]
 
@@ -52,10 +72,6 @@ def _capability(text: str) -> str:
     return text
 
 
-def parse_number(text: str) -> float:
-    return float.fromhex(text) if "x" in text.lower() else float(text)
-
-
 def _number(text: str) -> str:
     try:
         parse_number(text)
@@ -74,6 +90,9 @@ def _iso_date(value: object) -> date:
 _ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Range = Annotated[str, AfterValidator(_version_range)]
 Words = Annotated[list[str], _ONE_OR_MANY, Field(min_length=1)]
+_AS_TEXT = BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)
+Condition = Annotated[str, _AS_TEXT, AfterValidator(conditions.checked)]
+SizeName = Literal["m", "n", "k", "rows", "columns"]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -131,6 +150,7 @@ class Feature(Entry):
 
 class SkuEntry(Entry):
     description: str = ""
+    usual_name: str = ""
     capabilities: Annotated[list[Annotated[str, AfterValidator(_capability)]], _ONE_OR_MANY] = []
     aliases: Annotated[list[str], _ONE_OR_MANY] = []
     arithmetic: dict[OperandKind, str] = {}
@@ -139,31 +159,85 @@ class SkuEntry(Entry):
 
 
 class Rule(Entry):
-    """What expected failures, overrides and policies share."""
+    """What expected failures, overrides and policies share. `tests` holds pytest node ids."""
 
-    cases: Words
+    cases: Words = []
+    tests: Words = []
     when: Scope = Scope()
     reason: str = ""
     link: str = ""
+
+    @model_validator(mode="after")
+    def _names_something(self) -> "Rule":
+        if bool(self.cases) == bool(self.tests):
+            raise ValueError("an entry needs the key 'cases', or 'tests' in its place")
+        return self
 
 
 class WitnessEntry(Entry):
     values: Annotated[list[Annotated[str, AfterValidator(_number)]], _ONE_OR_MANY] = []
     sample: str = ""
+    shape: list[Annotated[int, Field(ge=1, le=1 << 20)]] = []
 
     @model_validator(mode="after")
     def _one_form(self) -> "WitnessEntry":
-        if bool(self.values) == bool(self.sample):
-            raise ValueError("a witness has either `values` or `sample`")
+        if sum(map(bool, (self.values, self.sample, self.shape))) != 1:
+            raise ValueError("a witness has either `values` or `sample`, or else `shape`")
         return self
 
 
+class InlineRegion(Entry):
+    """Every condition that is given must hold. `magnitude` is that of the input, or of a product's right result."""
+
+    magnitude: Condition | None = None
+    shape: dict[SizeName, Condition] = {}
+    layer: str | None = None
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> "InlineRegion":
+        if not (self.magnitude or self.shape or self.layer):
+            raise ValueError("a region written in place needs `magnitude`, `shape` or `layer`")
+        return self
+
+    def __str__(self) -> str:
+        """As it is written in a file."""
+        sizes = ", ".join(f'{name}: "{self.shape[name]}"' for name in get_args(SizeName) if name in self.shape)
+        parts = {
+            "layer": self.layer,
+            "magnitude": self.magnitude and f'"{self.magnitude}"',
+            "shape": sizes and f"{{{sizes}}}",
+        }
+        return "{" + ", ".join(f"{key}: {value}" for key, value in parts.items() if value) + "}"
+
+
+AnyRegion = Annotated[
+    Annotated[str, Tag("name")] | Annotated[InlineRegion, Tag("in place")],
+    Discriminator(lambda value: "in place" if isinstance(value, dict | InlineRegion) else "name"),
+]
+
+
 class ExpectedFailure(Rule):
-    region: str
+    region: AnyRegion = ""
+    raises: Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*$")] = "AssertionError"
     evidence: Literal["measured", "reported"]
     measured_on: Annotated[list[Literal["cpu", "cuda"]], _ONE_OR_MANY] = ["cpu", "cuda"]
     witness: WitnessEntry | None = None
     review_by: Annotated[date, BeforeValidator(_iso_date)] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> "ExpectedFailure":
+        if self.tests and (self.region or self.witness):
+            raise ValueError("with `tests` there is no `region` or `witness`: the test itself is the witness")
+        if self.cases and not self.region:
+            raise ValueError("with `cases` an entry needs the key 'region'")
+        if self.cases and self.raises != "AssertionError":
+            raise ValueError("`raises` goes with `tests`")
+        return self
+
+    @property
+    def excuses(self) -> str:
+        """The region or the exception, as a report spells it."""
+        return f"raises {self.raises}" if self.tests else str(self.region)
 
 
 class Override(Rule):

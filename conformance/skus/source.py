@@ -48,6 +48,8 @@ def read_source(path: Path) -> Source:
         if len(raw) > MAX_BYTES:
             raise InputError(f"{path}: a registry file may be at most {MAX_BYTES // 1024} KiB")
         return _Builder(str(path), yaml.SafeLoader(raw)).build()
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -57,6 +59,8 @@ def read_source(path: Path) -> Source:
     except yaml.reader.ReaderError as error:
         line = raw[: error.position].count(b"\n") + 1
         raise InputError(f"{path}:{line}: not UTF-8 or UTF-16 text: {error.reason}") from None
+    except (OverflowError, ValueError):
+        raise InputError(f"{path}: not valid YAML: an escape stands for no character") from None
     except RecursionError:
         raise InputError(f"{path}: nested more than {MAX_DEPTH} deep") from None
 

@@ -34,6 +34,13 @@ def addmm(backend: str = "blas", reduced_reduction: object = False, **flags: boo
     )
 
 
+def is_reported_to_miss_upstream() -> bool:
+    """The model keeps partials in the output type for PyTorch's own test only where the real GPU missed that test."""
+    now = context.current()
+    entries = [each for each in now.registry.file.expected_failures.values() if each.region == "fixed-tolerance"]
+    return any(now.environment and now.registry.lists(each.when, now.environment.sku) for each in entries)
+
+
 def emulated_addmm(sku: str, reduced: bool, flags: dict[str, Any], c: Any, a: Any, b: Any, **scalars: Any) -> Any:
     """Where the flags allow it, a long K is split four ways with partials in the output type."""
     plan: dict[str, Any] = {"splits": 4, "partials": "output"} if reduced and a.shape[1] >= 4096 else {}

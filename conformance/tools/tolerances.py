@@ -18,7 +18,7 @@ from conformance.tensorcore.allowance import Allowance
 from conformance.tools import advice
 
 _LONGEST_K = 1 << 18
-_OPERANDS = {"addmm": GEMM_FLOATS, "matmul": GEMM_FLOATS, "scaled-mm": MX_ELEMENTS}
+_OPERANDS = {"addmm": GEMM_FLOATS, "scaled-mm": MX_ELEMENTS}
 # A flag is worth a word where it makes atol this many times what it would be.
 _COSTLY = 4
 

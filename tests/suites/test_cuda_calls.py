@@ -159,7 +159,8 @@ def test_every_planned_newer_gemm_call_is_one_that_cuda_takes(case_id):
         with FakeTensorMode():
             args, kwargs = on_fake_cuda(check, sample)
             # torch's fake kernel for groups takes only what its fused bf16 and fp8 kernels do.
-            if "grouped" not in case_id or case_id.startswith(
+            # Its fake MXFP4 kernel counts K in bytes, where CUDA's counts elements.
+            if ("grouped" not in case_id and "mxfp4" not in case_id) or case_id.startswith(
                 ("grouped-mm/bfloat16", "scaled-grouped-mm/row", "scaled-grouped-mm/mx/")
             ):
                 assert tuple(subject(*args, **kwargs).shape) == check.returns(sample)[0].shape
@@ -182,7 +183,14 @@ def test_both_guards_can_fail():
 @pytest.mark.parametrize(
     "case_id",
     catalogue.matching(
-        ["cast/*float32", "cast/float32/*", "mx-cast/*/rceil", "mx-dequantize/*16", "float8-cast/float32/*"]
+        [
+            "cast/*float32",
+            "cast/float32/*",
+            "mx-cast/*/e4m3fn/rceil",
+            "mx-cast/*/e5m2/rceil",
+            "mx-dequantize/*16",
+            "float8-cast/float32/*",
+        ]
     ),
 )
 def test_cast_calls_build_on_fake_cuda(case_id):

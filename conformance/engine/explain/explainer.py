@@ -1,16 +1,16 @@
 """Turns failing observations into a diagnosis, a listing, a witness and a snippet."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
-from conformance.catalogue import REGIONS
 from conformance.context import Context
 from conformance.engine.calling import Caller, SubjectFault
 from conformance.engine.comparison import Observation, Outputs
-from conformance.engine.explain import locating, snippets
+from conformance.engine.explain import entries, locating, measured, snippets
 from conformance.engine.samples import PLAIN, Sample
 from conformance.engine.tally import Tally
 from conformance.engine.witness import Recording, Witness, keep
@@ -34,49 +34,89 @@ class Explainer:
     def fault(self, fault: SubjectFault) -> tuple[Failure, Witness]:
         diagnosis = f"The subject {fault.what.rstrip('.')}, on {fault.sample.name!r} ({fault.sample})."
         hint = "If the kernel does not take such inputs, say so with contiguous_only, multiple_of or finite_only."
-        return self._failure(diagnosis, f"{fault.details}\n{hint}" if fault.crashed else "", fault.sample, (), [])
+        return self._failure(diagnosis, f"{fault.details}\n{hint}" if fault.crashed else "", fault.sample, (), "")
 
     def mismatch(self) -> tuple[Failure, Witness]:
         failing = [each for each in self.observations if each.misses]
-        smallest = self._shrunk(min(failing, key=lambda each: each.sample.size))
-        details, diagnosis = "\n".join(self._details(failing, smallest)), self._diagnosis(failing, smallest)
-        return self._failure(diagnosis, details, smallest.sample, smallest.outputs, _regions(failing))
+        smallest, trigger = min(failing, key=lambda each: each.sample.size), {}
+        if unsteady := self._unsteadiness(failing):
+            diagnosis = f"The subject {unsteady}."
+        else:
+            smallest = self._shrunk(smallest)
+            diagnosis, trigger = self._diagnosis(failing, smallest)
+        details = "\n".join(self._details(failing, smallest))
+        failure, witness = self._failure(diagnosis, details, smallest.sample, smallest.outputs, _expectation(smallest))
+        failure.regions, failure.trigger = entries.covering_regions(failing), trigger
+        if self.now.case_id:
+            failure.extent = entries.narrowest_region([*self.observations, smallest], trigger)
+            repeated = (
+                None
+                if unsteady
+                else entries.witness_for(self.tally.check, [*failing, smallest], self._fails if self.call else None)
+            )
+            failure.entry = entries.entry_text(self.now, self.now.environment_of(self.device), failure.extent, repeated)
+        return failure, witness
+
+    def replayed(self, recording: Recording | None) -> tuple[Failure, Witness]:
+        """One small input fits many causes, so a replay never guesses one."""
+        (observation,) = self.observations
+        diagnosis = "The subject is wrong on the saved input. One input cannot show the cause; run the check for that."
+        if recording and _same_outputs(observation, recording.outputs):
+            diagnosis = recording.diagnosis
+        elif recording:
+            diagnosis = f"The subject is wrong on the saved input, but not as in the run that saved it, which said: {recording.diagnosis}"
+        details = "\n".join(self._details(self.observations, observation))
+        failure, witness = self._failure(
+            diagnosis, details, observation.sample, observation.outputs, _expectation(observation)
+        )
+        failure.regions = entries.covering_regions(self.observations)
+        return failure, witness
 
     def recorded(self, diagnosis: str) -> Failure:
-        """One small input fits many causes, so a stored result keeps the diagnosis of the run that saved it."""
         details = "\n".join(self._details(self.observations, self.observations[0]))
-        return Failure(diagnosis=diagnosis, details=details, regions=_regions(self.observations))
+        return Failure(diagnosis=diagnosis, details=details, regions=entries.covering_regions(self.observations))
 
     def _failure(
-        self, diagnosis: str, details: str, sample: Sample, outputs: Outputs, regions: list[str]
+        self, diagnosis: str, details: str, sample: Sample, outputs: Outputs, expectation: str
     ) -> tuple[Failure, Witness]:
-        now, check = self.now, self.tally.check
-        recording = Recording(now.environment_of(self.device), now.case_id, now.claims, diagnosis, outputs)
+        now, check, environment = self.now, self.tally.check, self.now.environment_of(self.device)
+        recording = Recording(environment, now.case_id, now.claims, diagnosis, outputs)
         terms = replace(self.tally.terms, override=None)
         witness = Witness(check, sample, self.call.device if self.call else "cpu", None, recording, terms)
         witness = keep(witness, now.witness_folder)
-        snippet = snippets.reproduction(check, sample, self.call, witness.path)
-        return Failure(diagnosis=diagnosis, details=details, snippet=snippet, regions=regions), witness
+        snippet = snippets.reproduction(check, sample, self.call, witness.path, environment, expectation)
+        return Failure(diagnosis=diagnosis, details=details, snippet=snippet), witness
 
     def _observe(self, sample: Sample) -> Observation:
         assert self.call
         return self.tally.judge(sample, self.call(sample))
 
-    def _diagnosis(self, failing: list[Observation], smallest: Observation) -> str:
+    def _fails(self, sample: Sample) -> bool:
+        return self._still_fails(sample) is not None
+
+    def _unsteadiness(self, failing: list[Observation]) -> str | None:
+        with suppress(SubjectFault):
+            if self.call and failing[0].sample.repeats == 1:
+                return measured.unsteadiness(self.call, self.tally, failing)
+        return None
+
+    def _diagnosis(self, failing: list[Observation], smallest: Observation) -> tuple[str, dict[str, str]]:
+        """With the condition on each size, where one was measured."""
         check, evidence = self.tally.check, list(self.observations)
         if failing[0].sample.repeats > 1:
-            return f"The subject is {locating.first_wrong_row(check, failing[0])}."
+            return f"The subject is {locating.first_wrong_row(check, failing[0])}.", {}
         if self.call and not any(smallest is each for each in evidence):
             evidence.append(smallest)
-        try:
+        with suppress(SubjectFault):
             if views := self._only_on_views([*failing, smallest]):
-                return f"The subject is wrong only on {views} views: contiguous copies of the same values pass."
-            cause = check.cause(evidence, self._observe if self.call else None, self.tally.terms)
-        except SubjectFault:
-            cause = None
-        if cause:
-            return f"The subject {cause}."
-        return f"No known fault explains every output. {locating.describe(check, self.observations)}"
+                return f"The subject is wrong only on {views} views: contiguous copies of the same values pass.", {}
+            if cause := check.cause(evidence, self._observe if self.call else None, self.tally.terms):
+                return f"The subject {cause}.", {}
+        found = (
+            measured.measure(self.call, self.tally, self.observations, smallest) if self.call else measured.Measured()
+        )
+        sentences = found.sentences or [locating.describe(check, self.observations)]
+        return " ".join(["No known fault explains every output.", *sentences]), found.trigger
 
     def _only_on_views(self, failing: list[Observation]) -> str | None:
         samples = [each.sample for each in failing]
@@ -135,5 +175,10 @@ class Explainer:
                     yield f"  {miss.layer} {miss.show(index)}"
 
 
-def _regions(failing: list[Observation]) -> list[str]:
-    return [name for name, region in REGIONS.items() if all(each.misses_only_in(region) for each in failing)]
+def _same_outputs(observation: Observation, outputs: Outputs) -> bool:
+    return len(outputs) == len(observation.outputs) and all(map(np.array_equal, observation.outputs, outputs))
+
+
+def _expectation(observation: Observation) -> str:
+    miss = observation.misses[0]
+    return f"{miss.layer} {miss.show(miss.plainest_miss(miss.wrong))}"

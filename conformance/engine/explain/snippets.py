@@ -8,6 +8,7 @@ import numpy as np
 from conformance.engine.calling import Caller, Subject, call_source
 from conformance.engine.check import Check
 from conformance.engine.samples import Operand, Sample
+from conformance.records import Environment
 
 _INLINE_LIMIT = 128
 
@@ -18,13 +19,19 @@ def with_source(subject: Subject, source: str) -> Subject:
     return subject
 
 
-def reproduction(check: Check, sample: Sample, call: Caller | None, path: Path | None) -> str:
+def reproduction(
+    check: Check, sample: Sample, call: Caller | None, path: Path | None, environment: Environment, expectation: str
+) -> str:
+    """Ready for a bug report: with the versions, and one output as it is and as it should be."""
     saved = ""
     if path:
+        # The folders above the project are not those of whoever reads this.
+        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         saved = f"# conformance.replay({str(path)!r}, fn) runs fn on it again; without fn, it judges the saved result."
     if call is None:
         return saved
-    lines = ["# To reproduce:", "import torch", source_of(call.subject), *check.settings_source()]
+    where = " ".join(f"{environment.name}, with {environment.version_line}".split())
+    lines = ["# To reproduce:", f"# on {where}", "import torch", source_of(call.subject), *check.settings_source()]
     operands = check.arguments(sample)
     if sample.size <= _INLINE_LIMIT and all(
         each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values()
@@ -34,7 +41,7 @@ def reproduction(check: Check, sample: Sample, call: Caller | None, path: Path |
     elif path:
         lines += ["import conformance", f"witness = conformance.Witness.load({str(path)!r}, device={call.device!r})"]
         lines.append("print(fn(*witness.args, **witness.kwargs))")
-    return "\n".join(filter(None, [*lines, saved]))
+    return "\n".join(filter(None, [*lines, expectation and f"# {expectation}", saved]))
 
 
 def source_of(subject: Any) -> str:

@@ -16,11 +16,12 @@ from conformance.engine.accepts import Accepts, filled
 from conformance.engine.array_check import ArrayCheck
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, exactly
+from conformance.engine.explain.laboratory import Description, Laboratory
 from conformance.engine.inspection import Inspection
 from conformance.engine.samples import Operand, Sample
 from conformance.engine.shapes import Space
 from conformance.formats import E8M0, FP32, OVERFLOW_POLICIES, Format, stored_format
-from conformance.ops.cast import diagnosis, exhaustive, inputs
+from conformance.ops.cast import diagnosis, exhaustive, inputs, measuring
 from conformance.ops.cast.rounded import Rounded
 from conformance.ops.cast.rule import CastRule
 from conformance.reference.rounding import encode, values_of
@@ -128,6 +129,13 @@ class CastCheck(ArrayCheck):
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
         return diagnosis.cause(self._rule(terms), terms.required, observations)
+
+    def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterable[Sample]:
+        """Every place gets a value that was seen to go wrong."""
+        return [filled("trial", np.roll(measuring.wrong_inputs(failing), seed), self.source, shape)]
+
+    def describe(self, lab: Laboratory) -> Description | None:
+        return measuring.describe(lab, self._rule(lab.terms))
 
     def cast_map(self, observations: Sequence[Observation]) -> str:
         observation = next((each for each in observations if each.sample.name == inputs.EVERY_VALUE), None)

@@ -71,6 +71,10 @@ class AddmmCheck(GemmCheck):
     def tiled_operands(self) -> tuple[str, ...]:
         return ("a",) if 1 in self.addend_ranks else ("a", "c")
 
+    @property
+    def free_layouts(self) -> tuple[str, ...]:
+        return "a", "b", "c"
+
     def directed(self, depth: str) -> Iterable[Sample]:
         return self.inputs.directed(depth)
 

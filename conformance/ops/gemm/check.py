@@ -11,12 +11,16 @@ import numpy as np
 from conformance.catalogue.gemm import BFLOAT16_CODES, OF_PRODUCTS
 from conformance.engine.check import GRID_LIMIT, Check, LargeShapes, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
+from conformance.engine.explain.laboratory import Description, Laboratory
 from conformance.engine.explain.shrinking import windows
 from conformance.engine.samples import Data, Operand, Pool, Sample
 from conformance.formats import Format
 from conformance.ops.gemm.diagnosis import GemmDiagnosis, Product
+from conformance.ops.gemm.layers import judge
+from conformance.ops.gemm.measuring import Bench, Undo
 from conformance.ops.gemm.pools import Intervals
 from conformance.ops.gemm.regions import Facts
+from conformance.ops.gemm.result import Result
 from conformance.ops.gemm.tiling import Whole, fits_in_memory
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import CodedGemm, Gemm
@@ -30,6 +34,7 @@ _LARGE_N = 144
 _DENSE_PROBE_BITS = 13
 # Of layouts and scalars in the sweep.
 _VARIANTS = 3
+_ENOUGH_OUTPUTS, _FEW_OUTPUTS_TRIALS = 16, 4
 
 
 @dataclass(kw_only=True)
@@ -58,6 +63,9 @@ class GemmCheck(Check):
 
     def gemm(self, sample: Sample) -> Gemm:
         return self.coded(sample).decoded()
+
+    def sizes_of(self, sample: Sample) -> dict[str, int]:
+        return dict(zip("mnk", self.shape_of(sample), strict=True))
 
     def shape_of(self, sample: Sample) -> Shape:
         return sample["a"].shape[0], sample["b"].shape[1], sample["a"].shape[1]
@@ -149,6 +157,29 @@ class GemmCheck(Check):
         wrong = np.logical_or.reduce([each.wrong for each in same])
         origin = (self.coded(observation.sample).codes, chosen.part.rows, chosen.part.cols) if chosen.part else None
         return Product(result.gemm, result.values, result.data, wrong, origin)
+
+    def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterator[Sample]:
+        m, n, k = shape
+        # Few outputs can all round an error away, so they get several sets of values.
+        for salt in range(seed, seed + (1 if m * n >= _ENOUGH_OUTPUTS else _FEW_OUTPUTS_TRIALS)):
+            yield from (self.repeated(self.kept_pool(fill, k, turn), m, n, salt) for fill in ("sparse", "normal"))
+
+    def describe(self, lab: Laboratory) -> Description | None:
+        # Whatever is judged here is judged whole, so large inputs are left out.
+        failing = [each for each in lab.failing if fits_in_memory(*self.shape_of(each.sample))]
+        shapes = [shape for shape in lab.shapes(4) if fits_in_memory(*shape)]
+        fresh = [lab.observe(sample) for seed, shape in enumerate(shapes) for sample in lab.trials(shape, 20 + seed)]
+        if not any(each.misses for each in fresh):
+            return None
+        for shape in dict.fromkeys([*lab.shapes(1, 300, 150), lab.base]):
+            for clause, undo in Bench(lab, next(lab.trials(shape)), self.gemm, self.out).findings():
+                if all(self._explains(undo, each) for each in fresh):
+                    return Description(clause, sum(self._explains(undo, each) for each in failing), len(failing))
+        return None
+
+    def _explains(self, undo: Undo, observation: Observation) -> bool:
+        gemm, got = undo(self.gemm(observation.sample), values_of(observation.outputs[0], self.out))
+        return not next(judge(Result(gemm, self.allowance, encode(got, self.out), Data.DIRECTED))).wrong.any()
 
     def whereabouts(self, failing: Sequence[Sample]) -> list[str]:
         depths = sorted({sample["a"].shape[1] for sample in failing})

@@ -1,5 +1,6 @@
 """torch's precision flags: read, set for a while, and always put back."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -110,19 +111,37 @@ class Flags:
         values = self.assignments(dtype)
         if (False, False) in values.values() and not has_split_k_flag():
             raise Unsupported(f"torch {torch.__version__} has no (False, False) form of the reduction flags")
-        with ExitStack() as restore:
-            for name, value in values.items():
-                restore.callback(setattr, _matmul, name, _read(name))
-                if name == "fp32_precision":
-                    _keep_old_getter_readable(restore, bool(self.tf32))
-                setattr(_matmul, name, value)
+        key = object()
+        try:
+            _change(key, values)
             yield
+        finally:
+            _change(key, None)
 
     def source(self, dtype: Format) -> list[str]:
         return [
             f"torch.backends.cuda.matmul.{name} = {value!r}"
             for name, value in self.resolved(dtype).assignments(dtype).items()
         ]
+
+
+# The flags are the whole process's, and checks in several threads may end in any order.
+_in_force: dict[object, Mapping[str, Any]] = {}
+_restore, _lock = ExitStack(), threading.Lock()
+
+
+def _change(key: object, values: Mapping[str, Any] | None) -> None:
+    """Goes back to the program's own flags, and then sets those of every check that is still running."""
+    with _lock:
+        _restore.close()
+        _in_force.pop(key, None)
+        if values:
+            _in_force[key] = values
+        for name, value in (pair for each in _in_force.values() for pair in each.items()):
+            _restore.callback(setattr, _matmul, name, _read(name))
+            if name == "fp32_precision":
+                _keep_old_getter_readable(_restore, value == "tf32")
+            setattr(_matmul, name, value)
 
 
 def _keep_old_getter_readable(restore: ExitStack, tf32: bool) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 
 from conformance.engine.comparison import Comparison
 from conformance.engine.samples import Data, Operand
-from conformance.ops.gemm.envelope import Envelope
+from conformance.ops.gemm.envelope import Envelope, deviations
 from conformance.ops.gemm.excuses import with_excuses, within
 from conformance.ops.gemm.result import Result
 from conformance.ops.gemm.statistics import SHARP_OUTPUTS, Statistic, relative_errors, statistic
-from conformance.records import ErrorPoint, Tolerance
+from conformance.records import ADVISED_OUTPUTS, ErrorPoint, Tolerance
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import spacing
 from conformance.skus.schema import Override
@@ -77,7 +77,7 @@ def _bound_layer(result: Result, got: Operand, expected: Operand) -> Comparison:
     # Every result has the error of the final cast, so the share used leaves that out.
     used = figure(np.where(finite, result.excess, 0) / before_cast)
     tolerance = Tolerance(rule=result.allowance.describe(), used=used, derived=figure(allowed[shown]))
-    point = _error_point(result, _after_cast(result, envelope.bound))
+    point = _error_point(result, envelope)
     accumulation = _accumulation(result) if right.all() else ""
     if result.override:
         name, override = result.override
@@ -111,13 +111,18 @@ def _accumulation(result: Result) -> str:
     return loosest
 
 
-def _error_point(result: Result, allowed: Array) -> ErrorPoint | None:
+def _error_point(result: Result, envelope: Envelope) -> ErrorPoint | None:
     gemm = result.gemm
     if not result.data.is_random or result.codes.size < SHARP_OUTPUTS:
         return None
-    shares = relative_errors(gemm, result.values)
+    shares, allowed = relative_errors(gemm, result.values), _after_cast(result, envelope.bound)
     rms, largest, bound = figure(np.sqrt(np.mean(shares**2))), figure(np.abs(shares)), figure(allowed / gemm.magnitude)
-    return ErrorPoint(inputs=result.data.value, k=gemm.k, rms=rms, max=largest, bound=bound)
+    point = ErrorPoint(inputs=result.data.value, k=gemm.k, rms=rms, max=largest, bound=bound)
+    if result.data is Data.NORMAL:
+        # Standard normal operands give outputs of about the root of K, and the largest errors go with twice that size.
+        point.atol = float(f"{deviations(ADVISED_OUTPUTS) * envelope.sigma * 2 * gemm.k**0.5:.2g}")
+        point.rtol = 2 * gemm.out.unit_roundoff
+    return point
 
 
 def _accepts_zeros(result: Result, allowed: Array) -> bool:

@@ -1,6 +1,6 @@
 """A plain product, with an optional bias. Its inputs are those of addmm, less what needs alpha or beta."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Options
-from conformance.engine.samples import Data, Operand, Sample, picks
+from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Operand, Sample, picks
 from conformance.engine.shapes import Space
 from conformance.formats import GEMM_FLOATS, OCP_FP8, Format, format_of, stored_format
 from conformance.ops.gemm import fills, pools
@@ -64,6 +64,16 @@ class MatmulCheck(GemmCheck):
     @property
     def _inputs(self) -> AddmmInputs:
         return AddmmInputs(self.dtype, self.accepts, (1,), False, self.dense_probe_is_exact, fp16_scalars=True)
+
+    @property
+    def free_layouts(self) -> tuple[str, ...]:
+        return "a", "b"
+
+    def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
+        for name, layout in (("a", PLAIN), ("b", TRANSPOSED if self.weights == "nk" else PLAIN)):
+            if sample[name].layout != layout:
+                yield sample.with_operands(**{name: sample[name].laid_out(layout)})
+        yield from super().smaller(sample, position)
 
     def _plain(self, sample: Sample) -> Sample:
         """A layout that was meant for the tensor [N, K] is the other one for b."""

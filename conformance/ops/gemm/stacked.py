@@ -153,6 +153,9 @@ class StackedCheck(Check):
         for number, fill in enumerate(("normal", "sparse")):
             yield self._pooled(fill, shape, shares, turn // len(_SWEPT_SHARES) + number)
 
+    def sizes_of(self, sample: Sample) -> dict[str, int]:
+        return dict(zip("mnk", self.shape_of(sample), strict=True))
+
     def shape_of(self, sample: Sample) -> Shape:
         return sample["a"].shape[-2], sample["b"].shape[-1], sample["a"].shape[-1]
 

@@ -15,7 +15,8 @@ from conformance.engine.accepts import Accepts
 from conformance.engine.array_check import ArrayCheck
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
-from conformance.engine.samples import Operand, Pool, Sample
+from conformance.engine.explain.laboratory import Description, Laboratory
+from conformance.engine.samples import Operand, Pool, Sample, seeded
 from conformance.engine.shapes import Space
 from conformance.formats import E8M0, FP32, Format, stored_format
 from conformance.ops.quantize import layouts, limits, sweep
@@ -24,6 +25,7 @@ from conformance.ops.quantize.banded_rule import GIVEN
 from conformance.ops.quantize.contract import Contract, Inputs
 from conformance.ops.quantize.diagnosis import Diagnosis, Stage
 from conformance.ops.quantize.float_scales import MultiplierContract, RowwiseContract, SourceQuotientContract
+from conformance.ops.quantize.measuring import Measurement
 from conformance.ops.quantize.mx import MxContract
 from conformance.ops.quantize.quantized import Elements, Quantized
 from conformance.reference.compiled import Array
@@ -206,14 +208,25 @@ class QuantizeCheck(ArrayCheck):
         contract, x = self.contract, matrix(sample["x"])
         amax, right = Operand.of(call.amax, self.source), contract.right_scales(call)
         wrong, unit = contract.wrong_scales(call, right), self.scaling.block_in(x.shape)
-        yield Comparison("scales", wrong, call.scales, right, amax, unit, contract.scale_regions, call)
+        yield Comparison(
+            "scales", wrong, call.scales, right, amax, unit, contract.scale_regions, call, aside=call.spoiler
+        )
 
         right, free = Operand(contract.encode(call, contract.scaled(call)), self.element), contract.free_codes(call)
         # A free code is no part of the result, so it is kept out of the digest too.
         got = Operand(np.where(free, right.bits, call.codes.bits), self.element)
         facts = Elements(lambda: contract.scaled(call), got, self.element, contract.cast, call)
         wrong = contract.wrong_codes(call, right) & ~free
-        yield Comparison(contract.elements_layer, wrong, got, right, x, regions=contract.element_regions, facts=facts)
+        yield Comparison(
+            contract.elements_layer,
+            wrong,
+            got,
+            right,
+            x,
+            regions=contract.element_regions,
+            facts=facts,
+            aside=call.spoiler_of_element,
+        )
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
         if all(miss.layer == layouts.PADDING for each in observations for miss in each.misses):
@@ -233,6 +246,24 @@ class QuantizeCheck(ArrayCheck):
         if all(each.misses_only_in(NAN_BLOCK) for each in judged) and diagnosis.loses_nan():
             return "loses NaN: it decodes to a number"
         return None
+
+    def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterator[Sample]:
+        """Ordinary values show a scale that is misplaced. A block that was seen to go wrong shows any other fault."""
+        yield Sample(
+            "trial", {"x": Operand(sweep.ordinary(self.source, self.scaling, shape, seeded(shape, seed)), self.source)}
+        )
+        x, miss = matrix(failing[-1].sample["x"]), failing[-1].misses[0]
+        if miss.wrong.ndim == 2 and miss.inputs is not None:
+            spans = self.scaling.block_in(x.shape)
+            top, left = (
+                at // span * span for at, span in zip(miss.position(miss.plainest_miss(miss.wrong)), spans, strict=True)
+            )
+            block = x.bits[top : top + spans[0], left : left + spans[1]]
+            tiled = block[np.ix_(*(np.arange(size) % own for size, own in zip(shape, block.shape, strict=True)))]
+            yield Sample("trial", {"x": Operand(tiled, self.source)})
+
+    def describe(self, lab: Laboratory) -> Description | None:
+        return Measurement(lab, self.contract).describe()
 
     def _other_policy(self, observations: Sequence[Observation], calls: list[Quantized], terms: Terms) -> str | None:
         held, freedoms = terms.policies, self.freedoms()

@@ -13,6 +13,7 @@ from conformance.reference import scales
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import rounded, spacing
 from conformance.scaling import Scaling
+from conformance.sizes import Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,20 @@ class Quantized:
 
     def finite_amax_of(self, x: Array) -> Array:
         return self.per_block(np.where(np.isfinite(x), np.abs(x), 0))
+
+    def spoiler(self, block: Shape) -> str:
+        """For a listing: the input that makes a block's maximum NaN or Inf."""
+        if np.isfinite(self.amax[block]):
+            return ""
+        corner = np.multiply(block, spans := self.scaling.block_in(self.x.shape))
+        values = self.x[corner[0] : corner[0] + spans[0], corner[1] : corner[1] + spans[1]]
+        place = tuple(map(int, corner + np.argwhere(~np.isfinite(values))[0]))
+        return f"; its block holds {self.x[place]} at x{list(place)}"
+
+    def spoiler_of_element(self, index: Shape) -> str:
+        return self.spoiler(
+            tuple(at // span for at, span in zip(index, self.scaling.block_in(self.x.shape), strict=True))
+        )
 
     def along_rows(self, per_block: Array) -> Array:
         """To and from the orientation in which blocks lie along rows."""

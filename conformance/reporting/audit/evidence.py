@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from conformance.catalogue import matches
 from conformance.records import CaseRecord, Environment
+from conformance.reporting.audit.findings import Finding
+from conformance.reporting.audit.runs import audit_run
 from conformance.reporting.store import Stored
 from conformance.skus.expectations import on_final_releases
-from conformance.skus.registry import VERSION_KEYS, Registry
+from conformance.skus.registry import VERSION_KEYS, Registry, names
 from conformance.skus.schema import ExpectedFailure
 
 
@@ -43,6 +44,7 @@ class Sightings:
 class Uncovered:
     stored_path: str
     record: CaseRecord
+    environment: Environment
     skus: set[str]
 
 
@@ -57,19 +59,22 @@ class Evidence:
         self.executed: set[str] = set()
         self.unsupported: dict[str, str] = {}
         self.depths: set[str] = set()
-        self._naming: dict[str, list[str]] = {}
+        self.of_runs: list[Finding] = []
+        self.skus: set[str] = set()
+        self._naming: dict[tuple[str, str], list[str]] = {}
         for stored in reports:
             if stored.environment.origin == "emulated":
                 self.emulated += 1
             else:
                 self.measured += 1
                 self._read(stored)
+                self.of_runs += audit_run(stored)
 
-    def _entries_naming(self, case_id: str) -> list[str]:
-        if case_id not in self._naming:
+    def _entries_naming(self, record: CaseRecord) -> list[str]:
+        if (key := (record.id, record.node)) not in self._naming:
             entries = self.registry.file.expected_failures
-            self._naming[case_id] = [name for name, entry in entries.items() if matches(entry.cases, case_id)]
-        return self._naming[case_id]
+            self._naming[key] = [name for name, entry in entries.items() if names(entry, *key)]
+        return self._naming[key]
 
     def _read(self, stored: Stored) -> None:
         environment, entries = stored.environment, self.registry.file.expected_failures
@@ -83,22 +88,26 @@ class Evidence:
                 self.unsupported.setdefault(record.id, record.reason)
                 continue
             self.executed.add(record.id)
-            applying = [name for name in self._entries_naming(record.id) if name in in_scope]
+            self.skus.add(setting.sku)
+            applying = [name for name in self._entries_naming(record) if name in in_scope]
             covered = False
             for name in applying:
+                sighting = record.node if entries[name].tests else record.id, setting
                 if _shows_the_fault(record, name, entries[name]):
-                    self.entries[name].failed.add((record.id, setting))
+                    self.entries[name].failed.add(sighting)
                     covered |= _covers(record, entries[name])
                 elif record.outcome in ("passed", "xpassed", "xfailed") and name in conclusive:
-                    self.entries[name].passed.add((record.id, setting))
+                    self.entries[name].passed.add(sighting)
             # An xfail whose entry has since been removed or narrowed is a failure again.
             orphaned = record.outcome == "xfailed" and not all(
-                any(entries[name].region in (each.region, "everywhere") for name in applying)
+                any(entries[name].excuses in (each.region, "everywhere") for name in applying)
                 for each in record.expectations
                 if each.confirmed
             )
-            if orphaned or record.outcome == "crashed" or (record.outcome == "failed" and not covered):
-                self.uncovered.setdefault(record.id, Uncovered(str(stored.path), record, set())).skus.add(setting.sku)
+            if orphaned or (record.outcome in ("crashed", "failed") and not covered):
+                self.uncovered.setdefault(record.id, Uncovered(str(stored.path), record, environment, set())).skus.add(
+                    setting.sku
+                )
             if (tolerance := record.tolerance) and tolerance.override and tolerance.override_used is not None:
                 self.override_used[tolerance.override] = max(
                     self.override_used.get(tolerance.override, 0), tolerance.override_used
@@ -106,14 +115,20 @@ class Evidence:
 
 
 def _covers(record: CaseRecord, entry: ExpectedFailure) -> bool:
-    return record.failure is not None and entry.region in record.failure.regions
+    if entry.tests:
+        return entry.raises.rpartition(".")[2] in record.raised
+    return (
+        record.outcome == "failed"
+        and record.failure is not None
+        and entry.excuses in (*record.failure.regions, record.failure.extent)
+    )
 
 
 def _shows_the_fault(record: CaseRecord, name: str, entry: ExpectedFailure) -> bool:
     """The report may be older than the entry, or than its present name."""
     for result in record.expectations:
-        if (result.id == name or entry.region in (result.region, "everywhere")) and (
+        if (result.id == name or entry.excuses in (result.region, "everywhere")) and (
             result.confirmed or result.excused
         ):
             return True
-    return record.outcome == "failed" and _covers(record, entry)
+    return record.outcome in ("failed", "crashed") and _covers(record, entry)

@@ -8,6 +8,8 @@ from conformance.skus.registry import Registry
 from conformance.skus.schema import FindingKind
 from conformance.skus.source import Place
 
+Row = dict[str, object]
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -18,10 +20,10 @@ class Finding:
     fix: str
 
 
-def graded(findings: Iterable[Finding], registry: Registry) -> list[dict[str, object]]:
+def graded(findings: Iterable[Finding], registry: Registry) -> list[Row]:
     """As JSON-ready rows with the severity that the registry's policy gives them, errors first."""
     severities = registry.file.audit_policy.severity
-    rows: list[dict[str, object]] = [
+    rows: list[Row] = [
         {
             "severity": severity,
             "kind": each.kind,
@@ -37,17 +39,20 @@ def graded(findings: Iterable[Finding], registry: Registry) -> list[dict[str, ob
     return sorted(rows, key=lambda row: row["severity"] != "error")
 
 
-def blocks(rows: list[dict[str, object]], summary: str) -> Iterator[Block]:
+def blocks(rows: list[Row], summary: str) -> Iterator[Block]:
     cells = [
         (
             str(row["severity"]),
             str(row["kind"]),
             f"{row['file']}:{row['line']}",
             f"{row['subject']}: {row['message']}",
-            str(row["fix"]),
+            str(row["fix"]).partition("\nexpected_failures:")[0].replace("or add:", "or add the entry below"),
         )
         for row in rows
     ]
     if cells:
         yield Grid(["", "kind", "where", "finding", "edit"], cells)
+    # Outside the table, which would fold their lines.
+    if entries := [entry for row in rows if (entry := str(row["fix"]).partition("\nexpected_failures:")[2])]:
+        yield Listing("expected_failures:" + "".join(entries))
     yield Listing(summary)

@@ -1,17 +1,20 @@
 """Findings from the registry held against measured reports."""
 
+import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from conformance import catalogue
-from conformance.reporting.audit.evidence import Evidence, Sighting, Sightings
+from conformance.reporting.audit.evidence import Evidence, Sighting, Sightings, Uncovered
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.audit.narrowing import narrowed
 from conformance.reporting.summary import percent, some
 from conformance.skus.registry import Registry
 from conformance.skus.schema import ExpectedFailure, FindingKind
 from conformance.skus.source import Place
+from conformance.skus.suggesting import suggested_entry
 
 
 def audit_reports(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
@@ -19,6 +22,7 @@ def audit_reports(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
         for kind, message, fix in _judge_entry(registry, entry, evidence.entries[name]):
             yield Finding(kind, name, registry.source.place("expected_failures", name), message, fix)
     yield from _uncovered(evidence)
+    yield from evidence.of_runs
     for name, used in evidence.override_used.items():
         if name in registry.file.overrides and used * registry.file.audit_policy.slack_factor < 1:
             message = f"no measured result used more than {percent(used)} of it"
@@ -30,6 +34,25 @@ def audit_reports(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
                 "tighten or remove the override",
             )
     yield from _never_ran(registry, evidence)
+
+
+def missing_runs(
+    evidence: Evidence, wanted: Iterable[str], from_junit: set[str], paths: Sequence[Path]
+) -> Iterator[Finding]:
+    place = Place(str(paths[0]) if paths else "--require", 1)
+    if paths and not evidence.measured:
+        yield Finding(
+            "nothing-checked", "reports", place, "every report is emulated, which is no evidence", "add a measured run"
+        )
+    for sku in dict.fromkeys(wanted):
+        if sku not in evidence.skus | from_junit:
+            yield Finding(
+                "missing-sku",
+                sku,
+                place,
+                "it is required, and no measured run executed a case on it",
+                f"add the report of a {sku} machine",
+            )
 
 
 def _where(sightings: Iterable[Sighting]) -> str:
@@ -66,17 +89,31 @@ def _untried(registry: Registry, entry: ExpectedFailure, passed: set[Sighting]) 
 def _uncovered(evidence: Evidence) -> Iterator[Finding]:
     for case, each in evidence.uncovered.items():
         record, skus = each.record, ", ".join(sorted(each.skus))
-        regions = [
-            *(record.failure.regions if record.failure else ()),
-            *(one.region for one in record.expectations if one.confirmed),
-        ]
-        fix = "mend the kernel; no entry can excuse a crash or a fault that no check located"
-        if regions and record.outcome != "crashed":
-            entry = f'cases: ["{case}"], when: {{skus: [{skus}]}}, region: {regions[-1]}'
-            fix = f"mend the kernel, or add an entry with {entry}"
+        fix = _entry_for(each)
         what = "failed under an entry that no longer applies" if record.outcome == "xfailed" else record.outcome
         place = Place(each.stored_path, _line_of(Path(each.stored_path), case))
         yield Finding("uncovered-failure", case, place, f"{what} on {skus}: {record.explanation}", fix)
+
+
+def _entry_for(uncovered: Uncovered) -> str:
+    """One that loads as it stands, and lacks only its reason and its link."""
+    record, skus = uncovered.record, ", ".join(sorted(uncovered.skus))
+    if record.failure and record.failure.entry:
+        entry = re.sub(r"skus: \[[^]]*\]", f"skus: [{skus}]", record.failure.entry.partition("\n")[2])
+        return f"mend the kernel, or add:\n{entry}"
+    regions = [
+        *(record.failure.regions if record.failure else ()),
+        *(one.region for one in record.expectations if one.confirmed),
+    ]
+    raised = record.raised[0] if record.outcome == "crashed" and record.raised else "AssertionError"
+    if record.node and (record.raised or (regions and regions[-1].startswith("raises "))):
+        raised = raised if record.raised else regions[-1].removeprefix("raises ")
+        keys = [f"tests: {json.dumps([record.node])}", f"raises: {raised}", "evidence: measured"]
+    elif regions and record.outcome != "crashed":
+        keys = [f"cases: {json.dumps([record.id])}", f"region: {regions[-1]}", "evidence: reported"]
+    else:
+        return "mend the kernel; no entry can excuse a crash or a fault that no check located"
+    return f"mend the kernel, or add:\n{suggested_entry(record.id, uncovered.environment, skus, keys)}"
 
 
 def _line_of(path: Path, case: str) -> int:

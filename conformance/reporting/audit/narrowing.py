@@ -26,7 +26,9 @@ def narrowed(registry: Registry, entry: ExpectedFailure, failed: set[Sighting], 
         if all(map(covers, remaining)):
             return None
         edits[key], remaining = value, set(filter(covers, remaining))
-    lines = [f"cases: {json.dumps(edits.pop('cases'))}"] if "cases" in edits else []
+    lines = []
+    if "cases" in edits:
+        lines.append(f"{'tests' if entry.tests else 'cases'}: {json.dumps(edits.pop('cases'))}")
     if edits:
         when = entry.when.model_dump(exclude_none=True) | edits
         if "skus" in edits:

@@ -39,7 +39,7 @@ def _incomplete(entry: ExpectedFailure, today: date) -> Iterator[tuple[FindingKi
         yield "missing-reason", "reason", "it gives no reason", "add `reason:` with the cause of the fault"
     if not entry.link:
         yield "missing-link", "link", "it has no link", "add `link:` with the address of the bug report"
-    if entry.evidence == "measured" and not entry.witness:
+    if entry.evidence == "measured" and not entry.witness and not entry.tests:
         fix = "add `witness: {values: [...]}` with an input that fails, or set `evidence: reported`"
         yield "missing-witness", "evidence", "it is measured, but has no witness", fix
     if entry.review_by is None:
@@ -58,6 +58,8 @@ def _is_users(pattern: str) -> bool:
 
 
 def _impossible_region(registry: Registry, name: str, entry: ExpectedFailure) -> Iterator[Finding]:
+    if not entry.region or not isinstance(entry.region, str):
+        return
     region = catalogue.REGIONS[entry.region]
     for pattern in entry.cases:
         cases = catalogue.matching([pattern])
@@ -96,10 +98,11 @@ def _unmatched(registry: Registry, section: str, name: str, rule: Rule) -> Itera
 def _overlaps(registry: Registry, section: str, rules: dict[str, Rule]) -> Iterator[Finding]:
     cases = {name: set(catalogue.matching(rule.cases)) for name, rule in rules.items()}
     for (first, one), (second, other) in combinations(rules.items(), 2):
-        regions = {getattr(one, "region", ""), getattr(other, "region", "")}
+        regions = {getattr(one, "excuses", ""), getattr(other, "excuses", "")}
         if len(regions) > 1 and "everywhere" not in regions:
             continue
         shared = sorted(cases[first] & cases[second]) + list(filter(_is_users, _common(one.cases, other.cases)))
+        shared += _common(one.tests, other.tests)
         if shared and _can_meet(registry, one.when, other.when):
             message = f"it and {first} ({registry.source.place(section, first)}) both apply to {some(shared)}"
             yield Finding(

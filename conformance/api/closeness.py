@@ -1,0 +1,112 @@
+"""`torch.testing.assert_close`, under the registry and on record."""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from conformance import context
+from conformance.errors import InputError
+from conformance.records import CaseRecord, Failure, Swallowed, Tolerance
+from conformance.tensors import why_unreadable
+
+# (atol, rtol), as `torch.testing.assert_close` documents them. Other dtypes must be equal.
+_DEFAULTS = {
+    torch.float16: (1e-5, 1e-3),
+    torch.bfloat16: (1e-5, 1.6e-2),
+    torch.float32: (1e-5, 1.3e-6),
+    torch.float64: (1e-7, 1e-7),
+    torch.complex64: (1e-5, 1.3e-6),
+    torch.complex128: (1e-7, 1e-7),
+}
+_AT_ONCE = 1 << 22
+# JSON holds no Inf. A needed pair is raised by this share, so that it still passes once it is rounded for print.
+_HUGE, _ROUNDING = 1e300, 1.01
+Pair = tuple[float, float]
+
+
+def assert_close(
+    actual: Any, expected: Any, *, atol: float | None = None, rtol: float | None = None, **options: Any
+) -> None:
+    """As `torch.testing.assert_close`, whose other keywords it passes on.
+
+    The registry's override for this test and GPU replaces the pair, or multiplies it. The report gets the share of
+    the tolerance that was used, and the smallest pair that would have passed.
+    """
+    __tracebackhide__ = True
+    if (atol is None) != (rtol is None):
+        raise InputError("give both atol and rtol, or neither")
+    leaves = _leaves(actual, expected)
+    own = (atol or 0.0, rtol or 0.0)
+    if atol is None:
+        defaults = [_DEFAULTS.get(each.dtype, (0.0, 0.0)) for pair in leaves for each in pair] or [(0.0, 0.0)]
+        own = max(each[0] for each in defaults), max(each[1] for each in defaults)
+    now = context.current()
+    if leaves and leaves[0][0].is_cuda:
+        now = now.on(str(leaves[0][0].device))
+    pair, tolerance = (
+        own,
+        Tolerance(rule=f"atol {own[0]:g}, rtol {own[1]:g}", used=_share(leaves, own), derived=min(own[0], _HUGE)),
+    )
+    share = tolerance.used
+    if now.claims.override:
+        tolerance.override, override = now.claims.override
+        pair = (
+            (override.factor * own[0], override.factor * own[1])
+            if override.factor
+            else (override.atol or 0, override.rtol or 0)
+        )
+        atol, rtol = pair
+        tolerance.overridden, tolerance.override_used = pair[0], (share := _share(leaves, pair))
+    if share >= _HUGE:
+        pair, share = (1.0, 0.0), _share(leaves, (1.0, 0.0))
+    if share < _HUGE:
+        needed = [float(f"{min(each * share * _ROUNDING, _HUGE):.3g}") for each in pair]
+        tolerance.needed = needed[0], needed[1]
+    checked = sum(pair[0].numel() for pair in leaves)
+    record = CaseRecord(id="", outcome="passed", checked=checked, layers=("close",), tolerance=tolerance)
+    now.records.append(record)
+    try:
+        torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, **options)
+    except AssertionError as error:
+        advice = (
+            " It would pass with atol={:g}, rtol={:g}.".format(*tolerance.needed)
+            if tolerance.needed and share > 1
+            else ""
+        )
+        headline, _, details = str(error).partition("\n")
+        record.outcome, record.failure = (
+            "failed",
+            Failure(diagnosis=headline + advice, details=details.strip(), regions=["everywhere"]),
+        )
+        now.failures.append(Swallowed(diagnosis=headline, raised=True))
+        raise AssertionError(f"{error}\n{advice.strip()}".strip()) from None
+
+
+def _leaves(actual: Any, expected: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The pairs of plain tensors that can be measured. Whatever else is wrong with them, torch will say."""
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        return [pair for key in actual if key in expected for pair in _leaves(actual[key], expected[key])]
+    pairs = []
+    for left, right in zip(tree_leaves(actual), tree_leaves(expected), strict=False):
+        if all(isinstance(each, torch.Tensor | float | int) or hasattr(each, "__array__") for each in (left, right)):
+            left, right = (
+                torch.as_tensor(each, dtype=torch.float64 if isinstance(each, float) else None)
+                for each in (left, right)
+            )
+            if left.shape == right.shape and not why_unreadable(left) and not why_unreadable(right):
+                pairs.append((left.detach(), right.detach()))
+    return pairs
+
+
+def _share(leaves: list[tuple[torch.Tensor, torch.Tensor]], pair: Pair) -> float:
+    share = 0.0
+    for actual, expected in leaves:
+        wide = torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
+        for parts in zip(actual.flatten().split(_AT_ONCE), expected.flatten().split(_AT_ONCE), strict=True):
+            got, want = (part.to(actual.device).to(wide) for part in parts)
+            differs = (got != want) & ~(got.isnan() & want.isnan())
+            if differs.any():
+                shares = (got - want).abs() / (pair[0] + pair[1] * want.abs())
+                share = max(share, float(shares[differs].nan_to_num(_HUGE, _HUGE).max()))
+    return min(share, _HUGE)

@@ -1,0 +1,101 @@
+"""Follows one test through its phases, subtests and reruns, and keeps its record and pytest's report in agreement."""
+
+import pytest
+
+from conformance.context import Context
+from conformance.errors import DeviceLost
+from conformance.plugin import outcomes
+from conformance.records import OWN_XFAIL, RED, CaseRecord, ExpectationResult, Mismatch
+from conformance.skus.expectations import Expectation
+
+
+class Attempts:
+    def __init__(self, item: pytest.Item, now: Context, expects_mismatch: bool) -> None:
+        self.item, self.now, self.expects_mismatch = item, now, expects_mismatch
+        self.inside_the_call, self.reruns = False, 0
+        self.record: CaseRecord | None = None
+        self._subtest_errors: list[BaseException] = []
+        self._excused: dict[str, str] = {}
+
+    def begin(self) -> None:
+        """A plugin may run the test again. Only its last attempt stands, with a count of those that failed before."""
+        self.reruns += bool(self.record and self.record.outcome in RED)
+        for state in (self.now.records, self.now.failures, self._subtest_errors, self._excused):
+            state.clear()
+        self.record = None
+
+    def take(self, report: pytest.TestReport, error: BaseException | None) -> None:
+        if error and report.failed and report.when != "teardown" and (entry := self._entry_for(error)):
+            self._excused[entry.id] = outcomes.headline(error)
+            report.outcome, report.wasxfail, error = "skipped", entry.id, None
+        elif report.when != "call" and not error:
+            return
+        if not self.inside_the_call:
+            self.record = self._finished(report, error)
+        elif error and report.failed:
+            self._subtest_errors.append(error)
+
+    def _entry_for(self, error: BaseException) -> Expectation | None:
+        claims, names = self.now.claims, outcomes.class_names(error)
+        if isinstance(error, DeviceLost) or not self.now.node:
+            return None
+        # A check has applied its own regions already. Any other assertion has none but "everywhere".
+        whole = [
+            each
+            for each in claims.expectations
+            if each.entry.region == "everywhere" and not isinstance(error, Mismatch)
+        ]
+        return next(
+            (each for each in (*claims.of_the_test, *whole) if each.entry.raises.rpartition(".")[2] in names), None
+        )
+
+    def _results(self) -> CaseRecord:
+        """What the test's ending says of each entry that speaks of it as a whole."""
+        claims = self.now.claims
+        entries = [*claims.of_the_test, *(each for each in claims.expectations if each.id in self._excused)]
+        results = [
+            ExpectationResult.of(
+                each.id, each.entry.excuses, each.measured, each.strict, each.entry.reason, each.entry.link
+            )
+            for each in entries
+        ]
+        for result in results:
+            result.witness = "failed" if result.id in self._excused else "passed"
+            result.example = self._excused.get(result.id, "")
+            # A test ends with one exception, which leaves its other entries unproven.
+            result.strict &= not self._excused or result.id in self._excused
+        return CaseRecord(id="", outcome="passed", expectations=tuple(results))
+
+    def _finished(self, report: pytest.TestReport, error: BaseException | None) -> CaseRecord:
+        now, own_error = self.now, error
+        if self._subtest_errors and not report.failed:
+            error = self._subtest_errors[0]
+        # What an entry excused still shows its error in the report.
+        records = [
+            each.model_copy(update={"failure": None}) if self._excused and not error else each for each in now.records
+        ]
+        record = outcomes.finished(now.case_id, records, error, self._results())
+        record.node, record.reruns = now.node, self.reruns
+        if len(now.ran_on) > 1:
+            record.warnings += (f"its checks ran on several devices: {', '.join(now.ran_on)}",)
+        if error is own_error:
+            self._reconcile(record, report, error)
+        if record.outcome not in RED and not self._excused and not self.expects_mismatch:
+            record.swallowed = tuple(now.failures)
+        return record
+
+    def _reconcile(self, record: CaseRecord, report: pytest.TestReport, error: BaseException | None) -> None:
+        own_xfail = report.skipped and hasattr(report, "wasxfail") and not self._excused
+        if own_xfail and not isinstance(error, DeviceLost):
+            record.outcome, record.reason = "xfailed", f"{OWN_XFAIL}{report.wasxfail}"
+        elif report.failed and not error:  # a strict xfail of the test's own
+            record.outcome, record.reason = "xpassed", str(report.longrepr)
+        elif record.outcome in ("crashed", "xpassed"):
+            vars(report).pop("wasxfail", None)
+            report.outcome, report.longrepr = "failed", report.longrepr if error else record.reason
+        elif record.outcome == "xfailed":
+            report.outcome, report.wasxfail = "skipped", record.reason
+        elif isinstance(report.longrepr, tuple):  # a skip belongs to the test's line, not to ours
+            report.longrepr = str(self.item.path), (self.item.location[1] or 0) + 1, report.longrepr[2]
+        if isinstance(error, Mismatch) and not self.now.node:
+            report.longrepr = f"{record.id}: {error}"
