@@ -23,9 +23,11 @@ def test_grouped_mm():
     cf.check_grouped_mm(grouped_mm, **OPTIONS)
 
 
+@pytest.mark.sku(expects_mismatch=True)
 def test_a_missing_mask_is_caught():
     assert not cf.check_matmul(partial(matmul, mask_k=False), raises=False, **OPTIONS)
 
 
+@pytest.mark.sku(expects_mismatch=True)
 def test_a_wrong_offset_is_caught():
     assert not cf.check_grouped_mm(partial(grouped_mm, from_last_end=False), raises=False, **OPTIONS)

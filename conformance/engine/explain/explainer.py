@@ -38,7 +38,8 @@ class Explainer:
 
     def mismatch(self) -> tuple[Failure, Witness]:
         failing = [each for each in self.observations if each.misses]
-        smallest, trigger = min(failing, key=lambda each: each.sample.size), {}
+        smallest = min(failing, key=lambda each: each.sample.size)
+        trigger: dict[str, str] = {}
         if unsteady := self._unsteadiness(failing):
             diagnosis = f"The subject {unsteady}."
         else:
@@ -64,7 +65,8 @@ class Explainer:
         if recording and _same_outputs(observation, recording.outputs):
             diagnosis = recording.diagnosis
         elif recording:
-            diagnosis = f"The subject is wrong on the saved input, but not as in the run that saved it, which said: {recording.diagnosis}"
+            diagnosis = "The subject is wrong on the saved input, but not as in the run that saved it, which said: "
+            diagnosis += recording.diagnosis
         details = "\n".join(self._details(self.observations, observation))
         failure, witness = self._failure(
             diagnosis, details, observation.sample, observation.outputs, _expectation(observation)

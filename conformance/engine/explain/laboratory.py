@@ -89,6 +89,9 @@ class Laboratory:
         sizes = sizes[meets(sizes, self.trigger[axis])] if axis in self.trigger else sizes
         if not sizes.size:
             return self.base[axis]
+        if self.steps[axis] > least // 4:
+            # Sizes come in whole blocks here, and it takes several to tell one reading of them from another.
+            least, most = self.steps[axis] * min(1 + least // 32, 9), max(most, 16 * self.steps[axis])
         sizes = sizes[sizes >= min(least, sizes[len(sizes) // 2])]
         sizes = sizes[sizes <= max(most, 2 * sizes[0])]
         return int(self._rng.choice(sizes, p=1 / sizes / (1 / sizes).sum()))

@@ -84,7 +84,11 @@ def _say_when(lab: Laboratory, found: Measured) -> None:
 def _say_what(lab: Laboratory, observations: Sequence[Observation], found: Measured) -> None:
     """A known fault may explain all the calls inside the trigger."""
     if lab.trigger:
-        fresh = [lab.observe(each) for seed, shape in enumerate(lab.shapes(3)) for each in lab.trials(shape, 30 + seed)]
+        fresh = [
+            lab.observe(each)
+            for seed, shape in enumerate([*lab.shapes(2), *lab.shapes(1, 300, 256)])
+            for each in lab.trials(shape, 30 + seed)
+        ]
         inside = [each for each in observations if not each.misses and lab.is_triggered(_padded(lab, each))]
         if cause := lab.check.cause([*lab.failing, *fresh, *inside], None, lab.terms):
             found.sentences.append(f"There it {cause}.")

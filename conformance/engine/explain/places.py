@@ -74,7 +74,7 @@ class Rectangle:
 def rectangles(mask: Array) -> list[Rectangle]:
     """Of the rows and the columns that hold any of it."""
     return [
-        Rectangle(*pair) for pair in product(names_of(mask.any(axis=1), "row"), names_of(mask.any(axis=0), "column"))
+        Rectangle(*pair) for pair in product(names_of(mask.max(axis=1), "row"), names_of(mask.max(axis=0), "column"))
     ]
 
 

@@ -20,7 +20,8 @@ _TURNS = 3
 
 def reproduce(lab: Laboratory) -> bool:
     """Whether fresh inputs of the failing shape fail too. It leaves the laboratory on a turn at which they do."""
-    for lab.turn in range(_TURNS):
+    for turn in range(_TURNS):
+        lab.turn = turn
         if lab.fails(lab.base):
             return True
     return False
@@ -169,6 +170,9 @@ def in_words(name: str, condition: str) -> str:
     for clause in bounds if residue else clauses:
         comparison, size = re.findall(r"(\D+)(\d+)", clause)[0]
         phrases.append(f"{name} {comparison.replace('==', '=')} {int(size):,}")
+    if len(phrases) == 2:
+        comparison, size = phrases[0].removeprefix(name).split()
+        phrases = [f"{size} {comparison.replace('>', '<')} {phrases[1]}"]
     if residue and residue[3] == "0":
         phrases.append(f"{name} is {'a' if residue[2] == '==' else 'no'} multiple of {residue[1]}")
     elif residue:

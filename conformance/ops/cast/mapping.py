@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -49,6 +50,8 @@ class Span:
     high: float = math.inf
     sign: int = 0
     words: str = ""
+    # The nearest magnitudes beyond each end that were tried. Of those in between, nothing is claimed.
+    beyond: tuple[float, float] = (0.0, math.inf)
 
     def inside(self, table: Table) -> Array:
         size = np.abs(table.x)
@@ -61,8 +64,18 @@ class Span:
         )
 
 
+def _scaled_before(factor: float, table: Table) -> Array:
+    return table.cast((table.right if table.rtol else table.x) * factor)
+
+
+def _scaled_after(factor: float, table: Table) -> Array:
+    return table.cast(table.right * factor)
+
+
 def _rules(table: Table, at: int) -> Iterator[Span]:
     got, right = float(table.got[at]), float(table.right[at])
+    # First, since a large factor that always saturates would fit as well.
+    yield Span(f"it gives {'NaN' if math.isnan(got) else f'{abs(got):g}'}", lambda each: np.copysign(got, each.x))
     ratio = got / right if right else math.nan
     if math.isfinite(ratio) and ratio:
         # The nearest power of two, in case rounding has blurred the ratio, and then the ratio itself.
@@ -70,12 +83,8 @@ def _rules(table: Table, at: int) -> Iterator[Span]:
         for factor in dict.fromkeys((power, float(f"{ratio:.3g}"))):
             if factor != 1:
                 rule = f"{{result}} is {times(factor)} what it should be"
-                yield Span(
-                    rule,
-                    lambda each, factor=factor: each.cast(each.x * factor) if each.rtol == 0 else each.right * factor,
-                )  # type: ignore[misc]
-                yield Span(rule, lambda each, factor=factor: each.cast(each.right * factor))  # type: ignore[misc]
-    yield Span(f"it gives {'NaN' if math.isnan(got) else f'{abs(got):g}'}", lambda each: np.copysign(got, each.x))
+                yield Span(rule, partial(_scaled_before, factor))
+                yield Span(rule, partial(_scaled_after, factor))
     yield Span(f"it gives {got:g}, whatever the sign", lambda each: np.full(each.x.shape, got))
 
 
@@ -84,9 +93,10 @@ def spans_of(table: Table) -> list[Span]:
     table = table.take(np.flatnonzero(np.isfinite(table.x)))
     table = table.take(np.argsort(np.abs(table.x), kind="stable"))
     signs = np.sign(table.x[table.wrong])
-    sign = int(signs[0]) if len(signs) > 8 and (signs == signs[0]).all() else 0
+    sign = int(signs[0]) if len(signs) > 8 and (signs == signs[0]).all() and (table.x * signs[0] < 0).any() else 0
     table = table.take(np.flatnonzero(sign * table.x > 0)) if sign else table
-    left, spans = table.wrong, []
+    spans: list[Span] = []
+    left = table.wrong
     while left.any() and len(spans) < _MOST_RANGES:
         # A rule is read at the first wrong result, and at later ones, where rounding blurs it less.
         places = np.flatnonzero(left)
@@ -122,6 +132,7 @@ def _stretched(rule: Span, table: Table, first: int) -> Span:
     )
     return replace(
         rule,
+        beyond=(below, above),
         low=low if start else 0,
         high=high if end else math.inf,
         words=f"of {start}" if start == end != "" else words,
@@ -142,5 +153,7 @@ def _end(inner: float, outer: float, outer_breaks: bool) -> str:
 def explains(spans: list[Span], table: Table) -> bool:
     predicted = table.right
     for span in spans:
-        predicted = np.where(span.inside(table), span.predict(table), predicted)
+        rule = span.predict(table)
+        near = replace(span, low=span.beyond[0], high=span.beyond[1]).inside(table) & table.agrees(rule)
+        predicted = np.where(span.inside(table) | near, rule, predicted)
     return bool(table.agrees(predicted)[np.isfinite(table.x)].all())

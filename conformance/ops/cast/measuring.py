@@ -13,10 +13,11 @@ from conformance.ops.cast import inputs
 from conformance.ops.cast.mapping import Span, Table, explains, spans_of
 from conformance.ops.cast.rule import CastRule
 from conformance.reference.compiled import Array
-from conformance.reference.rounding import encode
+from conformance.reference.rounding import encode, values_of
 from conformance.sizes import Shape
 
 _MOST_CALLS = 48
+_NEAR_AN_END = 0.05
 
 
 def wrong_inputs(failing: Sequence[Observation]) -> Array:
@@ -59,8 +60,13 @@ def describe(lab: Laboratory, rule: CastRule) -> Description | None:
         # Each value must meet the place, so it fills as many neighbours as that takes.
         copies = math.ceil(2 * places.size / places.sum()) if where.phrase else 1
         codes = seeded("measuring").permutation(np.tile(np.concatenate([every, wrong]), copies))
-        table, _ = _table(rule, _poured(lab, codes, shape), where)
-        if not (spans := spans_of(table)):
+        seen = _poured(lab, codes, shape)
+        # Once more around the ends of the ranges, in case there were too few calls for every value.
+        ends = [end for span in spans_of(_table(rule, seen, where)[0]) for end in (span.low, span.high)]
+        sizes = np.abs(values_of(every, rule.source))
+        if (near := every[np.isclose(sizes[:, None], ends, _NEAR_AN_END, 0).any(axis=1)]).size:
+            seen += _poured(lab, seeded("ends").permutation(np.tile(near, 2 * copies)), shape)
+        if not (spans := spans_of(_table(rule, seen, where)[0])):
             return None
         if all(_holds(rule, spans, where, _poured(lab, _fresh(rule, spans, each), each)) for each in lab.shapes(3)):
             clause = ", and ".join(span.clause("inputs", "result") for span in spans)

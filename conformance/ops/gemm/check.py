@@ -24,6 +24,7 @@ from conformance.ops.gemm.result import Result
 from conformance.ops.gemm.tiling import Whole, fits_in_memory
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import CodedGemm, Gemm
+from conformance.reference.rounding import encode, values_of
 from conformance.sizes import Shape
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import round_output
@@ -167,11 +168,11 @@ class GemmCheck(Check):
     def describe(self, lab: Laboratory) -> Description | None:
         # Whatever is judged here is judged whole, so large inputs are left out.
         failing = [each for each in lab.failing if fits_in_memory(*self.shape_of(each.sample))]
-        shapes = [shape for shape in lab.shapes(4) if fits_in_memory(*shape)]
+        shapes = [shape for shape in [*lab.shapes(3), *lab.shapes(1, 300, 256)] if fits_in_memory(*shape)]
         fresh = [lab.observe(sample) for seed, shape in enumerate(shapes) for sample in lab.trials(shape, 20 + seed)]
         if not any(each.misses for each in fresh):
             return None
-        for shape in dict.fromkeys([*lab.shapes(1, 300, 150), lab.base]):
+        for shape in dict.fromkeys([*lab.shapes(1, 300, 256), lab.base]):
             for clause, undo in Bench(lab, next(lab.trials(shape)), self.gemm, self.out).findings():
                 if all(self._explains(undo, each) for each in fresh):
                     return Description(clause, sum(self._explains(undo, each) for each in failing), len(failing))

@@ -28,7 +28,7 @@ _SCALES = ("scale_a", "scale_b")
 
 @dataclass(frozen=True)
 class Bench:
-    """`template` gives the shapes, the layouts and the scalars. Unless a call says otherwise, scales are 1 and all else 0."""
+    """`template` gives the shapes, layouts and scalars. In a call, scales are 1 and all else 0 unless given."""
 
     lab: Laboratory
     template: Sample
@@ -68,7 +68,7 @@ class Bench:
     def one_term(self) -> Array:
         """Rows of a in which one term counts. It is far from both ends, where most faults are."""
         k = self.sizes[2]
-        return np.arange(k) == (k // 3 | 1) % k
+        return np.asarray(np.arange(k) == (k // 3 | 1) % k)
 
     def findings(self) -> Iterator[Finding]:
         for measure in (self._addend, self._terms, self._operands, self._scales, self._outputs):
@@ -88,14 +88,16 @@ class Bench:
             return
         weight, noun = float(np.median(self.ratios(**{name: 1.0}))), "the addend" if name == "c" else "the bias"
         if weight != 1 and np.isfinite(weight):
-            phrase = {-1: "is subtracted", 2: "counts twice", 0: "is left out"}.get(weight, f"counts {weight:g} times")
+            phrase = {-1.0: "is subtracted", 2: "counts twice", 0: "is left out"}.get(
+                weight, f"counts {weight:g} times"
+            )
             yield f"{noun} {phrase}", lambda gemm, got: (replace(gemm, beta=gemm.beta * weight), got)
         rank = len(self.template[name].shape)
         for axis in range(2 - rank, 2):
 
             def read(digits: Array, axis: int = axis) -> Array:
                 along = np.expand_dims(digits + 1.0, 1) if axis == 0 else digits + 1.0
-                return np.rint(np.median(self.ratios(**{name: along}), 1 - axis) * (digits + 1)) - 1
+                return _digits_read(self.ratios(**{name: along}), 1 - axis, digits)
 
             for reading in readings(self._sources(self.sizes[axis], read), ("row", "column")[axis]):
                 yield f"in {noun} it reads {reading.phrase}", partial(_reading, "addend", axis, reading)
@@ -119,10 +121,10 @@ class Bench:
 
     def _operands(self) -> Iterator[Finding]:
         def of_rows(digits: Array) -> Array:
-            return np.rint(np.median(self.ratios(a=np.outer(digits + 1, self.one_term), b=1), 1) * (digits + 1)) - 1
+            return _digits_read(self.ratios(a=np.outer(digits + 1, self.one_term), b=1), 1, digits)
 
         def of_columns(digits: Array) -> Array:
-            return np.rint(np.median(self.ratios(a=self.one_term, b=digits + 1), 0) * (digits + 1)) - 1
+            return _digits_read(self.ratios(a=self.one_term, b=digits + 1), 0, digits)
 
         for axis, (name, noun, read) in enumerate((("a", "row", of_rows), ("b", "column", of_columns))):
             for reading in readings(self._sources(self.sizes[axis], read), noun):
@@ -137,7 +139,7 @@ class Bench:
                 yield f"{name} {phrase}", partial(_powered, name, power)
         matrices = [name for name in names if len(self.template[name].shape) == 2]
         by_block = {name: self._block_sources(name) for name in matrices}
-        both = len(by_block) == 2 and np.array_equal(*by_block.values())
+        both = len(by_block) == 2 and np.array_equal(by_block["scale_a"], by_block["scale_b"])
         for chosen in [matrices] if both else [[name] for name in matrices]:
             for reading in readings(by_block[chosen[0]], "block"):
                 yield f"in {' and '.join(chosen)} it reads {reading.phrase}", partial(_blocks_read, chosen, reading)
@@ -200,11 +202,16 @@ class Bench:
                 )
 
 
+def _digits_read(ratios: Array, across: int, digits: Array) -> Array:
+    """Each index had its digit plus one as a factor, so the ratio to the right result gives the digit that was read."""
+    return np.asarray(np.rint(np.median(ratios, across) * (digits + 1)) - 1)
+
+
 def _weight_in_words(terms: str, weight: float) -> str:
     if not terms:
         return f"the product is {times(weight)} what it should be"
     one = not any(word in terms for word in ("terms", "every"))
-    verb = {0: "{be} left out", -1: "{be} subtracted", 2: "{count} twice"}.get(weight, f"{{count}} {weight:g} times")
+    verb = {0.0: "{be} left out", -1: "{be} subtracted", 2: "{count} twice"}.get(weight, f"{{count}} {weight:g} times")
     return f"{terms} {verb.format(be='is' if one else 'are', count='counts' if one else 'count')}"
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from conformance.engine.comparison import Comparison, Observation
+from conformance.engine.comparison import Observation
 from conformance.engine.explain.laboratory import Description, Laboratory
 from conformance.engine.explain.places import Indices, Rectangle, names_of, rectangles
 from conformance.engine.samples import Operand
@@ -100,10 +101,7 @@ class Measurement:
             # A block's length is fixed, so its lanes are best named by number.
             if "last" not in where.phrase or not scaling.block[axis]:
                 verb = "are" if "lanes" in where.phrase or "every" in where.phrase else "is"
-                yield (
-                    f"{where.phrase} {verb} left out of the maximum",
-                    lambda each, where=where: self._without(where, each),
-                )  # type: ignore[misc]
+                yield f"{where.phrase} {verb} left out of the maximum", partial(self._without, where)
 
     def _without(self, where: Indices, observation: Observation) -> bool:
         call = call_of(observation)
@@ -153,9 +151,6 @@ class Measurement:
 
 
 def _only_moved(observation: Observation) -> bool:
-    judged: Comparison = observation.comparisons[0]
-    return bool(
-        np.allclose(
-            *(np.sort(each.values, None) for each in (judged.got, judged.expected)), 2 * BAND, 0, equal_nan=True
-        )
-    )
+    judged = observation.comparisons[0]
+    got, right = (np.sort(each.values, None) for each in (judged.got, judged.expected))
+    return bool(np.allclose(got, right, 2 * BAND, 0, equal_nan=True))
