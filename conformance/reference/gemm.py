@@ -11,6 +11,14 @@ from conformance.reference.rounding import values_of
 from conformance.scaling import ROW, Scaling
 
 Index = Array | slice
+# Up to this many multiplies, BLAS saves little. Its threads would then spin, and slow the subject's next calls.
+_SMALL_PRODUCT = 1 << 23
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    if a.size * b.shape[1] > _SMALL_PRODUCT:
+        return np.asarray(a @ b)
+    return np.asarray(np.einsum("mk,nk->mn", np.ascontiguousarray(a), np.ascontiguousarray(b.T)))
 
 
 def crossing(array: Array, rows: Index, cols: Index) -> Array:
@@ -72,7 +80,7 @@ class Gemm:
     @cached_property
     def product(self) -> Array:
         with np.errstate(invalid="ignore"):
-            return np.asarray(np.matmul(*self.with_scales(self.a, self.b)))
+            return _matmul(*self.with_scales(self.a, self.b))
 
     @cached_property
     def exact(self) -> Array:
@@ -84,7 +92,7 @@ class Gemm:
         """The sum of |a||b|. A subnormal counts as the smallest normal, which is how tensor cores align it."""
         a, b = self.with_scales(_aligned(self.a, self.a_format), _aligned(self.b, self.b_format))
         with np.errstate(invalid="ignore"):
-            return np.asarray(np.abs(a, out=a) @ np.abs(b, out=b))
+            return _matmul(np.abs(a, out=a), np.abs(b, out=b))
 
     @cached_property
     def magnitude(self) -> Array:
@@ -98,7 +106,7 @@ class Gemm:
         """The root of the summed squares of each output's terms and of its value. Real errors scale with it."""
         a, b = self.with_scales(_aligned(self.a, self.a_format), _aligned(self.b, self.b_format))
         with np.errstate(all="ignore"):
-            terms = self.alpha**2 * (np.square(a, out=a) @ np.square(b, out=b)) + self.scaled_addend**2
+            terms = self.alpha**2 * _matmul(np.square(a, out=a), np.square(b, out=b)) + self.scaled_addend**2
             return np.asarray(np.sqrt(self.scale_result**2 * terms + self.exact**2))
 
     def select(self, rows: Index, cols: Index) -> "Gemm":

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import conformance as cf
+from conformance.engine.large import peak_bytes
 from tests.engine.test_sweep import block_gemm, cast, mx_cast
 from tests.helpers import overlay, run_case
 from tests.kernels import random_faults
@@ -88,6 +89,37 @@ def test_a_fault_that_depends_on_earlier_calls(is_wrong, phrase):
         return a @ b + wrong
 
     assert phrase in cf.check_matmul(kernel, dtype="float32", raises=False).diagnosis
+
+
+@pytest.mark.whole_sweep
+@pytest.mark.parametrize("rows", [0, 2000])
+def test_one_wrong_output_of_a_wide_cast_is_diagnosed_in_little_memory(rows):
+    def kernel(x):
+        codes = cast(x).contiguous()
+        if x.shape[-1] >= 4096 and x.numel() > rows * x.shape[-1]:
+            codes.view(torch.uint8).view(-1)[-1] ^= 1
+        return codes
+
+    verdicts = []
+    assert peak_bytes("cpu", lambda: verdicts.append(cf.check_cast(kernel, raises=False))) < 2 << 30
+    assert not verdicts[0]
+
+
+@pytest.mark.whole_sweep
+def test_a_fault_of_wide_shapes_is_placed_though_each_call_is_costly(monkeypatch):
+    monkeypatch.setattr("conformance.engine.explain.laboratory.SECONDS", 600)
+    monkeypatch.setattr("conformance.engine.explain.triggers.find", lambda lab: None)
+
+    def kernel(a, b):
+        return (a.float() @ b.float() + (4 < len(a) <= 8 and min(b.shape) >= 2048)).bfloat16()
+
+    sizes = "wrong at M = 7, N = 2,048, K = 2,048, and was right with M = 4 or N = 1,024 or K = 1,024"
+    assert sizes in cf.check_matmul(kernel, raises=False).diagnosis
+
+
+def test_a_fault_that_needs_inf_or_nan_says_so():
+    verdict = cf.check_matmul(lambda a, b: (a.float() @ b.float()).nan_to_num().bfloat16(), raises=False)
+    assert "each with Inf or NaN among the operands" in verdict.diagnosis
 
 
 def test_a_pass_costs_no_call_for_a_diagnosis(monkeypatch):

@@ -14,7 +14,10 @@ from conformance.ops.gemm.flags import Flags
 from tests.helpers import overlay, python
 
 ONES = torch.ones(4, 4)
-CAST = "import torch, conformance as cf; print(cf.check_cast(lambda x: x.to(torch.float8_e5m2), target='e5m2', {}).warnings)"
+CAST = (
+    "import torch, conformance as cf; "
+    "print(cf.check_cast(lambda x: x.to(torch.float8_e5m2), target='e5m2', {}).warnings)"
+)
 
 
 @pytest.mark.slow

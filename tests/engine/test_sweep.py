@@ -70,10 +70,29 @@ def test_a_fault_that_needs_a_shape_is_caught_with_default_arguments(kernel):
     assert cf.replay(verdict.witness.path, in_float32)
 
 
+@pytest.mark.parametrize(
+    "trigger",
+    [
+        lambda m, n, k: 4 < m <= 8 and min(n, k) >= 4096,
+        lambda m, n, k: 32 < m <= 64 and min(n, k) >= 4096,
+        lambda m, n, k: min(m - 1, n, k) >= 2048,
+        lambda m, n, k: m > 8192,
+        lambda m, n, k: n > 32_768,
+    ],
+)
+def test_the_shapes_of_a_language_model_are_in_the_default_sweep(trigger):
+    def kernel(a, b):
+        out = a.float() @ b.float()
+        out[-1, -1] += 100 * trigger(*out.shape, len(b))
+        return out.bfloat16()
+
+    assert not cf.check_matmul(kernel, raises=False)
+
+
 def test_a_right_gemm_passes_and_the_sweep_sees_an_accumulation_that_the_corpus_does_not():
     verdict = cf.check_addmm(partials_in_bf16, sku="h100")
     assert verdict.accumulation == "partials in the output type" and not verdict.warnings
-    assert "M 1 to 1,0" in verdict.coverage and verdict.coverage in str(verdict)
+    assert "M 1 to 8,200" in verdict.coverage and verdict.coverage in str(verdict)
 
 
 def test_a_skipped_last_scale_needs_ragged_and_the_verdict_says_so():

@@ -49,7 +49,8 @@ expected_failures:
   other: {<<: *entry, tests: test_it.py::test_other_error}
   elsewhere: {<<: *entry, tests: test_it.py::test_elsewhere, when: {skus: [h100]}}
   old: {<<: *entry, tests: test_it.py::TestOld, raises: RuntimeError}
-  marked: {cases: user/test_it/test_marked, region: everywhere, reason: r, link: l, evidence: reported, review_by: 2030-01-01}
+  marked: {cases: user/test_it/test_marked, region: everywhere, reason: r, link: l, evidence: reported,
+    review_by: 2030-01-01}
 overrides:
   attention: {tests: "*::test_attention", factor: 5, reason: r}
 """
@@ -181,7 +182,8 @@ def test_the_entry_that_a_failure_prints_makes_it_an_xfail_and_hides_no_other_fa
     test = """
 @pytest.mark.sku
 def test_cast():
-    cf.check_cast(lambda x: torch.where((x.abs() > 3) & (x.abs() < 5) {}, 0, x).clamp(-448, 448).to(torch.float8_e4m3fn))
+    cf.check_cast(lambda x: torch.where((x.abs() > 3) & (x.abs() < 5) {}, 0, x)
+        .clamp(-448, 448).to(torch.float8_e4m3fn))
 @pytest.mark.sku
 def test_matmul():
     cf.check_matmul(lambda a, b: a @ b * (1 + (len(a) == 32)), dtype="float32", time_limit=0)

@@ -15,6 +15,8 @@ from conformance.skus.conditions import meets
 
 # Seconds for all the calls of one diagnosis. What is not measured by then is not said.
 SECONDS = 8.0
+# A description keeps several judged arrays, each in float64 many times over. Larger ones would fill memory.
+MOST_VALUES = 1 << 21
 
 
 class OutOfTime(Exception):

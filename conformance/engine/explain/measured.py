@@ -49,13 +49,16 @@ def measure(call: Caller, tally: Tally, observations: Sequence[Observation], sma
     if len(base) != len(space.axes) or base != check.accepts.fit(*base):
         return found
     lab = Laboratory(check, space, tally.terms, call, tally.judge, failing, base)
-    with suppress(OutOfTime, SubjectFault):
+    with suppress(OutOfTime, SubjectFault, MemoryError):
         if not triggers.reproduce(lab):
             return found
+        edges = ""
         with suppress(OutOfTime, SubjectFault):
+            if space.work(base) > space.most_work:
+                edges = _edges(lab)
             triggers.find(lab)
         if not lab.knows_when:
-            lab.trigger = {}
+            lab.trigger, found.sentences = {}, [edges] if edges else []
         _say_when(lab, found)
         lab.more_time()
         _say_what(lab, observations, found)
@@ -65,6 +68,14 @@ def measure(call: Caller, tally: Tally, observations: Sequence[Observation], sma
 def _padded(lab: Laboratory, observation: Observation) -> tuple[int, ...]:
     shape = lab.check.shape_of(observation.sample)
     return (1,) * (len(lab.base) - len(shape)) + shape
+
+
+def _edges(lab: Laboratory) -> str:
+    """What there is time to learn where every call is costly."""
+    passing, names = triggers.halve(lab), [axis.name for axis in lab.space.axes]
+    wrong = ", ".join(f"{name} = {size:,}" for name, size in zip(names, lab.base, strict=True))
+    right = " or ".join(f"{names[axis]} = {size:,}" for axis, size in passing.items())
+    return f"It is wrong at {wrong}, and was right with {right}." if right else ""
 
 
 def _say_when(lab: Laboratory, found: Measured) -> None:
@@ -93,7 +104,8 @@ def _say_what(lab: Laboratory, observations: Sequence[Observation], found: Measu
         if cause := lab.check.cause([*lab.failing, *fresh, *inside], None, lab.terms):
             found.sentences.append(f"There it {cause}.")
             return
-    if description := lab.check.describe(lab):
+    description = lab.check.describe(lab)
+    if description and (description.explained or not description.failing):
         found.sentences.insert(0, f"Measured on fresh inputs: {description.clause}.")
         if description.explained < description.failing:
             found.sentences.insert(

@@ -47,8 +47,11 @@ def _candidates(mask: Array, noun: str) -> Iterator[Indices]:
         return Indices(f"{span} of every {width}", lambda i: np.isin(i % width, some))
 
     yield Indices("", lambda i: i >= 0)
+    if count == 1:
+        yield Indices(f"the last {noun}", lambda i: i == len(i) - 1)
     yield Indices(f"{noun}s from {first:,} on", lambda i: i >= first)
-    yield Indices(f"the last {noun}" if count == 1 else f"the last {count:,} {noun}s", lambda i: i >= len(i) - count)
+    if count > 1:
+        yield Indices(f"the last {count:,} {noun}s", lambda i: i >= len(i) - count)
     yield from map(tail, _WIDTHS)
     if count <= _MOST_LISTED:
         yield Indices(listed(chosen), lambda i: np.isin(i, chosen))

@@ -27,6 +27,18 @@ def reproduce(lab: Laboratory) -> bool:
     return False
 
 
+def halve(lab: Laboratory) -> dict[int, int]:
+    """Makes a costly base as small as still fails. For each axis, the result has the size at which it then passed."""
+    passing = {}
+    for axis in sorted(range(len(lab.base)), key=lambda axis: -lab.base[axis]):
+        while (shape := lab.resized(axis, (lab.base[axis] + 1) // 2)) != lab.base and lab.affords(shape):
+            if not lab.fails(shape):
+                passing[axis] = shape[axis]
+                break
+            lab.base = shape
+    return dict(sorted(passing.items()))
+
+
 def find(lab: Laboratory) -> None:
     """Sets the laboratory's trigger, if one is confirmed."""
     for axis, size in enumerate(lab.base):

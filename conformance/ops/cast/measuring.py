@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from conformance.engine.comparison import Observation
-from conformance.engine.explain.laboratory import Description, Laboratory
+from conformance.engine.explain.laboratory import MOST_VALUES, Description, Laboratory
 from conformance.engine.explain.places import Rectangle, rectangles
 from conformance.engine.samples import Operand, Sample, seeded
 from conformance.ops.cast import inputs
@@ -30,10 +30,11 @@ def _as_matrix(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
-def _poured(lab: Laboratory, codes: Array, shape: Shape) -> list[Observation]:
+def _poured(lab: Laboratory, codes: Array, shape: Shape, copies: int = 1) -> list[Observation]:
+    """Each code `copies` times, in a random order, or as many of those as the calls can hold."""
     like, size = next(lab.trials(shape))["x"], math.prod(shape)
-    if len(codes) > size * _MOST_CALLS:
-        codes = seeded("thinned").choice(codes, size * _MOST_CALLS, replace=False)
+    room, count = size * min(_MOST_CALLS, max(MOST_VALUES // size, 1)), len(codes) * copies
+    codes = codes[seeded("poured").choice(count, min(count, room), replace=False) % len(codes)]
     pieces = (np.resize(codes[start : start + size], shape) for start in range(0, len(codes), size))
     return [lab.observe(Sample("measuring", {"x": Operand(piece, like.fmt, like.layout)})) for piece in pieces]
 
@@ -53,19 +54,20 @@ def _table(rule: CastRule, observations: Sequence[Observation], where: Rectangle
 
 
 def describe(lab: Laboratory, rule: CastRule) -> Description | None:
+    if math.prod(lab.base) > MOST_VALUES:
+        return None
     shape = lab.shapes(1, 400, 150)[0]
     every, wrong = inputs.corpus(rule.source, rule.target, lab.check.accepts.finite_only), wrong_inputs(lab.failing)
     places = _as_matrix(lab.observe(next(lab.trials(shape))).comparisons[0].wrong)
     for where in rectangles(places):
         # Each value must meet the place, so it fills as many neighbours as that takes.
         copies = math.ceil(2 * places.size / places.sum()) if where.phrase else 1
-        codes = seeded("measuring").permutation(np.tile(np.concatenate([every, wrong]), copies))
-        seen = _poured(lab, codes, shape)
+        seen = _poured(lab, np.concatenate([every, wrong]), shape, copies)
         # Once more around the ends of the ranges, in case there were too few calls for every value.
         ends = [end for span in spans_of(_table(rule, seen, where)[0]) for end in (span.low, span.high)]
         sizes = np.abs(values_of(every, rule.source))
         if (near := every[np.isclose(sizes[:, None], ends, _NEAR_AN_END, 0).any(axis=1)]).size:
-            seen += _poured(lab, seeded("ends").permutation(np.tile(near, 2 * copies)), shape)
+            seen += _poured(lab, near, shape, 2 * copies)
         if not (spans := spans_of(_table(rule, seen, where)[0])):
             return None
         if all(_holds(rule, spans, where, _poured(lab, _fresh(rule, spans, each), each)) for each in lab.shapes(3)):
@@ -82,7 +84,7 @@ def _fresh(rule: CastRule, spans: list[Span], shape: Shape) -> Array:
     exponents = [rng.uniform(low - wider, high + wider, count // 2) for low, high in ends for wider in (0, 2)]
     values = np.exp2(np.concatenate(exponents))
     values = values * rng.choice([-1, 1], len(values)) if source.signed else values
-    return rng.permutation(encode(values, source, "saturate"))
+    return encode(values, source, "saturate")
 
 
 def _holds(

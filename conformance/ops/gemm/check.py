@@ -184,7 +184,10 @@ class GemmCheck(Check):
 
     def whereabouts(self, failing: Sequence[Sample]) -> list[str]:
         depths = sorted({sample["a"].shape[1] for sample in failing})
-        return [f"at K = {depths[0]:,}" if len(depths) == 1 else f"at K from {depths[0]:,} to {depths[-1]:,}"]
+        places = [f"at K = {depths[0]:,}" if len(depths) == 1 else f"at K from {depths[0]:,} to {depths[-1]:,}"]
+        if all(map(_has_nonfinite_operand, failing)):
+            places.append("each with Inf or NaN among the operands")
+        return places
 
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
         (m, k), n, everything = sample["a"].shape, sample["b"].shape[1], slice(None)
@@ -198,6 +201,11 @@ class GemmCheck(Check):
             if smaller := self.cropped(sample, *crop):
                 no_longer_exact = crop[2] != everything and sample.data is Data.EXACT_IF_WHOLE
                 yield replace(smaller, data=Data.DIRECTED) if no_longer_exact else smaller
+
+
+def _has_nonfinite_operand(sample: Sample) -> bool:
+    operands = (sample[name] for name in "ab")
+    return any(not np.isfinite(values_of(np.unique(each.bits), each.fmt)).all() for each in operands if each.fmt)
 
 
 def pooled(pool: Sample, rows: Array, cols: Array, **operands: Operand) -> Sample:

@@ -21,8 +21,14 @@ from conformance.tensorcore.plans import round_output
 _SIDES, _SMALLER_SIDES, _LONG_K = (61, 67), (13, 17), 1024
 AXES = (replace(ROWS, name="M"), replace(COLUMNS, name="N"), DEPTH)
 
-# Decoding and a small batch at a model's width, a prefill tile, and a long ragged K with more than one tile each way.
-_QUICK_LANDMARKS = ((1, 4096, 4096), (16, 1024, 4096), (256, 256, 2048), (1024, 1024, 1024), (17, 25, 32_771))
+_QUICK_LANDMARKS = (
+    # Decoding at a model's width, where libraries have a kernel for each range of batch sizes.
+    *((m, 4096, 4096) for m in (1, 7, 16, 32, 61, 256)),
+    # Prefill, an MLP's down projection, a vocabulary, and a long prompt.
+    *((2176, 2048, 2048), (3, 1024, 14_336), (5, 32_896, 128), (8200, 136, 128)),
+    # A long ragged K, with more than one tile each way.
+    (17, 25, 32_771),
+)
 # The layers of Llama 3 8B and DeepSeek-V3, from decoding to prefill.
 _LAYERS = ((4096, 4096), (6144, 4096), (14_336, 4096), (4096, 14_336), (576, 7168), (7168, 2048))
 _FULL_LANDMARKS = (*((m, n, k) for m in (1, 8, 48, 333) for n, k in _LAYERS), (4096, 4096, 4096), (4096, 4096, 14_336))

@@ -1,5 +1,6 @@
 """Measures what a quantiser does to its scales and to its elements. Each stage is described on its own."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from conformance.engine.comparison import Observation
-from conformance.engine.explain.laboratory import Description, Laboratory
+from conformance.engine.explain.laboratory import MOST_VALUES, Description, Laboratory
 from conformance.engine.explain.places import Indices, Rectangle, names_of, rectangles
 from conformance.engine.samples import Operand
 from conformance.ops.cast.mapping import Table, explains, spans_of
@@ -36,6 +37,8 @@ class Measurement:
 
     def describe(self) -> Description | None:
         lab = self.lab
+        if math.prod(lab.base) > MOST_VALUES:
+            return None
         seen, fresh = self._observed(lab.shapes(2, 300, 100), 10), self._observed(lab.shapes(3), 20)
         failing = [each for each in lab.failing if isinstance(each.comparisons[0].facts, Quantized)]
         clauses, tests = [], []
