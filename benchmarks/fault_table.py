@@ -5,14 +5,18 @@ compared to the float64 reference rounded to the same type.
 """
 
 import sys
+import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import conformance as cf
 from conformance.engine.calling import Caller
 from conformance.engine.check import Check, Terms
 from conformance.engine.samples import Operand, Sample
@@ -20,14 +24,19 @@ from conformance.formats import E8M0
 from conformance.ops.cast.check import CastCheck
 from conformance.ops.gemm.addmm import AddmmCheck
 from conformance.ops.gemm.scaled_mm import ScaledMmCheck
+from conformance.ops.quantize.banded_rule import Rule
 from conformance.ops.quantize.check import QuantizeCheck
 from conformance.ops.quantize.dequantize import MxDequantizeCheck
+from conformance.ops.quantize.general import GeneralQuantizeCheck
+from conformance.ops.quantize.inverse import DequantizeCheck
 from conformance.reference import mx_cast
+from conformance.reference.rounding import rounded
 from conformance.reference.scales import quantize
 from conformance.scaling import MULTIPLIER, POWER_OF_TWO_MULTIPLIER
 from conformance.tensors import from_values
 from tests.helpers import check_of
 from tests.kernels import UNKNOWN, Kernel, all_kernels
+from tests.ops.gemm.llm_faults import ROWS, Row, problem
 
 GATES = {
     "assert_close defaults": lambda got, want: torch.testing.assert_close(got, want),
@@ -53,6 +62,8 @@ def gaussian_sample(check: Check) -> Sample:
         return check.inputs.sample("normal", (128, 128, 1024), (1.0, 1.0))
     if isinstance(check, ScaledMmCheck):
         return check.inputs.sample("normal", (128, 128, 1024))
+    if isinstance(check, DequantizeCheck):
+        return next(iter(check.at_shape((256, 256), 0)))
     if isinstance(check, MxDequantizeCheck):
         codes, scales = mx_cast(np.random.default_rng(0).standard_normal((256, 256)), check.element)
         return Sample("gaussian", {"x": Operand(codes, check.element), "scales": Operand(scales, E8M0)})
@@ -70,6 +81,14 @@ def usual_test(kernel: Kernel, policies: dict[str, str]) -> tuple[torch.Tensor, 
         if not isinstance(check, QuantizeCheck):
             return from_values(first.got.values, first.got.fmt), from_values(first.expected.values, first.got.fmt)
         call = first.facts
+        if isinstance(check, GeneralQuantizeCheck):
+            rule = Rule(call)
+            right = Rule(replace(call, scales=check.contract.right_scales(call)))
+            codes = call.codes.values, rounded(right.scaled, check.element, "saturate")
+            return tuple(
+                torch.from_numpy(values * call.per_element(each.divisor)).float()
+                for values, each in zip(codes, (rule, right), strict=True)
+            )
         scales = call.scales.values
         factors = 1 / scales if check.scaling.rule in (MULTIPLIER, POWER_OF_TWO_MULTIPLIER) else scales
         pairs = (call.codes.values, factors), quantize(call.x, check.element, check.scaling)
@@ -80,10 +99,10 @@ def usual_test(kernel: Kernel, policies: dict[str, str]) -> tuple[torch.Tensor, 
 def flagged_by(kernel: Kernel) -> list[str]:
     verdict = kernel.verdict()
     flagged = [] if verdict else ["fp8-conformance"]
-    flagged += ["named"] * (not verdict and UNKNOWN not in verdict.diagnosis)
-    flagged += ["misnamed"] * (
-        not verdict and UNKNOWN not in verdict.diagnosis and (kernel.cause or "") not in verdict.diagnosis
-    )
+    if not verdict and UNKNOWN not in verdict.diagnosis:
+        flagged.append("named")
+        if (kernel.cause or "") not in verdict.diagnosis:
+            flagged.append("misnamed")
     results = usual_test(kernel, verdict.policies)
     for name, gate in GATES.items():
         try:
@@ -93,7 +112,7 @@ def flagged_by(kernel: Kernel) -> list[str]:
     return flagged
 
 
-def main() -> None:
+def small_table() -> None:
     totals, counts = Counter[str](), Counter[tuple[str, str]]()
     for kernel in all_kernels():
         group = "correct" if not kernel.cause else "faulty GEMMs" if "mm" in kernel.check.__name__ else "faulty casts"
@@ -106,5 +125,25 @@ def main() -> None:
     print("\n" + ", ".join(f"{name}: {sum(counts[name, group] for group in groups)}" for name in ("named", "misnamed")))
 
 
+def pair_catches(row: Row, wrong: torch.Tensor) -> bool:
+    """The pair that `cf.tolerance` gives for these very operands and flags: the least that no allowed plan misses."""
+    a, b, _ = problem(row.dtype, *row.shape)
+    with TemporaryDirectory() as folder:
+        torch.save({"a": a, "b": b}, path := Path(folder) / "operands.pt")
+        pair = cf.tolerance(tensors=path, out_dtype=wrong.dtype, sku="h100", **row.flags)
+    return not torch.allclose(wrong.double(), a.double() @ b.double(), pair.rtol, pair.atol)
+
+
+def llm_table() -> None:
+    print("| fault; M x N x K, dtype | fp8-conformance | best fixed pair |\n|---|---|---|")
+    for row in ROWS:
+        wrong = row.results()[1]
+        cells = ["caught" if caught else "missed" for caught in (not row.verdict(wrong), pair_catches(row, wrong))]
+        print(f"| {row} | {' | '.join(cells)} |", flush=True)
+
+
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    llm_table()
+    print()
+    small_table()
