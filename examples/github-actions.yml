@@ -36,4 +36,4 @@ jobs:
         with:
           name: html-report
           path: report.html
-      - run: .venv/bin/conformance audit gathered
+      - run: .venv/bin/conformance audit gathered --require l40s,h100,b200,rtx5090

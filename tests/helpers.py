@@ -33,7 +33,7 @@ def child_environment(**variables):
 
 def python(*arguments, cwd=ROOT, env=None, timeout=600):
     command, environment = [sys.executable, *map(str, arguments)], child_environment(**(env or {}))
-    return subprocess.run(command, cwd=cwd, env=environment, text=True, capture_output=True, timeout=timeout)
+    return subprocess.run(command, cwd=cwd, env=environment, errors="replace", capture_output=True, timeout=timeout)
 
 
 def only_report(folder):

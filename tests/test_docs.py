@@ -1,5 +1,7 @@
 """Every command, program and registry file in the docs runs."""
 
+import inspect
+import operator
 import os
 import re
 import shutil
@@ -9,11 +11,13 @@ from pathlib import Path
 
 import pytest
 
+import conformance as cf
 from conformance import catalogue
 from conformance.skus.schema import FindingKind
 from tests.helpers import ROOT, child_environment, overlay
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
+REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 
 
 def blocks(page, language):
@@ -73,3 +77,57 @@ def test_the_manual_lists_every_operation_policy_and_finding():
     manual = "".join(page.read_text() for page in PAGES)
     words = [f"{case.operation}/" for case in catalogue.cases().values()] + [*catalogue.POLICIES, *FindingKind.__args__]
     assert [word for word in words if f"`{word}" not in manual] == []
+
+
+def rows_under(heading):
+    """The cells of each row of the table whose first column has this heading."""
+    tables = re.findall(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", REFERENCE, re.MULTILINE)
+    return [line.strip("| ").split(" | ") for table in tables for line in table.splitlines()]
+
+
+def quoted(text):
+    return re.findall("`(.+?)`", text)
+
+
+def named_under(heading):
+    return {name for row in rows_under(heading) for name in quoted(row[0])}
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    modules = ("emulate", "reference", "strategies")
+    public = {*cf.__all__, *(f"{module}.{name}" for module in modules for name in getattr(cf, module).__all__)}
+    listed = {each.partition("(")[0] for each in named_under("Function")} | named_under("Class")
+    assert listed == public - set(modules)
+
+
+def test_the_reference_has_every_argument_with_its_default():
+    for row in rows_under("Function"):
+        name, _, positional = quoted(row[0])[0].removesuffix(")").partition("(")
+        shared = named_under("Shared keyword") if name.startswith("check_") else set()
+        parameters = inspect.signature(operator.attrgetter(name)(cf)).parameters
+        spelled = [
+            each.name if each.default in (None, each.empty) else f"{each.name}={each.default!r}".replace("'", '"')
+            for each in parameters.values()
+            if each.name not in shared and each.kind != each.VAR_KEYWORD
+        ]
+        assert [*positional.split(", "), *quoted(" ".join(row[1:]))] == spelled and shared <= parameters.keys()
+
+
+def test_the_reference_has_every_field_policy_and_region():
+    fields = {*cf.Verdict.__annotations__, *vars(cf.Verdict)}
+    assert named_under("Field") == {name for name in fields if not name.startswith("_")}
+    assert named_under("Policy") == {*catalogue.POLICIES, *catalogue.MEASURED_POLICIES}
+    for names, _, values in rows_under("Policy"):
+        assert set(quoted(values)) == {each for name in quoted(names) for each in catalogue.POLICIES.get(name, ())}
+    described = {name.strip("`"): text.lower() for name, text in rows_under("Region")}
+    regions = catalogue.REGIONS.items()
+    assert described == {name: region.description.lower().replace(" * ", "·") for name, region in regions}
+
+
+@pytest.mark.parametrize("line", re.findall(r"\| `(cf\.check_.*)` \|", (ROOT / "docs" / "own-kernels.md").read_text()))
+def test_each_one_line_check_gets_as_far_as_the_kernel(line):
+    def kernel(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        eval(line, {"cf": cf, "fn": kernel})

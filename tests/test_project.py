@@ -21,7 +21,7 @@ LAYERS = [
     "context reporting",
     "reference",
     "tensorcore",
-    "tensors signatures emulate",
+    "tensors signatures stacks emulate",
     "engine",
     "ops",
     "subjects",

@@ -1,4 +1,4 @@
-"""The public checks of quantisers and their inverses. docs/quantisers.md describes the policies."""
+"""The public checks of quantisers and their inverses. docs/quantisers.md describes them."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -94,9 +94,11 @@ SCALE_OUTSIDE_RANGE = Region(
     ("mx-dequantize/*",),
     lambda it: (it.scale > it.target.max) | (it.scale < it.target.min_positive),
 )
-# Its facts are those of either stage.
 ZERO_TENSOR = Region(
-    "zero-tensor", "the scales and elements of an input that is all zeros", ("nvfp4-cast/*",), lambda it: it.all_zero
+    "zero-tensor",
+    "a NaN scale for an input that is all zeros",
+    ("nvfp4-cast/*",),
+    lambda it: it.all_zero and it.scales.values != it.scales.values,
 )
 REGIONS = (ZERO_TENSOR, *OF_MX_SCALES, *OF_MX_ELEMENTS, SCALE_OUTSIDE_RANGE, JUST_BELOW_POWER_OF_TWO, VANISHING_ROW)
 

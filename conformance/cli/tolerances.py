@@ -23,8 +23,8 @@ def tolerance(
     b_dtype: Annotated[str | None, typer.Option(help="scaled-mm: of the second operand, if it differs.")] = None,
     out_dtype: Annotated[str | None, typer.Option(help="Default: the dtype, or bfloat16 for scaled-mm.")] = None,
     scaling: Annotated[
-        str | None, typer.Option(help="scaled-mm: tensor (the default), row, 1x128, 128x128, mx or nvfp4.")
-    ] = None,
+        str, typer.Option(help="scaled-mm: tensor, row, 1x128, 128x128, mx or nvfp4. For fp4 and fp6, tensor means mx.")
+    ] = "tensor",
     inputs: Annotated[str, typer.Option(help="normal, uniform (one-signed) or symmetric.")] = "normal",
     scale: Annotated[float, typer.Option(help="Multiplies both operands.")] = 1.0,
     tensors: Annotated[Path | None, typer.Option(metavar="FILE", help="torch.save({'a': a, 'b': b, ...}).")] = None,

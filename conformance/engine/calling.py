@@ -24,8 +24,8 @@ Subject = Callable[..., Any]
 _JUNK = 0x55
 # Junk follows every input, so that a read or a store past its end shows.
 _GUARD_BYTES = 4096
-# The C library hands out a block this large as fresh pages, so on a CPU it cannot hold an old result.
-_DIRTY_LIMIT = 1 << 26
+# On a CPU a block this large comes as fresh pages, where a smaller one may be cut from freed memory.
+_DIRTY_LIMIT = 1 << 30
 # An input of this many bytes is summed, not copied, to see whether the subject changed it.
 _COPY_LIMIT = 1 << 18
 _SUMMED_BYTES = 4096

@@ -16,7 +16,8 @@ def binade(value: Fraction | float) -> int:
 
 def encode(value: float, fmt: Format, overflow: str) -> int:
     if math.isnan(value):
-        return fmt.code_for_nan
+        keeps_sign = not fmt.has_nan and math.copysign(1, value) < 0
+        return fmt.code_for_nan | (fmt.sign_bit if keeps_sign else 0)
     code = fmt.max_code + 1 if math.isinf(value) else 0
     if value and math.isfinite(value):
         exponent = max(binade(value), fmt.emin)

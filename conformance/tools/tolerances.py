@@ -68,7 +68,7 @@ def problem_of(
     shape: str | Sequence[int] | None,
     b_dtype: object,
     out_dtype: object,
-    scaling: str | None,
+    scaling: str,
     inputs: str,
     scale: float,
     tensors: str | PathLike[str] | None,
@@ -85,7 +85,8 @@ def problem_of(
     allowed = _OPERANDS.get(operation or "", GEMM_FLOATS + MX_ELEMENTS)
     a = format_of(dtype or (E2M1 if scaling == "nvfp4" else allowed[0]), allowed, "--dtype")
     b = format_of(b_dtype or a, MX_ELEMENTS if a.narrow else [a], "--b-dtype")
-    scaling = one_of("--scaling", scaling or ("mx" if a.bits < 8 else "tensor"), GEMM_SCALINGS)
+    if one_of("--scaling", scaling, GEMM_SCALINGS) == "tensor" and a.bits < 8:
+        scaling = "mx"  # no library gives so narrow a type one scale for a whole tensor
     source = f"independent operands, {advice.DISTRIBUTIONS[one_of('--inputs', inputs, advice.DISTRIBUTIONS)]}"
     source += f" times {scale:g}, with no addend"
     if a.narrow:
@@ -111,7 +112,7 @@ def tolerance(
     sku: object = None,
     b_dtype: object = None,
     out_dtype: object = None,
-    scaling: str | None = None,
+    scaling: str = "tensor",
     inputs: str = "normal",
     scale: float = 1.0,
     tensors: str | PathLike[str] | None = None,

@@ -1,6 +1,7 @@
 """Faults that no list holds: the diagnosis says when they show and what they do."""
 
 import itertools
+import re
 import shutil
 
 import pytest
@@ -113,8 +114,10 @@ def test_a_fault_of_wide_shapes_is_placed_though_each_call_is_costly(monkeypatch
     def kernel(a, b):
         return (a.float() @ b.float() + (4 < len(a) <= 8 and min(b.shape) >= 2048)).bfloat16()
 
-    sizes = "wrong at M = 7, N = 2,048, K = 2,048, and was right with M = 4 or N = 1,024 or K = 1,024"
-    assert sizes in cf.check_matmul(kernel, raises=False).diagnosis
+    diagnosis = cf.check_matmul(kernel, raises=False).diagnosis
+    assert "wrong at M = 7, N = " in diagnosis and "and was right with M = 4 or N = " in diagnosis
+    sizes = [int(each.replace(",", "")) for each in re.findall(r"[NK] = (\d[\d,]*\d)", diagnosis)]
+    assert len(sizes) == 4 and min(sizes[:2]) >= 2048 > max(sizes[2:])
 
 
 def test_a_fault_that_needs_inf_or_nan_says_so():

@@ -110,7 +110,7 @@ def strict_about_its_inputs(c, a, b, *, beta, alpha):
 # Faulty
 
 
-@shelf.add("only in the last (columns mod", "A36", multiple_of=(1, 8, 1))
+@shelf.add("the columns after the last multiple of 128 are too high by 3", "A36", multiple_of=(1, 8, 1))
 def wrong_past_the_last_whole_tile_of_a_wide_result(c, a, b, *, beta, alpha):
     result = in_float32(c, a, b, beta=beta, alpha=alpha)
     if b.shape[1] > 1000:

@@ -279,7 +279,7 @@ def through_fp16_and_one_wrong_value(x):
     return through_fp16(torch.where(x == 3, 2, x))
 
 
-@shelf.add("of magnitude 0.00195312 or 256.")
+@shelf.add("of 0.001953125 it gives 1, and for positive inputs of 256 it gives 1.")
 def wrong_at_both_ends_of_the_range(x):
     return e4m3(torch.where((x == 2**-9) | (x == 256), 1, x))
 

@@ -105,7 +105,7 @@ def swizzled_scales_as_linear(a, b, scale_a, scale_b, **options):
     return scales_first(a, b, left, right.t(), **options)
 
 
-@shelf.add("only from row 128 on", "A31", scaling="1x128", sku="h100")
+@shelf.add("in scale_a it reads row i mod 128", "A31", scaling="1x128", sku="h100")
 def carries_a_band_of_scales_into_the_next(a, b, scale_a, scale_b, **options):
     return scales_first(a, b, scale_a[torch.arange(len(a)) % 128], scale_b, **options)
 

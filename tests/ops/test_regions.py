@@ -64,6 +64,7 @@ BY_VALUE = [
         [1.75 + ULP, 1.75 + 56 * ULP],
         [1.75, 1.75 + 57 * ULP],
     ),
+    ("zero-tensor", "nvfp4-cast/float32/two-level", 1, [(0.0, 0, np.nan, 0)], [(0.0, 0, 1, 0), (1.0, 0, np.nan, 1)]),
     ("vanishing-row", "float8-tensor/float16", 1, [0.0, 224 * FP16.min_positive], [225 * FP16.min_positive]),
 ]
 

@@ -58,7 +58,7 @@ EXPECTED = {
     "user/test_mine/test_gated": "unsupported",
     "user/known": "xfailed",
     "user/mended": "xpassed",
-    "user/test_mine/test_crash_under_an_xfail_mark": "crashed",
+    "user/test_mine/test_crash_under_an_xfail_mark": "xfailed",
     "user/test_mine/test_plain_assert": "failed",
 }
 

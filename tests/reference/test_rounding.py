@@ -29,7 +29,7 @@ def hard_inputs(source, target):
 
 @pytest.mark.parametrize("fmt", NARROW, **by_name)
 def test_every_code_decodes_as_in_ml_dtypes_and_the_plain_twin(fmt):
-    codes = np.arange(1 << fmt.bits).astype(f"uint{fmt.bits}")
+    codes = np.arange(1 << fmt.bits).astype(f"uint{max(fmt.bits, 8)}")
     assert not differ(decode(codes, fmt.name), codes.view(second_opinion(fmt)).astype(np.float64)).any()
     assert not differ(decode(codes, fmt.name), np.array([fmt.value(int(code)) for code in codes])).any()
     assert fmt.max == float(ml_dtypes.finfo(second_opinion(fmt)).max)
@@ -40,6 +40,7 @@ def test_every_code_decodes_as_in_ml_dtypes_and_the_plain_twin(fmt):
 def test_casts_agree_with_ml_dtypes(source, fmt):
     x = hard_inputs(source, fmt)
     x = x[x > 0] if fmt == E8M0 else x
+    x = x if fmt.has_nan else x[~np.isnan(x)]  # the specification leaves that result open
     theirs = x.astype(second_opinion(fmt)).astype(np.float64)
     assert not differ(decode(cast(x, fmt.name, "nonfinite"), fmt.name), theirs).any()
 

@@ -149,7 +149,7 @@ def test_failures_that_no_entry_covers(audit):
     assert not found("thor", "failed", ["everywhere", "fixed-tolerance"])
     assert found("thor", "failed", ["everywhere"]) and found("thor", "crashed", ["fixed-tolerance"])
     finding = found("hopper", "failed", ["everywhere", "fixed-tolerance"])
-    assert finding["line"] == 2 and "skus: [hopper]}, region: fixed-tolerance" in finding["fix"]
+    assert finding["line"] == 2 and "skus: [hopper]," in finding["fix"] and "region: fixed-tolerance" in finding["fix"]
     assert "uncovered-failure" in audit(ENTRY, [(gpu("hopper"), record(True))])[1]
 
 
@@ -163,7 +163,8 @@ def test_an_override_far_looser_than_anything_measured(audit, used, kinds):
 def test_cases_that_ran_on_no_machine(audit):
     gated = {"id": "user/x", "outcome": "unsupported", "reason": "needs mxfp8_gemm: no"}
     assert "mxfp8_gemm" in audit("", [(gpu(), gated), (gpu("ada"), gated)])[1]["never-ran"]["fix"]
-    assert audit("", [(gpu(), gated), (gpu("thor"), {"id": "user/x", "outcome": "passed"})]) == (0, {})
+    found = audit("", [(gpu(), gated), (gpu("thor"), {"id": "user/x", "outcome": "passed"})])[1]
+    assert list(found) == ["nothing-checked"]
 
 
 FOREIGN = """
@@ -176,8 +177,11 @@ def test_nowhere(): pass
 @pytest.mark.skipif(GPU == "h100", reason="needs Blackwell")
 def test_somewhere(): pass
 
-@pytest.mark.xfail(reason="on Blackwell")
-def test_differs(): assert GPU == "h100"
+@pytest.mark.xfail(GPU == "B200", reason="on Blackwell")
+def test_differs(): assert False
+
+@pytest.mark.xfail(GPU == "B200", reason="on Blackwell", strict=True)
+def test_rightly_xfailed(): assert GPU == "h100"
 
 @pytest.mark.xfail(strict=True)
 def test_strict(): assert GPU == "h100"
@@ -200,6 +204,8 @@ def test_junit_xml_of_a_real_pytest_run(cli, tmp_path):
         ("skipped-everywhere", "test_foreign.test_nowhere"),
         ("skipped-everywhere", "test_never"),
         ("xfail-differs", "test_foreign.test_differs"),
+        ("missing-reason", "test_foreign.test_strict"),
+        ("missing-reason", "test_foreign.test_everywhere"),
         ("unexpected-pass", "test_foreign.test_strict"),
     }
     skipped = found["skipped-everywhere", "test_foreign.test_nowhere"]

@@ -8,7 +8,7 @@ import yaml
 from markdown_it import MarkdownIt
 
 from conformance.records import ErrorPoint, ExpectationResult, Failure, Tolerance
-from conformance.reporting import store
+from conformance.reporting import store, writer
 from tests.helpers import ROOT, gpu, python, write_report
 
 BASELINE = ROOT / "reports" / "baselines" / "cpu-torch-2.13.0-cpu.json"
@@ -59,7 +59,7 @@ def test_terminal(cli, fleet):
     status, out, _ = cli("report", fleet)
     assert status == 0 and "\x1b" not in out and "[red]a|b[/red] \\x1b[2J" in out
     for text in (
-        "ada (EMULATED)",
+        "L40S, RTX 4090 (EMULATED)",
         "INCOMPLETE",
         "25.0% of tolerance",
         "3 derived; 50 under override",
@@ -96,7 +96,7 @@ def test_html_in_a_real_browser(cli, fleet, tmp_path):
         assert len(inks) == 2 and len(requests) == 1
         assert page.locator("img, script, a[href^=javascript]").count() == 0
         assert "<img src=x onerror=alert(1)>" in page.inner_text("body")
-        assert page.locator(".fleet thead .badge:not(.failed)").all_inner_texts() == [
+        assert page.locator(".fleet thead .badge:not(.failed)").all_inner_texts() == 2 * [
             "measured",
             "measured",
             "EMULATED",
@@ -141,8 +141,8 @@ def test_a_bom_crlf_and_reformatting_change_nothing(tmp_path):
 
 def test_each_gpu_of_a_machine_has_its_own_file():
     second = gpu().model_copy(update={"device": "cuda:1"})
-    assert len({store.file_name(each) for each in (gpu(), second, gpu(origin="emulated"), gpu(name="../x"))}) == 4
-    assert "/" not in store.file_name(gpu(name="../x"))
+    assert len({writer.file_name(each) for each in (gpu(), second, gpu(origin="emulated"), gpu(name="../x"))}) == 4
+    assert "/" not in writer.file_name(gpu(name="../x"))
 
 
 def test_the_views_import_neither_torch_nor_numpy():

@@ -49,7 +49,7 @@ def outputs_of(name):
 @pytest.mark.parametrize(("name", "output"), [(name, output) for name in MEASURED for output in outputs_of(name)])
 def test_a_second_fault_beside_it_is_red(name, output, monkeypatch):
     case_id, observe, planted = first_case(name), Inspection.observe, []
-    whole_sample = REGISTRY.file.expected_failures[name].region == "non-contiguous"
+    whole_sample = REGISTRY.file.expected_failures[name].region in ("non-contiguous", "zero-tensor")
 
     def with_bits_flipped(self, sample):
         """In a sample where the known fault shows, if that leaves any output that it does not excuse."""

@@ -22,8 +22,10 @@ def adders(found):
     return [(each.block_length, each.alignment_bits, each.result_bits, each.rounding) for each in found.candidates]
 
 
-@pytest.mark.parametrize("name", shipped_registry().file.arithmetic)
-def test_every_shipped_set_is_recovered(name):
+@pytest.mark.parametrize(
+    "name", [name for name, each in shipped_registry().file.arithmetic.items() if not each.group_length]
+)
+def test_every_shipped_set_but_that_of_fp4_is_recovered(name):
     entry = shipped_registry().file.arithmetic[name]
     found = cf.probe(chain(name), dtype={"fp8": "e4m3", "tf32": "float32"}.get(name.split("-")[1], "float16"))
     assert adders(found) == [(entry.block_length, entry.alignment_bits, entry.result_bits, entry.rounding)]

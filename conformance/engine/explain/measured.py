@@ -28,7 +28,7 @@ def unsteadiness(call: Caller, tally: Tally, failing: Sequence[Observation]) -> 
     chosen = min(failing, key=lambda each: each.sample.size)
     repeats = _REPEATS if chosen.sample.size < _LARGE else 1
     failures = sum(bool(tally.judge(chosen.sample, call(chosen.sample)).misses) for _ in range(repeats))
-    if failures == repeats:
+    if failures == repeats or _keeps_its_places(call, tally, failing, chosen):
         return None
     calls = [(tally.check.shape_of(each.sample), each.sample.name) for each in failing]
     if not failures and calls == list(call.first_of_shape.items())[:1]:
@@ -36,6 +36,21 @@ def unsteadiness(call: Caller, tally: Tally, failing: Sequence[Observation]) -> 
     if not failures and len(calls) > 2 and set(calls) <= call.first_of_shape.items():
         return "is wrong only on its first call with each shape: the same input passes after that"
     return f"is not repeatable: one input failed, and then failed in {failures} of {repeats} more calls"
+
+
+def _keeps_its_places(call: Caller, tally: Tally, failing: Sequence[Observation], chosen: Observation) -> bool:
+    """An output that is never written can be right by chance. Many such are wrong again, in the same places."""
+    small = [each for each in failing if each.sample.size < _LARGE]
+    widest = max(small, key=lambda each: each.misses[0].count, default=chosen)
+    if widest is chosen:
+        return False
+    before = widest.misses[0]
+    for _ in range(_REPEATS):
+        misses = tally.judge(widest.sample, call(widest.sample)).misses
+        again = [each.wrong for each in misses if (each.layer, each.wrong.shape) == (before.layer, before.wrong.shape)]
+        if not again or 2 * (again[0] & before.wrong).sum() <= (again[0] | before.wrong).sum():
+            return False
+    return True
 
 
 def measure(call: Caller, tally: Tally, observations: Sequence[Observation], smallest: Observation) -> Measured:

@@ -32,7 +32,8 @@ def smaller_arrays(sample: Sample, name: str, position: Shape, multiples: Shape)
         for window in windows(size, at, multiple):
             yield sample.with_operands(**{name: x.with_bits(x.bits[(slice(None),) * axis + (window,)].copy())})
     # Then clear whatever does not matter: all other values at once, else ever smaller groups of them.
-    others = np.setdiff1d(np.flatnonzero(x.bits), np.ravel_multi_index(position, x.shape))
+    others = np.flatnonzero(x.bits)
+    others = others[others != np.ravel_multi_index(position, x.shape)]
     for groups in (1, 2, 4):
         if groups > len(others):
             return

@@ -16,6 +16,8 @@ from conformance.reference.compiled import Array
 _MOST_RANGES = 3
 # Two tested values that are this near leave no room for another rule between them.
 _NEIGHBOURS = 1.01
+# An end may be rounded into its range by this share.
+_ROUNDED = 1e-3
 _SIGNS = {0: "", 1: "positive ", -1: "negative "}
 
 
@@ -124,9 +126,9 @@ def _stretched(rule: Span, table: Table, first: int) -> Span:
     start = (
         ""
         if (not breaks[sizes < low].any() and rule.rule != "it gives 0") or not below
-        else _end(low, below, breaks[sizes == below].any())
+        else _end(low, high, below, breaks[sizes == below].any())
     )
-    end = "" if above == np.inf else _end(high, above, above == stop)
+    end = "" if above == np.inf else _end(high, low, above, above == stop)
     words = (
         f"from {start} to {end}" if start and end else f"from {start} on" if start else f"up to {end}" if end else ""
     )
@@ -139,12 +141,12 @@ def _stretched(rule: Span, table: Table, first: int) -> Span:
     )
 
 
-def _end(inner: float, outer: float, outer_breaks: bool) -> str:
+def _end(inner: float, other_end: float, outer: float, outer_breaks: bool) -> str:
     """An end of a range, between its last wrong input and the next input that was tried."""
     low, high = sorted((inner, outer))
     if high > low * _NEIGHBOURS:
-        inward = sorted((inner, inner * (1 + 1e-3 * np.sign(inner - outer))))
-        return f"{roundest(*inward):g}"
+        inward = np.clip(other_end, inner * (1 - _ROUNDED), inner * (1 + _ROUNDED))
+        return f"{roundest(*sorted((inner, float(inward)))):g}"
     if (number := roundest(low, high)) == outer and outer_breaks:
         return f"just {'under' if outer > inner else 'over'} {number:g}"
     return f"{number:.7g}"

@@ -1,4 +1,4 @@
-"""The contract of any quantiser whose order of operations we do not know. docs/quantisers.md explains each policy.
+"""The contract of any quantiser whose order of operations we do not know. docs/quantisers.md explains it.
 
 Each stage is judged in float64 against what the one before returned, and may go either way only within `BAND` of a tie.
 """
@@ -24,7 +24,7 @@ from conformance.reference.compiled import Array
 class BandedContract(Contract):
     elements_layer = "elements"
     scale_regions = (ZERO_TENSOR,)
-    element_regions = (ZERO_TENSOR, SUBNORMAL_RESULT)
+    element_regions = (SUBNORMAL_RESULT,)
     unexplained = 0.02
 
     def inputs(self, accepts: Accepts) -> BlockInputs:

@@ -22,6 +22,8 @@ from conformance.reference.rounding import rounded
 # A clause, and whether it explains one stage of one call.
 Finding = tuple[str, Callable[[Observation], bool]]
 _LONGEST_BLOCK = 256
+# Ranges are read from at most this many right results and as many wrong ones, and then held against all.
+_MOST_READ = 1 << 17
 
 
 def call_of(observation: Observation) -> Quantized:
@@ -148,9 +150,14 @@ class Measurement:
 
             tables = [inside(each) for each in seen]
             x, got, right = (np.concatenate([getattr(each, name) for each in tables]) for name in ("x", "got", "right"))
-            if spans := spans_of(replace(tables[0], x=x, got=got, right=right)):
+            if spans := spans_of(_thinned(replace(tables[0], x=x, got=got, right=right))):
                 clause = ", and ".join(span.clause(*nouns) for span in spans)
                 yield f"in {where.phrase} of its {nouns[1]}s, {clause}" if where.phrase else clause, holds
+
+
+def _thinned(table: Table) -> Table:
+    groups = np.flatnonzero(table.wrong), np.flatnonzero(~table.wrong)
+    return table.take(np.concatenate([each[:: 1 + len(each) // _MOST_READ] for each in groups]))
 
 
 def _only_moved(observation: Observation) -> bool:

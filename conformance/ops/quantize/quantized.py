@@ -112,10 +112,6 @@ class Elements(Rounded):
     whole: Quantized
 
     @property
-    def all_zero(self) -> bool:
-        return self.whole.all_zero
-
-    @property
     def scale_code(self) -> Array:
         return self.whole.per_element(self.whole.scales.bits)
 
