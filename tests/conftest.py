@@ -15,6 +15,19 @@ def _brief_sweeps(request, monkeypatch):
         monkeypatch.setattr("conformance.engine.sweep.extent", lambda now, depth: "brief")
 
 
+@pytest.fixture
+def known_causes_only(monkeypatch):
+    """For tests of whether a fault is caught. Measuring what it does takes seconds."""
+    monkeypatch.setattr("conformance.engine.explain.laboratory.SECONDS", 0)
+
+
+@pytest.fixture
+def no_diagnosis(monkeypatch):
+    """The same for failing inputs that are so large that even shrinking them does."""
+    monkeypatch.setattr("conformance.engine.explain.explainer.Explainer._shrunk", lambda self, failing: failing)
+    monkeypatch.setattr("conformance.engine.explain.explainer.Explainer._diagnosis", lambda *_: ("Wrong.", {}))
+
+
 def _outside_data(variable):
     if not os.environ.get(variable):
         pytest.skip(f"{variable} is not set; docs/evidence.md says where the data is published")

@@ -198,7 +198,7 @@ class Fleet:
         red = sum(len(each.failures) for each in self.devices)
         unfinished = sum(not each.stored.report.complete for each in self.devices)
         idle = sum(not any(record.executed for record in each.records) for each in self.devices)
-        counts = {"failed, crashed or passed against an entry": red}
+        counts = {"failed, crashed or unexpectedly passed": red}
         parts = [f"{count} {'case' if count == 1 else 'cases'} {what}" for what, count in counts.items() if count]
         runs = {"did not finish": unfinished, "checked nothing": idle}
         parts += [f"{count} {'run' if count == 1 else 'runs'} {what}" for what, count in runs.items() if count]

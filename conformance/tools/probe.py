@@ -134,10 +134,11 @@ class _Prober:
             for bits, rounding, interval in roundings
         ]
         plans, confirmed = self.fitting(plans, _SHORT_K, "search", max(_STRIPE, adder.block_length))
-        long_plans = list(self.with_splits(plans, _LONG_KS[0], restarted=restarts != {None}))
-        for stage in ("search", "confirm"):
-            long_plans, outputs = self.fitting(long_plans, _LONG_KS[0], stage, _LONG_KS[0])
-            confirmed += outputs
+        # A split that lies on the promotion interval is the same computation, and not another answer.
+        long_plans, outputs = self.fitting_long_sums(plans)
+        if not long_plans and restarts != {None}:
+            long_plans, outputs = self.fitting_long_sums(list(self.with_splits(plans, _LONG_KS[0])))
+        confirmed += outputs
         found = f"blocks of {adder.block_length} and {alignment} alignment bits"
         if plans and not long_plans:
             adders = tuple(dict.fromkeys(plan.arithmetic for plan in plans if plan.arithmetic))
@@ -145,9 +146,12 @@ class _Prober:
             return Probed((), confirmed, reason, adders)
         if not long_plans:
             return Probed((), 0, f"directed inputs suggest {found}, but no parameters give its bits on random ones")
-        # A split that lies on the promotion interval is the same computation, and not another answer.
-        simplest = [plan for plan in long_plans if plan.splits == 1] or long_plans
-        return Probed(tuple(dict.fromkeys(map(self.candidate, simplest))), confirmed)
+        return Probed(tuple(dict.fromkeys(map(self.candidate, long_plans))), confirmed)
+
+    def fitting_long_sums(self, plans: Sequence[Plan]) -> tuple[list[Plan], int]:
+        found, searched = self.fitting(plans, _LONG_KS[0], "search", _LONG_KS[0])
+        found, confirmed = self.fitting(found, _LONG_KS[0], "confirm", _LONG_KS[0])
+        return found, searched + confirmed
 
     def first_restart(self, k: int, adder: Arithmetic) -> int | None:
         places = range(adder.block_length, k - 1, adder.block_length)
@@ -157,10 +161,7 @@ class _Prober:
                 return chunk[int(kept.argmax())]
         return None
 
-    def with_splits(self, plans: Sequence[Plan], k: int, restarted: bool) -> Iterator[Plan]:
-        yield from plans
-        if not restarted:
-            return
+    def with_splits(self, plans: Sequence[Plan], k: int) -> Iterator[Plan]:
         merges = ("float32", "pairwise") if self.out == FP32 else PARTIALS
         for plan, splits, partials in product(plans, range(2, 33), merges):
             contiguous = [("contiguous", tile) for tile in (128, 64, ceil_div(k, splits))]

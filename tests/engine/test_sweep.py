@@ -64,6 +64,7 @@ def reads_past_both_operands(c, a, b, *, beta, alpha):
 @pytest.mark.parametrize(
     "kernel", [zeros_in_large_tiles, through_fp8_when_decoding, partials_in_bf16, reads_past_both_operands]
 )
+@pytest.mark.usefixtures("no_diagnosis")
 def test_a_fault_that_needs_a_shape_is_caught_with_default_arguments(kernel):
     verdict = cf.check_addmm(kernel, raises=False)
     assert not verdict and not cf.replay(verdict.witness.path, kernel, raises=False)
@@ -80,6 +81,7 @@ def test_a_fault_that_needs_a_shape_is_caught_with_default_arguments(kernel):
         lambda m, n, k: n > 32_768,
     ],
 )
+@pytest.mark.usefixtures("no_diagnosis")
 def test_the_shapes_of_a_language_model_are_in_the_default_sweep(trigger):
     def kernel(a, b):
         out = a.float() @ b.float()
@@ -95,6 +97,7 @@ def test_a_right_gemm_passes_and_the_sweep_sees_an_accumulation_that_the_corpus_
     assert "M 1 to 8,200" in verdict.coverage and verdict.coverage in str(verdict)
 
 
+@pytest.mark.usefixtures("no_diagnosis")
 def test_a_skipped_last_scale_needs_ragged_and_the_verdict_says_so():
     """https://github.com/pytorch/FBGEMM/issues/6159"""
 
@@ -112,11 +115,13 @@ def test_a_skipped_last_scale_needs_ragged_and_the_verdict_says_so():
 @pytest.mark.parametrize(
     "trigger", [lambda x: x.ndim == 3, lambda x: x.ndim == 2 and x.shape[1] > 8192, lambda x: x.shape[-2:] == (32, 512)]
 )
+@pytest.mark.usefixtures("no_diagnosis")
 def test_a_cast_is_swept(trigger):
     assert not cf.check_cast(lambda x: cast(x * 2 if trigger(x) else x), raises=False)
 
 
 @pytest.mark.parametrize("output", [0, 1])
+@pytest.mark.usefixtures("no_diagnosis")
 def test_a_quantiser_is_swept_to_its_last_row(output):
     def kernel(x):
         outputs = mx_cast(x)
@@ -147,6 +152,7 @@ def test_ragged_mx_blocks():
     ],
 )
 @pytest.mark.parametrize("faulty", [False, True])
+@pytest.mark.usefixtures("no_diagnosis")
 def test_only_the_given_shapes_run(check, kernel, shapes, options, faulty):
     seen = set()
 
@@ -235,6 +241,7 @@ def test_a_fault_at_the_largest_input_does_not_decide_the_policy():
 
 @pytest.mark.parametrize("name", ["alpha", "beta"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("no_diagnosis")
 def test_a_scalar_in_16_bits_is_caught_under_the_default_flags(name, dtype):
     def kernel(c, a, b, **scalars):
         narrow = float(torch.tensor(scalars[name], dtype=dtype)) if abs(scalars[name]) > 1e-4 else scalars[name]

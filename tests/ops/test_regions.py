@@ -25,7 +25,8 @@ def holds(region, case_id, sample_of, layer=0, outputs=None):
     for spec, value in zip(check.returns(sample), outputs or (1.0, 1.0), strict=False):
         code = value if isinstance(value, np.ndarray) else encode(value, spec.fmt)
         arrays.append(np.broadcast_to(code, spec.shape).astype(code_dtype(spec.fmt)))
-    terms = Terms({key: candidates[0] for key, candidates in check.freedoms().items()})
+    policies = {key: candidates[0] for key, candidates in check.freedoms().items()}
+    terms = Terms(policies | {"scale_mode": "exact"} if case_id.startswith("nvfp4") else policies)
     assert catalogue.matches(catalogue.REGIONS[region].cases, case_id)
     with np.errstate(all="ignore"):
         comparison = list(check.compare(sample, arrays, terms))[layer]
@@ -64,7 +65,7 @@ BY_VALUE = [
         [1.75 + ULP, 1.75 + 56 * ULP],
         [1.75, 1.75 + 57 * ULP],
     ),
-    ("zero-tensor", "nvfp4-cast/float32/two-level", 1, [(0.0, 0, np.nan, 0)], [(0.0, 0, 1, 0), (1.0, 0, np.nan, 1)]),
+    ("zero-tensor", "nvfp4-cast/float32/one-level", 0, [(0.0, 0, np.nan)], [(0.0, 0, 1), (1.0, 0, np.nan)]),
     ("vanishing-row", "float8-tensor/float16", 1, [0.0, 224 * FP16.min_positive], [225 * FP16.min_positive]),
 ]
 

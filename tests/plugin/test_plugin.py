@@ -79,7 +79,7 @@ def test_user_tests_get_fixtures_expectations_and_a_place_in_the_report(project,
     result = run(project, "-m", "sku", "--sku-file=mine.yaml", "-n", workers)
     report = only_report(project / "reports")
     assert result.returncode == 1 and report.complete and outcomes_of(report) == EXPECTED
-    assert "4 failed, 2 passed, 1 skipped, 1 xfailed" in result.stdout
+    assert "3 failed, 2 passed, 1 skipped, 2 xfailed" in result.stdout
     for text in (
         "conformance: SKU cpu, measured on",
         "conformance: torch 2.",

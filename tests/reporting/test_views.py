@@ -59,7 +59,7 @@ def test_terminal(cli, fleet):
     status, out, _ = cli("report", fleet)
     assert status == 0 and "\x1b" not in out and "[red]a|b[/red] \\x1b[2J" in out
     for text in (
-        "L40S, RTX 4090 (EMULATED)",
+        "ada (EMULATED",
         "INCOMPLETE",
         "25.0% of tolerance",
         "3 derived; 50 under override",

@@ -30,6 +30,7 @@ def first_case(name):
 
 
 @pytest.mark.parametrize("name", MEASURED)
+@pytest.mark.usefixtures("known_causes_only")
 def test_the_suite_finds_it_and_is_red_without_it(name, tmp_path):
     case_id = first_case(name)
     record = run_case(case_id)
@@ -47,6 +48,7 @@ def outputs_of(name):
 
 
 @pytest.mark.parametrize(("name", "output"), [(name, output) for name in MEASURED for output in outputs_of(name)])
+@pytest.mark.usefixtures("known_causes_only")
 def test_a_second_fault_beside_it_is_red(name, output, monkeypatch):
     case_id, observe, planted = first_case(name), Inspection.observe, []
     whole_sample = REGISTRY.file.expected_failures[name].region in ("non-contiguous", "zero-tensor")
@@ -98,6 +100,7 @@ def test_the_registry_holds_torch_to_its_overflow_policy(monkeypatch):
 @pytest.mark.parametrize(
     ("override", "outcome"), [("factor: 100000", "passed"), ("atol: 0.5", "passed"), ("atol: 0.0001", "failed")]
 )
+@pytest.mark.usefixtures("known_causes_only")
 def test_an_override_changes_the_tolerance_and_is_recorded(monkeypatch, tmp_path, override, outcome):
     from tests.kernels.addmm import hidden_tf32
 

@@ -225,6 +225,7 @@ def with_a_second_fault(kernel, output):
 
 
 @pytest.mark.parametrize("predicted", PREDICTIONS, ids=lambda each: f"{each.entry} {each.case} {each.sku}")
+@pytest.mark.usefixtures("known_causes_only")
 def test_it_is_an_xfail_that_is_named_without_its_entry_and_hides_no_second_fault(predicted, monkeypatch, tmp_path):
     def run(kernel, registry=None):
         monkeypatch.setattr(*predicted.adapter, lambda *args, **kwargs: kernel)
@@ -243,6 +244,7 @@ def test_it_is_an_xfail_that_is_named_without_its_entry_and_hides_no_second_faul
 
 
 @pytest.mark.parametrize(("k", "roundings", "outcome"), [(96, 1, "xfailed"), (512, 8, "failed"), (96, 8, "failed")])
+@pytest.mark.usefixtures("known_causes_only")
 def test_fused_bias_excuses_one_rounding_of_the_product_and_no_more(monkeypatch, k, roundings, outcome):
     def kernel(c, a, b, *, beta, alpha):
         if len(b) != k or c.ndim == 2 or not (a.float().frac() != 0).any():
@@ -289,6 +291,7 @@ def test_triton_tunes_between_two_tiles_only(monkeypatch):
     assert [each.kwargs for each in offered] == [tiles[0], tiles[-1]] and len(autotuner.configs) == 24
 
 
+@pytest.mark.usefixtures("known_causes_only")
 def test_a_lost_tail_on_aligned_operands_is_caught():
     def kernel(c, a, b, *, beta, alpha):
         aligned = all(each.data_ptr() % 16 == 0 and 1 in each.stride() for each in (a, b))

@@ -7,7 +7,7 @@ from conformance.engine.samples import Data
 from conformance.formats import BF16, E4M3, FP16, FP32
 from conformance.ops.gemm import statistics
 from conformance.ops.gemm.envelope import Envelope
-from conformance.ops.gemm.excuses import EXCUSES
+from conformance.ops.gemm.excuses import EXCUSES, within
 from conformance.ops.gemm.layers import judge
 from conformance.ops.gemm.result import Result
 from conformance.reference.gemm import Gemm
@@ -78,6 +78,25 @@ def test_every_excuse_is_tested():
 
 def test_float32_partials_do_not_overflow_at_the_limit_of_fp16():
     assert judged(halves(512), NAN)[0].wrong.all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_fp8_output_may_overflow_only_if_the_allowed_error_reaches_that_far(sign):
+    gemm = dot([448, 12], [sign, sign], E4M3)
+    result = Result(gemm, Allowance.of(H100, E4M3, E4M3), encode([[NAN]], E4M3), Data.DIRECTED)
+    assert within(result, 5.0).all() and not within(result, 3.0).any()
+
+
+def test_an_infinite_scale_excuses_only_its_own_row_or_column():
+    scales = {"scale_a": np.array([[1], [INF]]), "scale_b": np.array([[INF, 1, 1]])}
+    gemm = Gemm(np.ones((2, 2)), np.ones((2, 3)), E4M3, E4M3, BF16, **scales)
+    assert judged(gemm, NAN)[0].wrong.tolist() == [[False, True, True], [False, False, False]]
+
+
+def test_a_partial_that_can_overflow_excuses_no_finite_result_and_no_probe():
+    assert judged(halves(512), 60_000, reduced_reduction=True)[0].wrong.all()
+    probe = next(each for each in Data if each.is_exact)
+    assert judged(halves(512), NAN, probe, reduced_reduction=True)[0].wrong.all()
 
 
 def gaussian(out, m=64, n=64, k=1024):

@@ -115,6 +115,7 @@ def test_a_batch_stride_fault():
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("no_diagnosis")
 def test_scaled_groups(split, options):
     """The same call goes through `assert_gemm_close`, which reads it in its own way."""
     layout = options.get("scale_layout", "swizzled") if options["scaling"] in ("mx", "nvfp4") else None
@@ -156,6 +157,7 @@ FP4 = {"a_dtype": "e2m1", "b_dtype": "e2m1", "weights": "nk", "scale_layout": "l
     "options",
     [{"scaling": "mx"}, {"scaling": "nvfp4", "global_scale": True}, {"scaling": "nvfp4", "a_dtype": "bfloat16"}],
 )
+@pytest.mark.usefixtures("no_diagnosis")
 def test_fp4(options):
     """The fault is https://github.com/ml-explore/mlx/pull/3854."""
     assert cf.check_scaled_mm(fp4_gemm, **FP4 | options)
@@ -163,6 +165,7 @@ def test_fp4(options):
     assert not verdict and cf.replay(verdict.witness.path, fp4_gemm)
 
 
+@pytest.mark.usefixtures("no_diagnosis")
 def test_weights_may_be_widened_with_their_scales_but_not_to_fp8():
     def kernel(through, a, b, scale_a, scale_b, *, out_dtype, use_fast_accum):
         return (a.float() @ (b.float() * scale_b).to(through).float().T).to(out_dtype)
@@ -181,6 +184,7 @@ def test_one_scale_per_token_beside_one_per_tensor(scaling):
     assert cf.check_scaled_mm(kernel, scaling=scaling)
 
 
+@pytest.mark.usefixtures("no_diagnosis")
 def test_scales_that_are_only_powers_of_two():
     def kernel(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum):
         assert scale_a.is_contiguous() and scale_b.is_contiguous() and scale_b.shape[0] == len(b) // 128

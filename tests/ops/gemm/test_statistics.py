@@ -9,6 +9,7 @@ from conformance.engine.samples import Data
 from conformance.formats import BF16, E4M3, E5M2, FP16, FP32
 from conformance.ops.gemm import envelope, statistics
 from conformance.ops.gemm.result import Result
+from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import encode, rounded
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.overflow import overflows
@@ -41,6 +42,14 @@ def test_the_limit_follows_the_count_of_roundings():
     assert statistic(in_fp16(gemm), fp16_accumulation=True).limit == 2.5
     assert statistic(in_fp16(gemm), data=Data.UNIFORM, fp16_accumulation=True) is None
     assert statistic(gemm, data=Data.DIRECTED) is None
+
+
+@pytest.mark.parametrize("freedom", ["rounds_twice", "rounds_product", "widens"])
+def test_any_second_rounding_takes_the_wide_limit_and_has_no_drift(freedom):
+    gemm = gaussian(BF16, k=64)
+    allowance = replace(Allowance.of(H100, BF16, BF16), **{freedom: True})
+    found = statistics.statistic(Result(gemm, allowance, encode(gemm.exact, BF16), Data.NORMAL))
+    assert (found.limit, found.bias) == (2.5, 0)
 
 
 def test_the_limit_widens_where_few_outputs_carry_the_error():
@@ -87,6 +96,25 @@ def test_a_model_that_is_exact_by_luck_still_allows_a_rounding(data):
     assert used[0] < 1 < used[1]
 
 
+def test_on_given_data_that_luck_is_as_coarse_as_the_adder():
+    ones = np.random.default_rng(0).integers(0, 2, (2, 64, 64)).astype(float)
+    gemm = Gemm(*ones, E4M3, E4M3, FP32)
+    used = [statistic(gemm, gemm.exact * (1 + share), Data.GIVEN).used for share in (2.0**-12, 2.0**-10)]
+    assert used[0] < 1 < used[1]
+    assert statistics._luck_floor(np.array([-1, 0, 1])).tolist() == [2.0**-25, 0, 2.0**-25]
+
+
+@pytest.mark.parametrize("side", [4, 48])
+def test_terms_that_cancel_in_pairs_may_be_summed_in_another_order(side):
+    plain = in_fp16(gaussian(FP16, side, side, 2048))
+    gemm = replace(plain, a=plain.a.repeat(2, axis=1), b=plain.b.repeat(2, axis=0) * np.resize([[1], [-1]], (4096, 1)))
+    gemm.a[:, :16], gemm.b[:16] = plain.a[:, :16] / 64, plain.b[:16]
+    flags = {"fp16_accumulation": True}
+    plan = Allowance.of(H100, FP16, FP16, **flags).native_plan
+    values = compute(gemm.reordered(np.random.default_rng(5)), plan)
+    assert not any(each.wrong.any() for each in judged(gemm, values, Data.GIVEN, **flags))
+
+
 @pytest.mark.parametrize(
     ("shape", "applies"), [((16, 16), False), ((15, 17), True), ((48, 48), True), ((1, 60), False)]
 )
@@ -97,7 +125,7 @@ def test_a_thin_result_needs_fewer_effective_outputs(shape, applies):
 def test_the_suspects_are_the_distinct_rows_with_the_largest_errors():
     gemm = gaussian(FP32, 300, 200, 8)
     gemm.a[1] = gemm.a[0]
-    got = gemm.exact + gemm.magnitude * np.outer(np.arange(300, 0, -1), np.arange(200))
+    got = gemm.exact + gemm.magnitude * np.outer(np.arange(300, 0, -1), -np.arange(200))
     rows, cols = statistics.suspects(gemm, got)
     assert rows.tolist() == [0, *range(2, 129)] and cols.tolist() == list(range(72, 200))
 
@@ -138,6 +166,45 @@ def test_one_output_may_err_three_times_as_much_as_a_plan_makes_it():
     assert fitted.allowed[0, 0] == pytest.approx(min(3 * peak, fitted.bound[0, 0]), 0.05)
 
 
+def test_the_margin_is_thirteen_deviations_and_grows_with_the_outputs():
+    assert [round(envelope.deviations(count), 1) for count in (1, 8000, 1 << 24)] == [13, 13, 20.6]
+
+
+def sigma_of(gemm, **freedoms):
+    allowance = replace(Allowance.of(H100, gemm.a_format, gemm.out), **freedoms)
+    with np.errstate(all="ignore"):
+        return envelope.Envelope(gemm, allowance, 1).started().sigma
+
+
+def test_only_the_sum_s_own_errors_widen_the_envelope():
+    gemm = gaussian(BF16, 16, 16)
+    with_a_bias, with_a_zero_row = replace(gemm, addend=np.ones(gemm.shape)), gemm.a * (np.arange(16) > 0)[:, None]
+    usual = sigma_of(gemm)
+    assert usual > 2.0**-24 and sigma_of(replace(gemm, a=gemm.a / 2**20)) == usual
+    assert sigma_of(replace(gemm, a=with_a_zero_row)) == pytest.approx(usual, 0.1)
+    assert sigma_of(replace(gemm, a=gemm.a * 2.0**-70, b=gemm.b * 2.0**-75)) <= usual
+    assert sigma_of(with_a_bias, rounds_product=True) <= sigma_of(with_a_bias)
+
+
+def test_a_right_result_takes_one_run_of_the_model(monkeypatch):
+    runs, run = [], envelope.unrounded
+    monkeypatch.setattr(envelope, "unrounded", lambda *arguments: runs.append(1) or run(*arguments))
+    gemm = gaussian(FP32, 16, 16, 64)
+    assert not judged(gemm, gemm.exact)[0].wrong.any() and len(runs) == 1
+
+
+def test_every_output_with_a_large_error_of_its_own_gets_its_turn():
+    """Each of these has one large term, which makes the adder cut all the others."""
+    gemm = gaussian(FP32, 150, 400, 256)
+    for term in range(40):
+        row, col = 149 - 3 * term, 399 - 7 * term
+        gemm.a[row], gemm.b[:, col] = 2.0**-13, 2.0**-13 * 1.5
+    gemm.a[:, :40] = gemm.b[:40] = 0
+    for term in range(40):
+        gemm.a[149 - 3 * term, term] = gemm.b[term, 399 - 7 * term] = 1
+    assert not judged(gemm, compute(gemm, Allowance.of(H100, BF16, FP32).native_plan))[0].wrong.any()
+
+
 def test_an_output_that_is_not_finite_has_no_allowance():
     with np.errstate(all="ignore"):
         fitted = envelope.Envelope(dot([INF], [1]), Allowance.of(H100, FP16, FP16), 1).started()
@@ -168,6 +235,16 @@ def test_which_way_a_partial_sum_can_overflow(gemm, up, down):
     assert overflows(gemm, Allowance.of(H100, FP16, FP16, fp16_accumulation=True, reduced_reduction=True)) == (up, down)
 
 
+@pytest.mark.parametrize("tile", [32, 64, 128])
+def test_one_of_32_interleaved_parts_can_overflow_in_one_output(tile):
+    period = np.zeros(32)
+    period[[0, 1, 16, 17]] = 2, -2, -2, 2
+    b = np.outer(np.tile(period.repeat(tile), 4), [0.25, 0.5, 1])
+    a = np.outer([0.5, 1], np.full(len(b), 9600 / tile))
+    up, _ = overflows(Gemm(a, b, FP16, FP16, FP16), Allowance.of(H100, FP16, FP16, reduced_reduction=True))
+    assert up.tolist() == [[False, False, False], [False, False, True]]
+
+
 @pytest.mark.parametrize(
     ("gemm", "right", "wrong"),
     [
@@ -179,7 +256,7 @@ def test_which_way_a_partial_sum_can_overflow(gemm, up, down):
         (
             dot([INF], [1], out=FP32, alpha=0, scale_result=2, **ADDEND),
             [6, 6 + 2.0**-20],
-            [3, 6 + 2.0**-18, 6 - 2.0**-18],
+            [3, 6 + 2.0**-19, 6 - 2.0**-19],
         ),
         (dot([1, 0], [1, 1], E4M3, scale_a=np.ones((1, 1)), scale_b=np.array([[INF]])), [448, -448, NAN], [416]),
         (dot([1, 0], [1, 1], E4M3, FP16, scale_a=np.array([[INF]]), scale_b=np.ones((1, 1))), [INF], [65_504]),

@@ -138,3 +138,7 @@ def test_only_a_scale_of_zero_or_a_tiny_block_frees_its_elements():
 
 def test_elements_are_judged_against_the_returned_scales_and_zero_stays_zero():
     assert rule([12, 0, -6, 1], [2, 0, 1, 0], outer=3.0, **NVFP4).scaled.tolist() == [[2, 0, -2, INF]]
+
+
+def test_each_nan_is_judged_on_its_own():
+    assert rule([NAN, NAN], 1, [NAN, 1]).nonfinite_is_right.tolist() == [[True, False]]
