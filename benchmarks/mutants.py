@@ -31,7 +31,10 @@ TESTS = {
     "ops/gemm/envelope.py": OF_PRODUCTS,
     "tensorcore/overflow.py": OF_PRODUCTS,
     "ops/quantize/banded_rule.py": ["tests/ops/quantize/test_rule.py"],
-    "catalogue/cast.py": ["tests/ops/test_regions.py"],
+    "catalogue/cast.py": [
+        "tests/ops/test_regions.py",
+        "tests/released/test_promises.py::test_case_ids_are_never_dropped",
+    ],
 }
 # A mutant that takes this long has made a loop endless, which counts as noticed.
 SECONDS = 60

@@ -43,7 +43,13 @@ BY_VALUE = [
     ("truncated-to-fp16-first", "cast/float32/e4m3fn", 0, [(1.0625 + 2**-10 - ULP, 1)], [(1.0625 + 2**-10, 1)]),
     ("software-e5m2", "cast/float32/e5m2", 0, [(1.125, 1.25), (np.nan, -0.0)], [(1.125 - ULP, 1.25), (np.nan, 0.0)]),
     ("software-e5m2", "mx-cast/float32/e5m2/floor", 1, [(2.25, 1.25, 2)], [(2.25, 1.5, 2)]),
-    ("below-first-e8m0-tie", "cast/float32/e8m0fnu", 0, [2**-127 + 2**-149, -1.49 * 2**-127], [2**-127, 1.5 * 2**-127]),
+    (
+        "below-first-e8m0-tie",
+        "cast/float32/e8m0fnu",
+        0,
+        [2**-127 + 2**-149, -1.49 * 2**-127],
+        [2**-127, 1.5 * 2**-127, 1],
+    ),
     ("just-above-rceil-threshold", MX, 0, [1.75 + ULP, 4 * (1.75 + 128 * ULP)], [1.75, 1.75 + 129 * ULP]),
     ("maximum-rounds-up-in-bf16", MX, 0, [2 - 2**-8, -(4 - 2 * ULP)], [2 - 2**-8 - ULP, 2.0]),
     (

@@ -116,10 +116,17 @@ def test_terms_that_cancel_in_pairs_may_be_summed_in_another_order(side):
 
 
 @pytest.mark.parametrize(
-    ("shape", "applies"), [((16, 16), False), ((15, 17), True), ((48, 48), True), ((1, 60), False)]
+    ("shape", "applies"), [((16, 16), False), ((16, 32), False), ((15, 17), True), ((48, 48), True), ((1, 60), False)]
 )
 def test_a_thin_result_needs_fewer_effective_outputs(shape, applies):
     assert (statistic(gaussian(BF16, *shape, 64), data=Data.GIVEN) is not None) == applies
+
+
+def test_only_given_data_is_held_against_further_plans_and_orders():
+    gemm, allowance = gaussian(BF16, 2, 2, 512), Allowance.of(H100, BF16, BF16)
+    worst = list(allowance.worst_plans(gemm.k))
+    assert len(list(statistics._model_errors(gemm, allowance))) == len(worst)
+    assert len(list(statistics._model_errors(gemm, allowance, 1))) > 2 * len(worst)
 
 
 def test_the_suspects_are_the_distinct_rows_with_the_largest_errors():
@@ -146,6 +153,7 @@ def test_sides_and_padding():
     ]
     filled = envelope.padded(np.array([7, 7, 90]), 5, 100)
     assert len(filled) == 5 and {7, 90} < set(filled) and envelope.padded(np.array([1, 2]), 2, 9).tolist() == [1, 2]
+    assert [len(each) for each in envelope._with_others(np.array([5]), (1, 900))] == [1, 96]
     assert sorted(envelope._largest(np.array([[0.5, 0], [9, 3]]), 2)) == [2, 3]
     assert sorted(envelope._largest(np.array([[0.5, 0], [9, 0]]), 4)) == [0, 2]
 

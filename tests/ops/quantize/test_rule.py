@@ -142,3 +142,7 @@ def test_elements_are_judged_against_the_returned_scales_and_zero_stays_zero():
 
 def test_each_nan_is_judged_on_its_own():
     assert rule([NAN, NAN], 1, [NAN, 1]).nonfinite_is_right.tolist() == [[True, False]]
+
+
+def test_the_scale_that_a_failure_lists_as_expected_is_the_plain_quotient():
+    assert rule(1344, 1).scale_for(np.array([1344.0])) == 3
