@@ -18,6 +18,8 @@ SCALAR_FMA = Arithmetic(block_length=1, alignment_bits=48, result_bits=23, round
 _BLOCK_SCALED = ("mxfp8", "fp4")
 # A kernel may take fp4 through the step of mixed fp8, fp6 and fp4 operands instead of the wide one.
 _NARROW_STEP = Arithmetic(block_length=32, alignment_bits=25, result_bits=23)
+# Equal parts round the same way many times over, by an amount that jumps from one count of parts to the next.
+_NEIGHBOURING_COUNTS = 8
 # (tile, parts). A tile of 1 is the lanes of a vector, and the others are dealt to blocks of threads.
 INTERLEAVINGS = ((1, 16), *((tile, parts) for tile in (32, 64, 128) for parts in (2, 4, 16, 32)))
 
@@ -200,11 +202,18 @@ class Allowance:
         if self.fp16_accumulation:
             for splits in narrow:
                 yield from self._narrow_splits(native, splits, k)
+        yield from self._interleavings(k)
+
+    def _interleavings(self, k: int) -> Iterator[Plan]:
+        native, narrow, most = self.native_plan, not self.sums_in_float32, min(self.max_splits, k)
         for tile, splits in INTERLEAVINGS:
             if tile < k:
                 yield replace(native, splits=splits, split="interleaved", tile=tile)
             if tile < k and tile > 1 and narrow and splits <= self.max_splits:
                 yield replace(native, splits=splits, split="interleaved", tile=tile, partials="in-place")
+        if narrow:
+            for splits in range(most, max(most - _NEIGHBOURING_COUNTS, 1), -1):
+                yield replace(native, splits=splits, split="interleaved", tile=1, partials="in-place")
 
     def plans(self, k: int) -> Iterator[Plan]:
         """A spread over everything allowed, for calibration."""

@@ -132,6 +132,16 @@ def test_a_quantiser_is_swept_to_its_last_row(output):
     assert not cf.check_mx_cast(kernel, raises=False)
 
 
+@pytest.mark.usefixtures("no_diagnosis")
+def test_a_fault_that_needs_a_shape_and_small_values_is_caught():
+    def flushes_subnormals(x):
+        codes, scales = mx_cast(x)
+        flushed = torch.where(codes & 0x78 == 0, codes & 0x80, codes)
+        return flushed if x.shape == (16, 256) else codes, scales
+
+    assert not cf.check_mx_cast(flushes_subnormals, raises=False)
+
+
 def test_ragged_mx_blocks():
     def drops_the_tail(x):
         codes, scales = mx_cast(x)

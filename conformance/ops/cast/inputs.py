@@ -131,10 +131,14 @@ def generated(draw: st.DrawFn, source: Format, target: Format, accepts: Accepts)
 
 @cache
 def swept_values(source: Format, target: Format, finite_only: bool) -> Array:
-    """A prime number of ordinary and hard values, so that repeating them lines up with no row or tile."""
+    """Ordinary values, some from each binade, and hard ones. Their count is prime, so it lines up with no tile."""
     rng, count = seeded("sweep"), 8191
     ordinary = encode(rng.standard_normal(count), source, "saturate")
-    return np.where(rng.random(count) < 0.75, ordinary, rng.choice(hard_values(source, target, finite_only), count))
+    low, high = np.log2([max(source.min_positive, target.min_positive), min(source.max, target.max)])
+    signs = rng.choice([-1, 1], count) if source.signed else 1
+    spread = encode(signs * np.exp2(rng.uniform(low, high, count)).astype(np.float32), source, "saturate")
+    hard = rng.choice(hard_values(source, target, finite_only), count)
+    return np.choose(rng.choice(3, count, p=[0.5, 0.25, 0.25]), [ordinary, spread, hard])
 
 
 def period(source: Format, target: Format, accepts: Accepts, cols: int) -> Sample:

@@ -58,8 +58,10 @@ class Diagnosis:
         same = self.contract.same_scales if stages is self.scales else self.contract.same_codes
         spare = self.contract.unexplained * sum(each.wrong for each in stages)
         for each in sorted(stages, key=lambda each: (not each.wrong, each.call.x.size)):
-            spare -= np.count_nonzero(~same(behaviour(each.call), each.got) & each.counts)
-            if spare < 0:
+            unexplained = np.count_nonzero(~same(behaviour(each.call), each.got) & each.counts)
+            spare -= unexplained
+            # One input with many failures must not outvote another that contradicts the fault.
+            if spare < 0 or unexplained > max(each.wrong // 2, 1):
                 return False
         return True
 

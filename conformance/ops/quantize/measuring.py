@@ -10,14 +10,15 @@ import numpy as np
 from conformance.engine.comparison import Observation
 from conformance.engine.explain.laboratory import MOST_VALUES, Description, Laboratory
 from conformance.engine.explain.places import Indices, Rectangle, names_of, rectangles
-from conformance.engine.samples import Operand
+from conformance.engine.samples import Operand, Sample, seeded
+from conformance.formats import BF16
 from conformance.ops.cast.mapping import Table, explains, spans_of
 from conformance.ops.quantize.contract import Contract
 from conformance.ops.quantize.diagnosis import Diagnosis, Stage
-from conformance.ops.quantize.limits import BAND
+from conformance.ops.quantize.limits import BAND, effective
 from conformance.ops.quantize.quantized import Quantized
 from conformance.reference.compiled import Array
-from conformance.reference.rounding import rounded
+from conformance.reference.rounding import rounded, value_table
 
 # A clause, and whether it explains one stage of one call.
 Finding = tuple[str, Callable[[Observation], bool]]
@@ -58,7 +59,17 @@ class Measurement:
 
     def _observed(self, shapes: Sequence[tuple[int, ...]], seed: int) -> list[Observation]:
         samples = (sample for number, shape in enumerate(shapes) for sample in self.lab.trials(shape, seed + number))
-        return [self.lab.observe(replace(sample, pool=None)) for sample in samples]
+        return [self.lab.observe(replace(sample, pool=None)) for sample in [*samples, self._ramp(shapes[0], seed)]]
+
+    def _ramp(self, shape: tuple[int, ...], seed: int) -> Sample:
+        """Every bf16 value in the element's range, under a scale of 1, so that the ends of a range come out sharp."""
+        element, sample = self.contract.element, next(self.lab.trials(shape))
+        values = value_table(BF16)
+        values = values[(np.abs(values) >= element.min_positive / 2) & (np.abs(values) <= element.max)]
+        ramp = np.resize(seeded("ramp", seed).permutation(values), shape)
+        rows, cols = self.contract.scaling.block_in(shape)
+        ramp[::rows, ::cols] = element.max
+        return sample.with_operands(x=Operand.of(ramp, self.contract.source, sample["x"].layout))
 
     def _of_scales(self, seen: list[Observation]) -> Iterator[Finding]:
         yield from self._known(seen, scales=True)
@@ -121,9 +132,9 @@ class Measurement:
             call.amax, judged.got.values, judged.expected.values, lambda x: rounded(x, fmt, "saturate"), 2 * BAND
         )
         # A floor hides a factor, and so does the scale of a zero block.
-        return table, (call.amax > 0) & (judged.wrong | (judged.expected.values > fmt.min_normal)) & ~np.asarray(
-            judged.excused
-        )
+        unlimited = (call.amax > 0) & (effective(call, call.amax, call.element.max) == call.amax)
+        telling = unlimited & (judged.wrong | (judged.expected.values > fmt.min_normal))
+        return table, telling & ~np.asarray(judged.excused)
 
     def _element_table(self, observation: Observation) -> tuple[Table, Array]:
         call, judged = call_of(observation), observation.comparisons[-1]

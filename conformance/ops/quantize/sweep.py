@@ -14,12 +14,17 @@ from conformance.sizes import Shape
 
 # Primes, so that no tile lines up with the pool: of single rows, or of the groups of rows that share scales.
 _POOLED_ROWS, _POOLED_GROUPS = 7, 2
+# This share of the values lies up to this many binades lower. e5m2 spans 32.
+_SMALL_SHARE, _MOST_LOWER = 0.25, 32
 
 
 def ordinary(source: Format, scaling: Scaling, shape: Shape, rng: np.random.Generator) -> Array:
-    """Codes of normal values, whose magnitude differs from block to block."""
+    """Codes of normal values, whose magnitude differs from block to block. Some are small enough to be subnormal."""
     magnitudes = np.exp2(rng.uniform(-4, 4, scaling.grid(shape))).astype(np.float32)
-    return encode(rng.standard_normal(shape, np.float32) * per_element(magnitudes, scaling, shape), source)
+    lower = np.where(rng.random(shape, np.float32) < _SMALL_SHARE, rng.integers(1, _MOST_LOWER, shape, np.int32), 0)
+    return encode(
+        np.ldexp(rng.standard_normal(shape, np.float32), -lower) * per_element(magnitudes, scaling, shape), source
+    )
 
 
 def sample(source: Format, scaling: Scaling, shape: Shape, layout: Layout) -> Sample:

@@ -30,6 +30,10 @@ def test_no_allowed_plan_is_flagged(draw_sample):
     assert set().union(*(layers for _, layers in results)) >= {"bound", "statistics"}
 
 
+def test_27_equal_parts_that_all_round_the_same_way_are_not_flagged():
+    assert alarms(514_378, users_sample)[0] == []
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_real_gemm_is_flagged(kind):
     assert [line for backend in real_gemms.BACKENDS for line in real_gemms.alarms(backend, kind, (33, 70, 1000))] == []
