@@ -1,6 +1,6 @@
 """How often a diagnosis states the true change and trigger of a random fault. Usage: diagnosis_score.py [FAULTS [SEED]]
 
-We wrote the generator. The diagnosis was developed on seeds below 1,000, so the default starts far from those.
+We wrote the generator. The diagnosis was developed on seeds below 400,000, so the default starts there.
 """
 
 import os
@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.kernels.random_faults import score
 
 if __name__ == "__main__":
-    count, first = int(sys.argv[1]) if sys.argv[1:] else 200, int(sys.argv[2]) if sys.argv[2:] else 100_000
+    count, first = int(sys.argv[1]) if sys.argv[1:] else 300, int(sys.argv[2]) if sys.argv[2:] else 400_000
     grades = Counter()
     with get_context("spawn").Pool() as pool:
         for grade, text in filter(None, pool.imap(score, range(first, first + count))):

@@ -16,7 +16,7 @@ from tests.kernels.addmm import in_float32
 
 
 @pytest.mark.whole_sweep
-@pytest.mark.parametrize("seed", [*range(8), 15, 29, 43, 44, 200_018, 200_035, 200_036, 200_042])
+@pytest.mark.parametrize("seed", [*range(8), 15, 29, 43, 44, 200_018, 200_035, 200_036, 200_042, 300_028, 300_102])
 def test_a_random_fault_is_described(seed):
     grade, text = random_faults.score(seed)
     assert grade == "true", text

@@ -163,7 +163,9 @@ class GemmCheck(Check):
         m, n, k = shape
         # Few outputs can all round an error away, so they get several sets of values.
         for salt in range(seed, seed + (1 if m * n >= _ENOUGH_OUTPUTS else _FEW_OUTPUTS_TRIALS)):
-            yield from (self.repeated(self.kept_pool(fill, k, turn), m, n, salt) for fill in ("sparse", "normal"))
+            # Each repeats its pool in another order, since a wrong index can land on an equal row by chance.
+            for number, fill in enumerate(("sparse", "normal")):
+                yield self.repeated(self.kept_pool(fill, k, turn), m, n, 2 * salt + number)
 
     def describe(self, lab: Laboratory) -> Description | None:
         # Whatever is judged here is judged whole, so large inputs are left out.

@@ -139,7 +139,12 @@ class Measurement:
     def _element_table(self, observation: Observation) -> tuple[Table, Array]:
         call, judged = call_of(observation), observation.comparisons[-1]
         table = Table(self.contract.scaled(call), judged.got.values, judged.expected.values, self.contract.cast)
-        return table, np.broadcast_to(~(self.contract.unsure_codes(call) | judged.excused), judged.wrong.shape)
+        unsure = self.contract.unsure_codes(call) | judged.excused
+        # A subject that halves or doubles its values has ties of its own among the subnormals.
+        for factor in (0.5, 2):
+            below, above = (table.cast(table.x * factor * (1 + side * BAND)) for side in (-1, 1))
+            unsure = unsure | (below != above)
+        return table, np.broadcast_to(~unsure, judged.wrong.shape)
 
     def _maps(
         self,
