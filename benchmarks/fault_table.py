@@ -1,15 +1,19 @@
 """How many of the tests' faulty and correct kernels each gate flags.
 
 The usual gates get what a usual test gives them: one contiguous call on Gaussian inputs, with the result
-compared to the float64 reference rounded to the same type.
+compared to the float64 reference rounded to the same type. Every kernel gets the whole sweep, so this takes a while.
 """
 
+import os
 import sys
 import warnings
 from collections import Counter
 from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+os.environ["NUMBA_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 
 import numpy as np
 import torch
@@ -96,7 +100,9 @@ def usual_test(kernel: Kernel, policies: dict[str, str]) -> tuple[torch.Tensor, 
     return got, want
 
 
-def flagged_by(kernel: Kernel) -> list[str]:
+def flagged_by(index: int) -> list[str]:
+    warnings.simplefilter("ignore")
+    kernel = all_kernels()[index]
     verdict = kernel.verdict()
     flagged = [] if verdict else ["fp8-conformance"]
     if not verdict and UNKNOWN not in verdict.diagnosis:
@@ -112,12 +118,20 @@ def flagged_by(kernel: Kernel) -> list[str]:
     return flagged
 
 
+def group_of(kernel: Kernel) -> str:
+    if not kernel.cause:
+        return "correct"
+    return "faulty GEMMs" if "mm" in kernel.check.__name__ else "faulty casts"
+
+
 def small_table() -> None:
     totals, counts = Counter[str](), Counter[tuple[str, str]]()
-    for kernel in all_kernels():
-        group = "correct" if not kernel.cause else "faulty GEMMs" if "mm" in kernel.check.__name__ else "faulty casts"
-        totals[group] += 1
-        counts.update((gate, group) for gate in flagged_by(kernel))
+    kernels = all_kernels()
+    with get_context("spawn").Pool() as pool:
+        for kernel, flagged in zip(kernels, pool.imap(flagged_by, range(len(kernels))), strict=True):
+            print(f"{totals.total() + 1} of {len(kernels)}, {kernel.name}: {', '.join(flagged)}", file=sys.stderr)
+            totals[group_of(kernel)] += 1
+            counts.update((gate, group_of(kernel)) for gate in flagged)
     groups = ("faulty casts", "faulty GEMMs", "correct")
     print(f"| flagged by | {' | '.join(f'{totals[group]} {group}' for group in groups)} |\n|---|---|---|---|")
     for gate in ("fp8-conformance", *GATES):
