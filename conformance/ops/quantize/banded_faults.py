@@ -63,6 +63,10 @@ def _rounded_maxima(fmt: Format, call: Quantized) -> Array:
     return rounded(call.finite_amax, fmt)
 
 
+def _multiplied_maxima(factor: float, call: Quantized) -> Array:
+    return call.finite_amax * factor
+
+
 def _moved(move: Change, call: Quantized) -> Array:
     return call.along_rows(move(call.along_rows(_from_maxima(lambda call: call.finite_amax, call))))
 
@@ -80,6 +84,8 @@ def _wrong_quotients(element: Format, fmt: Format) -> Iterator[Fault]:
         if top != element.max:
             phrase = f"scales a block's maximum to {top:,}, not {element.max:,g}"
             yield phrase, partial(_from_quotient, partial(np.multiply, element.max / top))
+            # A floor that was measured from the subject's own scales has the factor in it already.
+            yield phrase, partial(_from_maxima, partial(_multiplied_maxima, element.max / top))
     if fmt != FP32:
         yield "truncates its scales", partial(_from_quotient, partial(truncated, fmt=fmt))
         yield "rounds its scales up", partial(_from_quotient, lambda r: np.ceil(r / spacing(r, fmt)) * spacing(r, fmt))
