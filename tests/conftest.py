@@ -15,6 +15,12 @@ def _brief_sweeps(request, monkeypatch):
         monkeypatch.setattr("conformance.engine.sweep.extent", lambda now, depth: "brief")
 
 
+@pytest.fixture(autouse=True)
+def _unhurried_diagnoses(monkeypatch):
+    """A diagnosis stops when its time is up, and no test should depend on the speed of the machine."""
+    monkeypatch.setattr("conformance.engine.explain.laboratory.SECONDS", 120)
+
+
 @pytest.fixture
 def known_causes_only(monkeypatch):
     """For tests of whether a fault is caught. Measuring what it does takes seconds."""

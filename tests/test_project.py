@@ -79,6 +79,7 @@ def test_every_operation_has_a_suite():
     assert suite_tests().keys() == {case.operation for case in cases().values()}
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_main_job_from_any_folder(tmp_path):
     build = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
     assert build.returncode == 0, build.stderr

@@ -43,6 +43,7 @@ def test_a_fault_at_the_ties_does_not_pass_for_another_rounding_policy():
     assert verdict.policies["rounding"] == "nearest"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -68,6 +69,7 @@ def test_numpy_s_error_settings_do_not_stop_a_check():
         assert "through fp16" in cf.check_cast(lambda x: x.half().bfloat16(), target="bf16", raises=False).diagnosis
 
 
+@pytest.mark.slow
 def test_a_gemm_shrinks_and_its_witness_replays_in_a_new_process():
     verdict = cf.check_addmm(addmm.drops_alpha, raises=False)
     assert [each.numel() for each in verdict.witness.args] == [1, 1, 1]
@@ -175,6 +177,7 @@ def test_flags_are_set_and_always_restored(options, flag, inside):
     assert flag_state() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", ["torch.backends.cuda.matmul.fp32_precision = 'tf32'", "torch.set_float32_matmul_precision('medium')"]
 )
@@ -194,6 +197,7 @@ assert state() == before
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
 
 
+@pytest.mark.slow
 def test_none_reads_torch_s_flag():
     with Flags(tf32=True).applied(FP32):
         assert cf.check_addmm(addmm.hidden_tf32, dtype="float32", sku="h100")

@@ -7,6 +7,8 @@ from conformance.ops.cast import exhaustive
 from conformance.reference.gemm import Gemm
 from tests.kernels import addmm, casts
 
+pytestmark = pytest.mark.slow
+
 
 def to_e5m2(x):
     return x.to(casts.E5M2)

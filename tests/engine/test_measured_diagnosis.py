@@ -15,6 +15,7 @@ from tests.kernels import random_faults
 from tests.kernels.addmm import in_float32
 
 
+@pytest.mark.slow
 @pytest.mark.whole_sweep
 @pytest.mark.parametrize("seed", [*range(8), 15, 29, 43, 44, 200_018, 200_035, 200_036, 200_042, 300_028, 300_102])
 def test_a_random_fault_is_described(seed):
@@ -43,6 +44,7 @@ def test_the_top_binade_saturates():
     assert "for inputs from 256 to 432 it gives 448" in verdict.diagnosis
 
 
+@pytest.mark.slow
 @pytest.mark.whole_sweep
 def test_misplaced_scales_are_placed_by_shape():
     """https://github.com/pytorch/ao/pull/4627"""
@@ -55,6 +57,7 @@ def test_misplaced_scales_are_placed_by_shape():
     assert "only when the row count mod 256 = 128" in diagnosis and "right scales in the wrong places" in diagnosis
 
 
+@pytest.mark.slow
 def test_each_slice_of_k_starts_again_from_the_first_scale():
     """https://github.com/NVIDIA/cutlass/pull/3615"""
 
@@ -92,6 +95,7 @@ def test_a_fault_that_depends_on_earlier_calls(is_wrong, phrase):
     assert phrase in cf.check_matmul(kernel, dtype="float32", raises=False).diagnosis
 
 
+@pytest.mark.slow
 @pytest.mark.whole_sweep
 @pytest.mark.parametrize("rows", [0, 2000])
 def test_one_wrong_output_of_a_wide_cast_is_diagnosed_in_little_memory(rows):
@@ -106,9 +110,9 @@ def test_one_wrong_output_of_a_wide_cast_is_diagnosed_in_little_memory(rows):
     assert not verdicts[0]
 
 
+@pytest.mark.slow
 @pytest.mark.whole_sweep
 def test_a_fault_of_wide_shapes_is_placed_though_each_call_is_costly(monkeypatch):
-    monkeypatch.setattr("conformance.engine.explain.laboratory.SECONDS", 600)
     monkeypatch.setattr("conformance.engine.explain.triggers.find", lambda lab: None)
 
     def kernel(a, b):
@@ -138,6 +142,7 @@ def test_the_listing_of_a_nan_block_shows_the_input_that_caused_it():
     assert "its block holds nan at x[" in str(cf.check_mx_cast(kernel, nonfinite="nan", raises=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "case"),
     [

@@ -34,6 +34,7 @@ def test_the_run_s_own_override_is_stored(tmp_path):
     assert not cf.replay(path, raises=False) and cf.replay(path, skus=[])
 
 
+@pytest.mark.slow
 def test_a_large_input_keeps_the_outputs_of_its_wrong_period():
     def wrong_past_the_grid(x):
         return casts.e4m3(x if len(x) <= 65_535 else torch.cat([x[:65_535], 0 * x[65_535:]]))

@@ -61,6 +61,7 @@ def reads_past_both_operands(c, a, b, *, beta, alpha):
     return finish(product, c, beta, alpha)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel", [zeros_in_large_tiles, through_fp8_when_decoding, partials_in_bf16, reads_past_both_operands]
 )
@@ -71,6 +72,7 @@ def test_a_fault_that_needs_a_shape_is_caught_with_default_arguments(kernel):
     assert cf.replay(verdict.witness.path, in_float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "trigger",
     [
@@ -91,12 +93,14 @@ def test_the_shapes_of_a_language_model_are_in_the_default_sweep(trigger):
     assert not cf.check_matmul(kernel, raises=False)
 
 
+@pytest.mark.slow
 def test_a_right_gemm_passes_and_the_sweep_sees_an_accumulation_that_the_corpus_does_not():
     verdict = cf.check_addmm(partials_in_bf16, sku="h100")
     assert verdict.accumulation == "partials in the output type" and not verdict.warnings
     assert "M 1 to 8,200" in verdict.coverage and verdict.coverage in str(verdict)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_diagnosis")
 def test_a_skipped_last_scale_needs_ragged_and_the_verdict_says_so():
     """https://github.com/pytorch/FBGEMM/issues/6159"""
@@ -120,6 +124,7 @@ def test_a_cast_is_swept(trigger):
     assert not cf.check_cast(lambda x: cast(x * 2 if trigger(x) else x), raises=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", [0, 1])
 @pytest.mark.usefixtures("no_diagnosis")
 def test_a_quantiser_is_swept_to_its_last_row(output):
@@ -142,6 +147,7 @@ def test_a_fault_that_needs_a_shape_and_small_values_is_caught():
     assert not cf.check_mx_cast(flushes_subnormals, raises=False)
 
 
+@pytest.mark.slow
 def test_ragged_mx_blocks():
     def drops_the_tail(x):
         codes, scales = mx_cast(x)
@@ -152,6 +158,7 @@ def test_ragged_mx_blocks():
     assert not cf.check_mx_cast(drops_the_tail, ragged=True, raises=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "kernel", "shapes", "options"),
     [
@@ -260,6 +267,7 @@ def test_a_scalar_in_16_bits_is_caught_under_the_default_flags(name, dtype):
     assert not cf.check_addmm(kernel, dtype=dtype, sku="h100", raises=False, time_limit=0)
 
 
+@pytest.mark.slow
 def test_lossy_policies_warn_unless_they_are_named():
     """https://github.com/NVIDIA/TransformerEngine/pull/3070, and issue 3550 there."""
 

@@ -14,12 +14,14 @@ def where(faulty):
     return pytest.mark.parametrize("kernel", chosen, ids=lambda each: each.name)
 
 
+@pytest.mark.slow
 @where(faulty=False)
 def test_a_correct_kernel_passes(kernel):
     verdict = kernel.verdict()
     assert verdict.passed and verdict.checked > 10_000 and verdict.witness is None, verdict
 
 
+@pytest.mark.slow
 @where(faulty=True)
 def test_a_faulty_kernel_is_caught_and_named(kernel):
     try:

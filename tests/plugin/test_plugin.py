@@ -11,7 +11,7 @@ USER_TESTS = """
 import pytest, torch
 import conformance as cf
 
-pytestmark = pytest.mark.sku
+pytestmark = [pytest.mark.slow, pytest.mark.sku]
 right = lambda x: x.to(torch.float8_e5m2)
 twice = lambda x: x.half().to(torch.float8_e5m2)
 

@@ -11,6 +11,7 @@ from conformance.reference import decode, mx_cast, plain, swizzle_scales, unswiz
 from conformance.scaling import SCALE_MODES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("mode", SCALE_MODES)
 @pytest.mark.parametrize("element", OCP_FP8, ids=lambda each: each.short)

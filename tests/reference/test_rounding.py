@@ -53,6 +53,7 @@ def test_casts_agree_with_gfloat(fmt, info, overflow):
     assert not differ(decode(cast(x, fmt.name, overflow), fmt.name), theirs).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [FP32, FP64], **by_name)
 @pytest.mark.parametrize("overflow", OVERFLOW_POLICIES)
 @pytest.mark.parametrize("fmt", NARROW, **by_name)

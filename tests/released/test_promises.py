@@ -40,6 +40,7 @@ def test_every_parameter_keeps_its_name_place_and_kind(name):
     assert kept == released
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case_id", CASES)
 def test_a_quick_case_keeps_its_inputs_layers_and_policies(case_id, monkeypatch):
     case, released = catalogue.cases()[case_id], CASES[case_id]
@@ -60,6 +61,7 @@ def stored_answers(kind):
             yield torch.empty_strided(answer.shape, strides, dtype=answer.dtype).copy_(answer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WITNESSES)
 @pytest.mark.parametrize("saved_again", [False, True])
 def test_a_witness_gives_the_same_call_and_verdict(kind, saved_again, tmp_path):

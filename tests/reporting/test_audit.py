@@ -52,6 +52,7 @@ def test_the_shipped_registry_has_no_error(cli):
     assert status == 0 and "errors: 0" in out and "reported" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "kind", "line"),
     [
@@ -141,6 +142,7 @@ def test_flaky(audit):
     assert list(audit(ENTRY, [(gpu("thor"), record(True)), (gpu("thor"), record(False))])[1]) == ["flaky"]
 
 
+@pytest.mark.slow
 def test_failures_that_no_entry_covers(audit):
     def found(sku, outcome, regions):
         failed = {"id": CASE, "outcome": outcome, "failure": Failure(diagnosis="Wrong.", regions=regions)}

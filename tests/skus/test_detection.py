@@ -76,6 +76,7 @@ def column(devices, key):
     return [each[key] for each in devices]
 
 
+@pytest.mark.slow
 def test_every_known_gpu_name(library, gpu_table):
     def family(row):
         if row["architecture"] == "blackwell":
@@ -91,6 +92,7 @@ def test_every_known_gpu_name(library, gpu_table):
     assert len(rows) > 60
 
 
+@pytest.mark.slow
 def test_gpus_that_torch_cannot_use_are_listed_and_the_run_is_cpu(seen):
     assert column(seen["no cuda"]["listed"], "sku") == ["hopper", "blackwell-rtx"]
     assert seen["no cuda"]["run"]["sku"] == "cpu" and "NVIDIA H100 80GB HBM3" in seen["no cuda"]["run"]["notices"][0]
@@ -144,11 +146,13 @@ def test_no_nvml_error_stops_a_run(seen, error):
     assert seen[f"{error}, no cuda"]["run"]["sku"] == "cpu"
 
 
+@pytest.mark.slow
 def test_a_library_older_than_the_binding(tmp_path):
     result = played(compiled(tmp_path, "-DOLD_DRIVER"), {"old": {"gpus": H100, "cuda": [CUDA_H100]}})
     assert result["old"]["run"]["sku"] == "hopper" and result["old"]["run"]["versions"]["driver"] == "580.126.09"
 
 
+@pytest.mark.slow
 def test_requiring_a_gpu_that_only_nvml_sees_fails(library, tmp_path):
     arguments = "run", "--require", "h100", "--report", tmp_path, "--", "-k", "cast/e5m2/float32"
     result = python("-m", "conformance", *arguments, env=library | {"FAKE_GPUS": H100})

@@ -26,6 +26,7 @@ def applying(registry, environment, case=CASE):
     return {each.id: each for each in claims_for(registry, environment, case).expectations}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "line", "message"),
     [
@@ -92,6 +93,7 @@ def test_a_sku_may_be_spelt_in_any_case_or_by_an_alias(tmp_path, name):
     assert "mine" in applying(registry, gpu("hopper")) and registry.sku("hopper").max_splits == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [

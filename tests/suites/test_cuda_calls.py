@@ -92,6 +92,7 @@ def refusal(capability, cuda, a, b, scale_a, scale_b, *, out_dtype, bias=None, t
     return next((rule for rule, broken in rules.items() if broken), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [each for each in GEMM_CASES if each.params.get("size", 0) < 10_000], ids=lambda case: case.id
 )
@@ -147,6 +148,7 @@ def newer_refusal(case, capability, a, b, *rest, offs=None, **keywords):
     return next((rule for rule, broken in rules.items() if broken), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case_id", NEWER)
 def test_every_planned_newer_gemm_call_is_one_that_cuda_takes(case_id):
     case = catalogue.cases()[case_id]

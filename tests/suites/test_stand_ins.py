@@ -20,6 +20,8 @@ from conformance.subjects import fbgemm_ops, torch_ops, torchao_ops, trials
 from tests.helpers import ROOT, gpu, inspect, run_case
 from tests.kernels import mx
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def fbgemm():

@@ -48,6 +48,7 @@ def rtx_mismatches(recordings, **options):
     return sum(wrong.values()), outputs
 
 
+@pytest.mark.slow
 def test_rtx5070ti_tiles(recordings):
     assert rtx_mismatches(recordings, sku="rtx5070ti") == (0, 118_272)
 

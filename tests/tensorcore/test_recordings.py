@@ -33,6 +33,7 @@ def vectors(a, b, c, d):
     return a[:, None], b[:, None], c[:, None, None], d[:, None, None]
 
 
+@pytest.mark.slow
 def test_toolbox_vectors(recordings):
     outputs = 0
     for path in sorted((recordings / "toolbox").glob("*.npz")):
@@ -85,6 +86,7 @@ def test_b200_tcgen05_vectors(recordings):
     assert len(entries) == 13
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "count"), [("h100", 53), ("rtx4060", 181)])
 def test_whole_gemms_are_reproduced_and_pass_their_own_tolerance(recordings, gpu, count):
     gemms = list(whole_gemms(recordings, gpu))

@@ -13,7 +13,7 @@ from conformance.engine.shapes import Space
 from conformance.sizes import Shape, round_up
 from conformance.skus.conditions import meets
 
-# Seconds for all the calls of one diagnosis. What is not measured by then is not said.
+# Seconds for the calls that find a fault's trigger. What is not measured by then is not said.
 SECONDS = 8.0
 # A description keeps several judged arrays, each in float64 many times over. Larger ones would fill memory.
 MOST_VALUES = 1 << 21
@@ -51,7 +51,8 @@ class Laboratory:
     _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def more_time(self) -> None:
-        self._deadline = time.monotonic() + SECONDS / 2
+        """What the subject does gets the time that is left, and at least half as much as its trigger had."""
+        self._deadline = max(self._deadline, time.monotonic() + SECONDS / 2)
 
     def call(self, sample: Sample) -> Outputs:
         if time.monotonic() > self._deadline:

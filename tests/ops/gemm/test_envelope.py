@@ -9,6 +9,7 @@ from conformance.ops.gemm import envelope, tiling
 from tests.ops.gemm.llm_faults import BF16, FP8, ROWS, problem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS, ids=str)
 def test_a_wrong_result_fails_and_the_right_one_passes_in_silence(row):
     right, wrong = map(row.verdict, row.results())
@@ -60,6 +61,7 @@ def test_the_margin_grows_with_the_count_of_outputs():
     assert envelope.deviations(4096**2) == pytest.approx(20.6, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, torch.float32, FP8])
 @pytest.mark.parametrize("seed", range(6))
 def test_tiles_give_the_verdict_of_the_whole(dtype, seed, monkeypatch):

@@ -10,6 +10,8 @@ import conformance as cf
 from conformance.subjects import torch_gemms
 from tests.kernels.quantisers import from_fp4
 
+pytestmark = pytest.mark.slow
+
 BF16, F8 = torch.bfloat16, torch.float8_e4m3fn
 
 

@@ -23,6 +23,7 @@ def operands(dtype=torch.float8_e4m3fn, m=64, n=64, k=4096, draw=torch.randn):
     return draw(m, k, generator=generator).to(dtype), draw(k, n, generator=generator).to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw_sample", [directed_sample, users_sample])
 def test_no_allowed_plan_is_flagged(draw_sample):
     results = [alarms(seed, draw_sample) for seed in range(200)]
@@ -34,11 +35,13 @@ def test_27_equal_parts_that_all_round_the_same_way_are_not_flagged():
     assert alarms(514_378, users_sample)[0] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_real_gemm_is_flagged(kind):
     assert [line for backend in real_gemms.BACKENDS for line in real_gemms.alarms(backend, kind, (33, 70, 1000))] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [False, True])
 def test_the_tolerance_is_per_gpu(fast):
     a, b = operands()
@@ -48,6 +51,7 @@ def test_the_tolerance_is_per_gpu(fast):
         assert verdict.passed == (sku in ("hopper", "ada", "unknown")), sku
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sku", SKUS)
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
 def test_zeros_fail_under_every_sku_and_the_loosest_flags(sku, draw):
@@ -108,6 +112,7 @@ def test_nan_passes_only_where_an_fp16_partial_can_really_overflow():
     assert not cf.assert_gemm_close(nan, a, b, sku="h100", reduced_reduction=False, raises=False)
 
 
+@pytest.mark.slow
 def test_every_argument_counts():
     a, b = operands(m=128, n=128, k=256)
     scales = {"scale_a": torch.rand(128, 2) + 0.5, "scale_b": torch.rand(2, 1) + 0.5}

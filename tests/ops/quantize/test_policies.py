@@ -12,6 +12,7 @@ KERNELS = {each.name: each for each in q.shelf}
 SUB_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "policies"),
     [
@@ -58,6 +59,7 @@ def test_how_high_a_floor_may_be(floor, passes):
     assert cf.check_quantize(kernel, amax_floor=floor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "passes"), [(2.0**-21, True), (2.0**-19, False)])
 @pytest.mark.parametrize("stage", ["scale", "element"])
 def test_the_band(stage, error, passes):
@@ -87,6 +89,7 @@ def mx(x, element="e4m3", mode="rceil", floor=0.0):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("element", ["e4m3", "e2m1", "e2m3", "e3m2"])
 @pytest.mark.parametrize("mode", ["floor", "rceil", "ceil", "even", "from-1.75"])
 def test_an_mx_mode_is_found_under_a_floor(element, mode):
