@@ -8,6 +8,8 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 import conformance
 from conformance.catalogue import cases
 from tests.helpers import ROOT, only_report, outcomes_of, python, suite_tests

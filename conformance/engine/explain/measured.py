@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from conformance.engine.calling import Caller, SubjectFault
 from conformance.engine.comparison import Observation
 from conformance.engine.explain import triggers
-from conformance.engine.explain.laboratory import Laboratory, OutOfTime
+from conformance.engine.explain.laboratory import MOST_VALUES, Laboratory, OutOfTime
 from conformance.engine.tally import Tally
 
 _REPEATS = 6
@@ -110,11 +110,11 @@ def _say_when(lab: Laboratory, found: Measured) -> None:
 def _say_what(lab: Laboratory, observations: Sequence[Observation], found: Measured) -> None:
     """A known fault may explain all the calls inside the trigger."""
     if lab.trigger:
-        fresh = [
-            lab.observe(each)
-            for seed, shape in enumerate([*lab.shapes(2), *lab.shapes(1, 300, 256)])
-            for each in lab.trials(shape, 30 + seed)
-        ]
+        shapes = [*lab.shapes(2), *lab.shapes(1, 300, 256)]
+        # Where only a large input fails, three more would fill memory.
+        if lab.failing[-1].sample.size > MOST_VALUES:
+            shapes = [lab.base]
+        fresh = [lab.observe(each) for seed, shape in enumerate(shapes) for each in lab.trials(shape, 30 + seed)]
         inside = [each for each in observations if not each.misses and lab.is_triggered(_padded(lab, each))]
         if cause := lab.check.cause([*lab.failing, *fresh, *inside], None, lab.terms):
             found.sentences.append(f"There it {cause}.")
