@@ -159,7 +159,7 @@ def audit(
 
 def _is_ours_to_mend(row: findings.Row) -> bool:
     """The review dates and warnings of the installed registry."""
-    in_our_file = row["file"] == shipped_registry().source.place("arithmetic").file
+    in_our_file: bool = row["file"] == shipped_registry().source.place("arithmetic").file
     return in_our_file and (row["severity"] != "error" or row["kind"] == "review-overdue")
 
 

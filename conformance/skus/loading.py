@@ -102,6 +102,8 @@ def _explain(error: ErrorDetails, source: Source) -> InputError:
     elif kind == "string_type" and isinstance(value, int | float):
         typed = source.scalars.get(path, value)
         message = f'{key}: YAML reads the unquoted {typed} as {value!r}, not as text; write "{typed}"'
+    elif kind == "literal_error" and isinstance(value, str) and value == error["ctx"]["expected"]:
+        message = f"{key}: write {value} without quotes"
     elif kind == "literal_error":
         valid = str(error["ctx"]["expected"]).replace(" or ", ", ").replace("'", "").split(", ")
         vocabulary = get_args(FindingKind if "severity" in loc else SizeName if "shape" in loc else OperandKind)

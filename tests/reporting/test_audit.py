@@ -169,6 +169,18 @@ def test_cases_that_ran_on_no_machine(audit):
     assert list(found) == ["nothing-checked"]
 
 
+@pytest.mark.parametrize(("never_run", "new"), [("ab", False), ("a", False), ("ac", True), ("abc", True)])
+def test_a_baseline_knows_which_cases_never_ran_not_how_many(cli, tmp_path, never_run, new):
+    def reported(names, *options):
+        gated = [{"id": f"user/{name}", "outcome": "unsupported", "reason": "needs mxfp8_gemm: no"} for name in names]
+        report = write_report(tmp_path / "report.json", gpu(), [{"id": "user/ran", "outcome": "passed"}, *gated])
+        out = cli("audit", report, "--baseline", tmp_path / "known.txt", "--json", *options)[1]
+        return any(each["kind"] == "never-ran" for each in json.loads(out)["findings"])
+
+    assert not reported("ab", "--update-baseline")
+    assert reported(never_run) == new
+
+
 FOREIGN = """
 import os, pytest
 GPU = os.environ["GPU"]

@@ -50,6 +50,7 @@ def applying(registry, environment, case=CASE):
         ("[h100]", "!!python/object/apply:os.getcwd x", 6, "not valid YAML"),
         (ENTRY, "- a\n- b\n", 1, "is a mapping"),
         (ENTRY, "schema_version: 2\n", 1, "newer than this release"),
+        (ENTRY, 'schema_version: "1"\n', 1, "write 1 without quotes"),
         (ENTRY, "skus:\n  hoper: {max_splits: 8}\n", 2, "did you mean 'hopper'?"),
         (ENTRY, "skus:\n  mine:\n    capabilities: [9.0]\n", 3, 'write "9.0"'),
         (ENTRY, 'skus:\n  mine:\n    capabilities: ["9.0"]\n', 3, "already belongs to SKU 'hopper'"),

@@ -11,14 +11,17 @@ _HEADING = "# Findings that `conformance audit --baseline` lets pass: the kind, 
 _NEVER_KNOWN = ("incomplete-run", "nothing-checked", "missing-sku")
 
 
-def _key(row: Row) -> str:
+def _key(kind: str, subject: str) -> str:
     """Without a test's parameters, so that it holds when they change."""
-    subject = str(row["subject"])
-    return " ".join(f"{row['kind']} {subject if subject.startswith('user/') else subject.partition('[')[0]}".split())
+    return " ".join(f"{kind} {subject if subject.startswith('user/') else subject.partition('[')[0]}".split())
+
+
+def _keys(row: Row) -> set[str]:
+    return {_key(row["kind"], subject) for subject in row.get("cases", [row["subject"]])}
 
 
 def write(path: Path, rows: list[Row]) -> None:
-    keys = sorted({_key(row) for row in rows if row["kind"] not in _NEVER_KNOWN})
+    keys = sorted({key for row in rows if row["kind"] not in _NEVER_KNOWN for key in _keys(row)})
     try:
         path.write_text(_HEADING + "".join(f"{key}\n" for key in keys), encoding="utf-8")
     except OSError as error:
@@ -27,4 +30,4 @@ def write(path: Path, rows: list[Row]) -> None:
 
 def new_ones(path: Path, rows: list[Row]) -> list[Row]:
     known = {" ".join(line.split()) for line in read_text(path).splitlines()}
-    return [row for row in rows if _key(row) not in known or row["kind"] in _NEVER_KNOWN]
+    return [row for row in rows if not _keys(row) <= known or row["kind"] in _NEVER_KNOWN]

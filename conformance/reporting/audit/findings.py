@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from conformance.reporting.outline import Block, Grid, Listing
 from conformance.skus.registry import Registry
 from conformance.skus.schema import FindingKind
 from conformance.skus.source import Place
 
-Row = dict[str, object]
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Finding:
     place: Place
     message: str
     fix: str
+    cases: tuple[str, ...] = ()  # where the subject only counts them
 
 
 def graded(findings: Iterable[Finding], registry: Registry) -> list[Row]:
@@ -32,6 +34,7 @@ def graded(findings: Iterable[Finding], registry: Registry) -> list[Row]:
             "line": each.place.line,
             "message": each.message,
             "fix": each.fix,
+            **({"cases": list(each.cases)} if each.cases else {}),
         }
         for each in findings
         if (severity := severities.get(each.kind, "warning")) != "ignore"

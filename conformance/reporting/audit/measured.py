@@ -149,4 +149,5 @@ def _never_ran(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
             registry.source.place("features", feature),
             f"ran on no machine ({why}): {some(cases)}",
             fix,
+            tuple(cases),
         )
