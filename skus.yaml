@@ -50,7 +50,7 @@ features:
   fp8_grouped_gemm: {description: grouped fp8 GEMM with one scale per row}
   mx_grouped_gemm: {description: "grouped MXFP8, MXFP4 and NVFP4 GEMMs, which need a build with MSLK"}
   grouped_gemm: {description: grouped GEMM without scales, default: probe}
-  functional_gemms: {description: "scaled_mm and grouped_mm in torch.nn.functional", default: {torch: ">=2.10"}}
+  functional_gemms: {description: "scaled_mm in torch.nn.functional has a kernel for this device", default: probe}
   mxfp8_cast: {description: "hardware for torchao's CUDA and Triton MXFP8 casts"}
   compile: {description: torch.compile works, default: probe}
   compile_fp8: {description: torch.compile handles e4m3fn, default: probe}

@@ -104,6 +104,7 @@ _TRIALS: dict[str, Callable[[str], object]] = {
     "mxfp8_gemm": partial(_scaled_mm, scaling="mx"),
     "nvfp4_gemm": partial(_scaled_mm, scaling="nvfp4", a_dtype=E2M1, b_dtype=E2M1),
     "mxfp4_gemm": partial(_functional_scaled_mm, scaling="mx", a_dtype=E2M1),
+    "functional_gemms": partial(_functional_scaled_mm, scaling="tensor"),
     "grouped_gemm": _grouped_mm,
     "fp8_grouped_gemm": partial(_scaled_grouped_mm, scaling="row"),
     "mx_grouped_gemm": partial(_scaled_grouped_mm, scaling="mx"),

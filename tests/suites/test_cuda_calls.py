@@ -6,7 +6,9 @@ Fake tensors check shapes, layouts and devices. They accept dtype and bias combi
 
 import math
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
@@ -247,6 +249,18 @@ def test_a_trial_call_decides():
         if how == "probe"
     }
     assert probed == trials._TRIALS.keys()
+
+
+def test_a_function_with_no_kernel_for_the_device_is_unsupported(monkeypatch):
+    """torch 2.11 has `F.scaled_mm`, but only for CUDA."""
+
+    def why():
+        requires = catalogue.cases()["functional-scaled-mm/tensor/bfloat16"].requires
+        return why_unsupported(shipped_registry(), gpu("cpu"), requires, partial(trials.feature.__wrapped__, "cpu"))
+
+    assert why() is None
+    monkeypatch.setattr(torch, "_scaled_mm_v2", mock.Mock(side_effect=NotImplementedError("only for CUDA")))
+    assert why() == "needs functional_gemms: NotImplementedError: only for CUDA"
 
 
 def test_the_blas_back_end_is_restored(monkeypatch):
