@@ -167,7 +167,7 @@ expected_failures:
     reason: torch narrows float64 to float32 before it rounds to the target.
     link: https://github.com/jax-ml/ml_dtypes/pull/401  # the same fault in ml_dtypes; no torch report is known
     cases: ["cast/float64/*"]
-    when: {torch: ">=2.8"}
+    when: {torch: ">=2.8,<2.16"}
     region: float32-moves-the-result
     evidence: measured
     measured_on: [cpu]
@@ -180,7 +180,7 @@ expected_failures:
     reason: torch rounds every magnitude just above 2^-127 up to code 1, not to the nearest code.
     link: https://github.com/pytorch/pytorch/blob/main/torch/headeronly/util/Float8_e8m0fnu.h
     cases: ["cast/bfloat16/e8m0fnu*", "cast/float32/e8m0fnu", "cast/float64/e8m0fnu"]
-    when: {torch: ">=2.8"}
+    when: {torch: ">=2.8,<2.16"}
     region: below-first-e8m0-tie
     evidence: measured
     measured_on: [cpu]
