@@ -424,7 +424,7 @@ expected_failures:
     reason: With beta = 0, Inductor multiplies the addend by zero instead of ignoring it, for some shapes.
     link: https://github.com/pytorch/pytorch/issues/196596
     cases: ["addmm/*/compiled"]
-    when: {torch: ">=2.8"}
+    when: {torch: ">=2.8,<2.16"}
     region: ignored-nan-addend
     evidence: measured
     measured_on: [cpu]
