@@ -1,6 +1,7 @@
 """The versions of the libraries that Python would import, found without importing them."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -43,5 +44,8 @@ def _provides(distribution: metadata.Distribution, module: str, origin: Path) ->
     if Path(str(distribution.locate_file(module))).resolve() == origin.parent:
         return True
     link = json.loads(distribution.read_text("direct_url.json") or "{}")
-    editable = link.get("dir_info", {}).get("editable", False)
-    return bool(editable and origin.as_uri().startswith(link["url"].rstrip("/") + "/"))
+    if link.get("dir_info", {}).get("editable", False):
+        return origin.as_uri().startswith(link["url"].rstrip("/") + "/")
+    # tox installs an editable build as a plain wheel, so only its .pth file tells where the source is.
+    pointers = [each.read_text().strip() for each in distribution.files or () if each.suffix == ".pth"]
+    return str(origin.parents[1]) in map(os.path.realpath, pointers)

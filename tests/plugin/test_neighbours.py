@@ -65,5 +65,17 @@ def test_a_checkout_does_not_pass_for_the_installed_release(tmp_path, monkeypatc
     assert found["torchao"].version == "0.17.0+git" and str(tmp_path / "checkout") in found["torchao"].notice
 
 
+def test_an_editable_build_installed_as_a_wheel_has_its_version(tmp_path, monkeypatch):
+    info = tmp_path / "installed" / "torchao-0.17.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Name: torchao\nVersion: 0.17.0")
+    (info / "RECORD").write_text("torchao.pth,,")
+    (info.parent / "torchao.pth").write_text(f"{tmp_path / 'checkout'}\n")
+    monkeypatch.syspath_prepend(info.parent)
+    monkeypatch.syspath_prepend(other_torchao(tmp_path / "checkout"))
+    monkeypatch.delitem(sys.modules, "torchao", raising=False)
+    assert [(each.version, each.notice) for each in installed_libraries() if each.name == "torchao"] == [("0.17.0", "")]
+
+
 def test_the_version(cli):
     assert cli("--version")[:2] == (0, "fp8-conformance 0.1.0\n")
