@@ -47,5 +47,6 @@ def _provides(distribution: metadata.Distribution, module: str, origin: Path) ->
     if link.get("dir_info", {}).get("editable", False):
         return origin.as_uri().startswith(link["url"].rstrip("/") + "/")
     # tox installs an editable build as a plain wheel, so only its .pth file tells where the source is.
-    pointers = [each.read_text().strip() for each in distribution.files or () if each.suffix == ".pth"]
-    return str(origin.parents[1]) in map(os.path.realpath, pointers)
+    pointers = [each for each in distribution.files or () if each.suffix == ".pth"]
+    folders = [line for each in pointers for line in each.read_text().splitlines()]
+    return str(origin.parents[1]) in map(os.path.realpath, folders)

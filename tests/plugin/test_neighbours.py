@@ -70,7 +70,7 @@ def test_an_editable_build_installed_as_a_wheel_has_its_version(tmp_path, monkey
     info.mkdir(parents=True)
     (info / "METADATA").write_text("Name: torchao\nVersion: 0.17.0")
     (info / "RECORD").write_text("torchao.pth,,")
-    (info.parent / "torchao.pth").write_text(f"{tmp_path / 'checkout'}\n")
+    (info.parent / "torchao.pth").write_text(f"{tmp_path}\n{tmp_path / 'checkout'}")
     monkeypatch.syspath_prepend(info.parent)
     monkeypatch.syspath_prepend(other_torchao(tmp_path / "checkout"))
     monkeypatch.delitem(sys.modules, "torchao", raising=False)

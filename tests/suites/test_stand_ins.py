@@ -76,12 +76,17 @@ def test_a_correct_rowwise_quantiser_passes(fbgemm, monkeypatch, case_id):
         ({"grid_loop": False}, "fp8-rowwise/float32/forward/past-grid-limit", "wrong only from row 65,535 on"),
         ({"grid_loop": False}, "fp8-rowwise/bfloat16/forward/past-grid-limit", "wrong only from row 65,535 on"),
         ({"aligned_reads": True}, "fp8-rowwise/float16/backward", "wrong only on offset views"),
-        ({"zero_word": False}, "fp8-rowwise/float32/forward", "zero words"),
     ],
 )
 def test_a_faulty_rowwise_quantiser_is_caught_and_located(fbgemm, monkeypatch, fault, case_id, diagnosis):
     monkeypatch.setattr(fbgemm_ops, "rowwise_quantize", lambda forward: rowwise(forward, **fault))
     assert diagnosis in run_case(case_id).failure.diagnosis
+
+
+def test_an_unwritten_zero_word_is_caught(fbgemm, monkeypatch):
+    """Stale memory is sometimes zero, so the diagnosis may rightly be that the subject is not repeatable."""
+    monkeypatch.setattr(fbgemm_ops, "rowwise_quantize", lambda forward: rowwise(forward, zero_word=False))
+    assert run_case("fp8-rowwise/float32/forward").failure.details.startswith("zero words")
 
 
 def test_a_rowwise_dequantiser_that_multiplies_by_a_reciprocal_is_caught(fbgemm, monkeypatch):
