@@ -299,9 +299,14 @@ def clamps_with_fmin(x):
     return torch.fmax(torch.fmin(x, torch.tensor(448.0)), torch.tensor(-448.0)).to(E4M3)
 
 
+def stale_bytes(count, dtype):
+    """The same on every call, where real stale memory sometimes holds the right answer."""
+    return torch.full((count,), 0x33, dtype=dtype)
+
+
 @shelf.add("only in the last (size mod 8) elements")
-def leaves_the_tail_unwritten(x):
-    out, whole = torch.empty(x.numel(), dtype=torch.uint8), x.numel() // 8 * 8
+def leaves_the_tail_unwritten(x, allocate=stale_bytes):
+    out, whole = allocate(x.numel(), dtype=torch.uint8), x.numel() // 8 * 8
     out[:whole] = e4m3(x).view(torch.uint8).flatten()[:whole]
     return out.view(x.shape)
 

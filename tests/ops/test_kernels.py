@@ -1,9 +1,10 @@
 """Every faulty kernel is caught and rightly named, and no correct one is flagged."""
 
 import pytest
+import torch
 
 import conformance as cf
-from tests.kernels import all_kernels
+from tests.kernels import all_kernels, casts
 from tests.kernels.sources import LEFT_OUT, REPORTS
 
 KERNELS = all_kernels()
@@ -38,3 +39,8 @@ def test_every_public_report_is_imitated_or_left_out_for_a_reason():
     imitated = {report for kernel in KERNELS for report in kernel.reports.split()}
     assert imitated | LEFT_OUT.keys() == REPORTS.keys()
     assert not imitated & LEFT_OUT.keys()
+
+
+@pytest.mark.slow
+def test_a_tail_of_really_uninitialised_memory_is_caught():
+    assert not cf.check_cast(lambda x: casts.leaves_the_tail_unwritten(x, torch.empty), raises=False)
