@@ -301,7 +301,7 @@ def clamps_with_fmin(x):
 
 def stale_bytes(count, dtype):
     """The same on every call, where real stale memory sometimes holds the right answer."""
-    return torch.full((count,), 0x33, dtype=dtype)
+    return torch.randint(256, (count,), dtype=dtype, generator=torch.Generator().manual_seed(count))
 
 
 @shelf.add("only in the last (size mod 8) elements")
