@@ -18,7 +18,7 @@ from conformance.reference.rounding import values_of
 from conformance.skus.loading import load_registry
 from conformance.subjects import fbgemm_ops, torch_ops, torchao_ops, trials
 from tests.helpers import ROOT, gpu, inspect, run_case
-from tests.kernels import mx
+from tests.kernels import casts, mx
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def fbgemm():
         pytest.skip(reason)
 
 
-def rowwise(forward, grid_loop=True, aligned_reads=False, zero_word=True):
+def rowwise(forward, grid_loop=True, aligned_reads=False, zero_word=True, allocate=torch.empty):
     """FBGEMM's CUDA quantiser, on its real CPU HFP8 cast."""
     bits, bias, top = (4, 15, 0.9375) if forward else (5, 31, 0.875)
 
@@ -40,7 +40,7 @@ def rowwise(forward, grid_loop=True, aligned_reads=False, zero_word=True):
             x = x.as_strided(x.shape, x.stride(), x.storage_offset() // lanes * lanes)
         amax = x.abs().amax(1, keepdim=True).float()
         scale = torch.tensor(top) / (1e-20 + (amax.clamp(min=1e-20) if rows > 20 else amax))
-        out = torch.empty(rows, padded + 8, dtype=torch.uint8)
+        out = allocate(rows * (padded + 8), dtype=torch.uint8).view(rows, padded + 8)
         covered = rows if grid_loop else 65_535 * (256 // min(max(cols // lanes, 1), 256))
         out[:covered, :cols] = torch.ops.fbgemm.FloatToHFP8Quantized(
             x[:covered].float() * scale[:covered], bits, bias, top
@@ -76,6 +76,7 @@ def test_a_correct_rowwise_quantiser_passes(fbgemm, monkeypatch, case_id):
         ({"grid_loop": False}, "fp8-rowwise/float32/forward/past-grid-limit", "wrong only from row 65,535 on"),
         ({"grid_loop": False}, "fp8-rowwise/bfloat16/forward/past-grid-limit", "wrong only from row 65,535 on"),
         ({"aligned_reads": True}, "fp8-rowwise/float16/backward", "wrong only on offset views"),
+        ({"zero_word": False, "allocate": casts.stale_bytes}, "fp8-rowwise/float32/forward", "zero words"),
     ],
 )
 def test_a_faulty_rowwise_quantiser_is_caught_and_located(fbgemm, monkeypatch, fault, case_id, diagnosis):
