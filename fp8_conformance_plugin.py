@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from conformance.plugin.running import Runner
 
 _RUNNER, _COLLECTOR = "conformance-runner", "conformance-collector"
+# A file in our package, by which it is told from a project's own `conformance` without importing either.
+_OUR_MARK = "fp8-conformance.txt"
 _MARKER = "sku(requires=(), case=None, expects_mismatch=False): a check under the SKU registry, in the report"
 
 
@@ -92,7 +94,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def _package_is_ours() -> bool:
     spec = find_spec("conformance")
-    return bool(spec and spec.origin and Path(spec.origin).with_name("castmap.py").exists())
+    return bool(spec and spec.origin and Path(spec.origin).with_name(_OUR_MARK).exists())
 
 
 def _is_named(config: pytest.Config) -> bool:

@@ -11,7 +11,7 @@ from timing import median_seconds
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 
 import conformance as cf
-from conformance.engine import large
+from conformance.engine import large_shapes
 from conformance.ops.cast import exhaustive
 
 
@@ -51,7 +51,7 @@ def sweep(dtype: torch.dtype) -> None:
         bare += time.perf_counter() - began
     began = time.perf_counter()
     options = {"target": dtype, "depth": "exhaustive", "device": "cpu"}
-    peak = large.peak_bytes("cpu", lambda: cf.check_cast(lambda x: x.to(dtype), **options))
+    peak = large_shapes.peak_bytes("cpu", lambda: cf.check_cast(lambda x: x.to(dtype), **options))
     whole = time.perf_counter() - began
     print(f"| {dtype} | {whole:.1f} s | {bare:.1f} s | {whole / bare:.1f} | {peak / 2**20:.0f} MiB |")
 

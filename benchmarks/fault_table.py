@@ -21,23 +21,23 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import conformance as cf
-from conformance.engine.calling import Caller
+from conformance.arguments.tensors import from_values
+from conformance.core.formats import E8M0
+from conformance.core.scaling import MULTIPLIER, POWER_OF_TWO_MULTIPLIER
+from conformance.engine.call import Caller
 from conformance.engine.check import Check, Terms
 from conformance.engine.samples import Operand, Sample
-from conformance.formats import E8M0
 from conformance.ops.cast.check import CastCheck
 from conformance.ops.gemm.addmm import AddmmCheck
 from conformance.ops.gemm.scaled_mm import ScaledMmCheck
-from conformance.ops.quantize.banded_rule import Rule
 from conformance.ops.quantize.check import QuantizeCheck
-from conformance.ops.quantize.dequantize import MxDequantizeCheck
+from conformance.ops.quantize.dequantize import DequantizeCheck
+from conformance.ops.quantize.fbgemm_rowwise import MxDequantizeCheck
 from conformance.ops.quantize.general import GeneralQuantizeCheck
-from conformance.ops.quantize.inverse import DequantizeCheck
+from conformance.ops.quantize.rules.float_scale_bounds import Rule
 from conformance.reference import mx_cast
 from conformance.reference.rounding import rounded
 from conformance.reference.scales import quantize
-from conformance.scaling import MULTIPLIER, POWER_OF_TWO_MULTIPLIER
-from conformance.tensors import from_values
 from tests.helpers import check_of
 from tests.kernels import UNKNOWN, Kernel, all_kernels
 from tests.ops.gemm.llm_faults import ROWS, Row, problem

@@ -6,7 +6,7 @@ import torch
 from timing import median_seconds
 
 import conformance as cf
-from conformance.engine.large import peak_bytes
+from conformance.engine.large_shapes import peak_bytes
 
 SHAPES = ((4096, 4096, 4096), (8192, 8192, 512), (256, 4096, 4096), (1, 4096, 14_336))
 

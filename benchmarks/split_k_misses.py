@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from conformance.core.formats import BF16
 from conformance.engine.samples import Data
-from conformance.formats import BF16
 from conformance.ops.gemm.flags import Flags
-from conformance.ops.gemm.layers import judge
-from conformance.ops.gemm.result import Result
-from conformance.ops.gemm.upstream import FIXED_ATOL, FIXED_RTOL, UpstreamAddmmCheck, fixed_tolerance_errors
+from conformance.ops.gemm.judge.compare import judge
+from conformance.ops.gemm.judge.result import Result
+from conformance.ops.gemm.pytorch_tests import FIXED_ATOL, FIXED_RTOL, UpstreamAddmmCheck, fixed_tolerance_errors
 from conformance.reference.rounding import encode
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import compute

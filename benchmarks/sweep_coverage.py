@@ -10,7 +10,7 @@ from timing import median_seconds
 
 import conformance as cf
 from conformance.engine.shapes import covering
-from conformance.ops.gemm import pools
+from conformance.ops.gemm.inputs import sweep
 
 THRESHOLDS = {
     "M": (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
@@ -46,7 +46,7 @@ def in_float32(c, a, b, *, beta, alpha):
 
 if __name__ == "__main__":
     print("| depth | shapes | conditions on two sizes | on three |\n|---|---|---|---|")
-    for depth, space, strength in (("quick", pools.QUICK, 2), ("full", pools.FULL, 3)):
+    for depth, space, strength in (("quick", sweep.QUICK, 2), ("full", sweep.FULL, 3)):
         shapes = covering(space, strength, (1, 1, 1))
         print(f"| {depth} | {len(shapes):,} | {share_met(shapes, 2):.1%} | {share_met(shapes, 3):.1%} |")
     a = torch.randn(4096, 4096)

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
         check_scaled_mm,
         replay,
     )
+    from conformance.core.errors import ConformanceWarning, InputError, Unsupported
+    from conformance.core.records import Mismatch, Verdict
     from conformance.engine.witness import Witness
-    from conformance.errors import ConformanceWarning, InputError, Unsupported
-    from conformance.records import Mismatch, Verdict
     from conformance.tools.probe import probe
     from conformance.tools.tolerances import tolerance
 
@@ -55,11 +55,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "ConformanceWarning": "errors",
-    "InputError": "errors",
-    "Unsupported": "errors",
-    "Mismatch": "records",
-    "Verdict": "records",
+    "ConformanceWarning": "core.errors",
+    "InputError": "core.errors",
+    "Unsupported": "core.errors",
+    "Mismatch": "core.records",
+    "Verdict": "core.records",
     "probe": "tools.probe",
     "tolerance": "tools.tolerances",
 }

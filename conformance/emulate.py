@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from pydantic import ValidationError
 
-from conformance import context, tensors
-from conformance.errors import InputError, one_of
-from conformance.formats import BF16, E2M1, FP16, FP32, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, format_of
+from conformance.arguments import tensors
+from conformance.arguments.gemm import read_gemm
+from conformance.core.errors import InputError, one_of
+from conformance.core.formats import BF16, E2M1, FP16, FP32, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, format_of
 from conformance.reference.gemm import Gemm
-from conformance.signatures import read_gemm
+from conformance.skus import context
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore import plans, step, wide
 from conformance.tensorcore.allowance import Allowance

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
-from conformance import context
 from conformance.api.casts import cast_check
-from conformance.api.quantisers import mx_check
+from conformance.api.quantize import mx_check
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Check
 from conformance.engine.witness import Witness
 from conformance.ops.gemm.addmm import AddmmCheck
 from conformance.ops.gemm.flags import Flags
 from conformance.ops.gemm.scaled_mm import ScaledMmCheck
+from conformance.skus import context
 
 __all__ = ["addmm_inputs", "cast_inputs", "mx_inputs", "scaled_mm_inputs"]
 

@@ -3,12 +3,12 @@
 import torch
 
 import conformance as cf
-from conformance import context
 from conformance.catalogue import Case
-from conformance.formats import FP16
+from conformance.core.formats import FP16
 from conformance.ops.gemm.flags import Flags
-from conformance.ops.gemm.upstream import SplitKDetector, UpstreamAddmmCheck
+from conformance.ops.gemm.pytorch_tests import SplitKDetector, UpstreamAddmmCheck
 from conformance.plugin.suite import each_case, run, scope, subject
+from conformance.skus import context
 from conformance.subjects import torch_ops
 
 

@@ -10,7 +10,7 @@ from conformance.engine.accepts import Accepts
 from conformance.ops.cast.hfp8 import Hfp8DecodeCheck, Hfp8EncodeCheck
 from conformance.ops.embedding import EmbeddingBagCheck
 from conformance.ops.quantize.check import FBGEMM_ROWWISE, QuantizeCheck
-from conformance.ops.quantize.dequantize import RowwiseDequantizeCheck
+from conformance.ops.quantize.fbgemm_rowwise import RowwiseDequantizeCheck
 from conformance.plugin.suite import each_case, run
 from conformance.reference.hfp8 import Rowwise
 from conformance.subjects import fbgemm_ops

@@ -1,12 +1,13 @@
 """torchao's float8 training: the dynamic cast and a converted `Linear`; and `Float8Tensor`."""
 
-from conformance import context, scaling
 from conformance.catalogue import Case
+from conformance.core import scaling
+from conformance.core.formats import E4M3
 from conformance.engine.accepts import Accepts
-from conformance.formats import E4M3
-from conformance.ops.gemm.linear import LinearCheck
+from conformance.ops.gemm.float8_linear import LinearCheck
 from conformance.ops.quantize.check import FLOAT8_TENSOR, QuantizeCheck
 from conformance.plugin.suite import each_case, run
+from conformance.skus import context
 from conformance.subjects import torchao_ops
 
 

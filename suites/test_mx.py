@@ -3,12 +3,12 @@
 import torch
 
 import conformance as cf
+from conformance.arguments.tensors import torch_dtype
 from conformance.catalogue import Case
-from conformance.formats import E4M3
-from conformance.ops.quantize.dequantize import MxDequantizeCheck
+from conformance.core.formats import E4M3
+from conformance.ops.quantize.fbgemm_rowwise import MxDequantizeCheck
 from conformance.plugin.suite import each_case, run, scope
 from conformance.subjects import torchao_ops
-from conformance.tensors import torch_dtype
 
 
 @each_case("mx-cast")

@@ -18,20 +18,20 @@ def _brief_sweeps(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _unhurried_diagnoses(monkeypatch):
     """A diagnosis stops when its time is up, and no test should depend on the speed of the machine."""
-    monkeypatch.setattr("conformance.engine.explain.laboratory.SECONDS", 120)
+    monkeypatch.setattr("conformance.engine.diagnose.experiments.SECONDS", 120)
 
 
 @pytest.fixture
 def known_causes_only(monkeypatch):
     """For tests of whether a fault is caught. Measuring what it does takes seconds."""
-    monkeypatch.setattr("conformance.engine.explain.laboratory.SECONDS", 0)
+    monkeypatch.setattr("conformance.engine.diagnose.experiments.SECONDS", 0)
 
 
 @pytest.fixture
 def no_diagnosis(monkeypatch):
     """The same for failing inputs that are so large that even shrinking them does."""
-    monkeypatch.setattr("conformance.engine.explain.explainer.Explainer._shrunk", lambda self, failing: failing)
-    monkeypatch.setattr("conformance.engine.explain.explainer.Explainer._diagnosis", lambda *_: ("Wrong.", {}))
+    monkeypatch.setattr("conformance.engine.diagnose.explainer.Explainer._shrunk", lambda self, failing: failing)
+    monkeypatch.setattr("conformance.engine.diagnose.explainer.Explainer._diagnosis", lambda *_: ("Wrong.", {}))
 
 
 def _outside_data(variable):

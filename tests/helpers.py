@@ -9,14 +9,13 @@ from unittest import mock
 import pytest
 import torch
 
-from conformance import context
 from conformance.catalogue import cases
+from conformance.core.records import CaseRecord, Environment
 from conformance.engine import driver
 from conformance.plugin import outcomes
-from conformance.records import CaseRecord, Environment
 from conformance.reporting.store import read_report
 from conformance.reporting.writer import ReportWriter
-from conformance.skus import detection
+from conformance.skus import context, detection
 from conformance.skus.loading import load_registry, shipped_registry
 from conformance.subjects.fbgemm_ops import EmbeddingKernels
 
@@ -80,8 +79,8 @@ def suite_tests():
         test_casts,
         test_fbgemm,
         test_float8_training,
+        test_functional_and_grouped,
         test_mx,
-        test_newer_gemms,
         test_quantisers,
         test_scaled_mm,
     )
@@ -92,7 +91,7 @@ def suite_tests():
         test_fbgemm,
         test_float8_training,
         test_mx,
-        test_newer_gemms,
+        test_functional_and_grouped,
         test_quantisers,
         test_scaled_mm,
     )

@@ -16,14 +16,14 @@ from tests.helpers import ROOT, only_report, outcomes_of, python, suite_tests
 from tests.plugin.test_neighbours import other_torchao
 
 LAYERS = [
-    "errors resources sizes formats records castmap",
-    "scaling",
+    "core",
     "catalogue",
     "skus",
-    "context reporting",
+    "reporting",
     "reference",
     "tensorcore",
-    "tensors signatures stacks emulate",
+    "arguments",
+    "emulate",
     "engine",
     "ops",
     "subjects",

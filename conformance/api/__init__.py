@@ -2,8 +2,8 @@
 
 from conformance.api.casts import check_cast
 from conformance.api.closeness import assert_close
-from conformance.api.gemms import assert_gemm_close, check_addmm, check_grouped_mm, check_matmul, check_scaled_mm
-from conformance.api.quantisers import assert_quantized, check_dequantize, check_mx_cast, check_quantize
+from conformance.api.gemm import assert_gemm_close, check_addmm, check_grouped_mm, check_matmul, check_scaled_mm
+from conformance.api.quantize import assert_quantized, check_dequantize, check_mx_cast, check_quantize
 from conformance.api.witnesses import replay
 from conformance.engine.witness import Witness
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from conformance import context
 from conformance.api.keywords import Multiples, Shapes, named
+from conformance.core.errors import InputError
+from conformance.core.formats import BF16, E8M0, FP8, FP16, SUB_BYTE, WIDE, format_of
+from conformance.core.records import Verdict
 from conformance.engine import driver
 from conformance.engine.accepts import Accepts
-from conformance.engine.calling import Subject
-from conformance.errors import InputError
-from conformance.formats import BF16, E8M0, FP8, FP16, SUB_BYTE, WIDE, format_of
+from conformance.engine.call import Subject
 from conformance.ops.cast.check import CastCheck
-from conformance.records import Verdict
+from conformance.skus import context
 
 
 def cast_check(source: object, target: object, accepts: Accepts, **policies: str | None) -> CastCheck:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from conformance import context
-from conformance.errors import InputError
-from conformance.records import CaseRecord, Failure, Swallowed, Tolerance
-from conformance.tensors import why_unreadable
+from conformance.arguments.tensors import why_unreadable
+from conformance.core.errors import InputError
+from conformance.core.records import CaseRecord, Failure, Swallowed, Tolerance
+from conformance.skus import context
 
 # (atol, rtol), as `torch.testing.assert_close` documents them. Other dtypes must be equal.
 _DEFAULTS = {

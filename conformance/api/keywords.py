@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from conformance.catalogue import POLICIES
-from conformance.errors import InputError, one_of
-from conformance.formats import E4M3, E8M0, GEMM_FLOATS, format_of
-from conformance.ops.quantize.limits import spelled
-from conformance.scaling import FOUND, TENSOR, Scaling
+from conformance.core.errors import InputError, one_of
+from conformance.core.formats import E4M3, E8M0, GEMM_FLOATS, format_of
+from conformance.core.scaling import FOUND, TENSOR, Scaling
+from conformance.ops.quantize.rules.limits import spelled
 
 Multiples = int | Sequence[int]
 Shapes = Sequence[Sequence[int | None]] | None

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from conformance import context
+from conformance.core.errors import InputError
+from conformance.core.records import Verdict
 from conformance.engine import driver
-from conformance.engine.calling import Subject
+from conformance.engine.call import Subject
 from conformance.engine.witness import Witness
-from conformance.errors import InputError
-from conformance.records import Verdict
+from conformance.skus import context
 from conformance.skus.loading import load_registry
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from conformance.catalogue.terms import Case, Region, case_id
-from conformance.formats import BF16, E4M3, E5M2, E8M0, FP8, FP16, FP32, FP64, OCP_FP8, OVERFLOW_POLICIES, WIDE
+from conformance.core.formats import BF16, E4M3, E5M2, E8M0, FP8, FP16, FP32, FP64, OCP_FP8, OVERFLOW_POLICIES, WIDE
 
 POLICIES: dict[str, tuple[str, ...]] = {
     "overflow": OVERFLOW_POLICIES,

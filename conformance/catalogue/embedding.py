@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from conformance.catalogue.terms import Case, Region, case_id
-from conformance.formats import GEMM_FLOATS
+from conformance.core.formats import GEMM_FLOATS
 
 REGIONS: tuple[Region, ...] = ()
 

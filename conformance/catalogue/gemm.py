@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from conformance.catalogue.terms import RECENT_TORCHAO, Case, Region, case_id
-from conformance.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, GEMM_FLOATS, OCP_FP8, Format
+from conformance.core.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, GEMM_FLOATS, OCP_FP8, Format
 
 
 def _misuses_scale_result(it: Any) -> Any:

@@ -10,8 +10,8 @@ from typing import Any
 
 from conformance.catalogue.cast import SOFTWARE_E5M2, SUBNORMAL_RESULT
 from conformance.catalogue.terms import RECENT_TORCHAO, Case, Region, case_id
-from conformance.formats import BF16, E2M1, E4M3, E8M0, FP32, GEMM_FLOATS, OCP_FP8, OVERFLOW_POLICIES, SUB_BYTE
-from conformance.scaling import SCALE_MODES
+from conformance.core.formats import BF16, E2M1, E4M3, E8M0, FP32, GEMM_FLOATS, OCP_FP8, OVERFLOW_POLICIES, SUB_BYTE
+from conformance.core.scaling import SCALE_MODES
 
 POLICIES: dict[str, tuple[str, ...]] = {
     "nonfinite": ("nan", "max-scale", "exponent", "skip", "max-scale-skip-nan", "exponent-skip-nan"),

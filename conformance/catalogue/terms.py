@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from conformance.formats import Format
+from conformance.core.formats import Format
 
 DEPTHS = ("quick", "full", "exhaustive")
 LARGE_SIZES = {"grid": "past-grid-limit", "index": "past-int32-index"}

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from conformance.cli import devices, reports, running, tolerances
-from conformance.errors import InputError
-from conformance.reporting.outline import printable
+from conformance.core.errors import InputError
+from conformance.reporting.document import printable
 
 app = typer.Typer(
     help="Checks fp8 and MXFP8 casts and reduced-precision matmuls against float64, per GPU.",

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from conformance.cli.options import AsJson, SkuFiles, print_json
-from conformance.errors import InputError
+from conformance.core.errors import InputError
 from conformance.reporting import terminal
-from conformance.reporting.outline import Grid, Listing, printable
+from conformance.reporting.document import Grid, Listing, printable
 from conformance.skus.loading import load_registry
 
 
@@ -41,9 +41,8 @@ def probe(
     skus: SkuFiles = None,
 ) -> None:
     """Infer a device's tensor-core arithmetic, as a registry file. Exits 1 if it departs from its entry."""
-    from conformance import context
-    from conformance.skus import detection
-    from conformance.tools.survey import survey
+    from conformance.skus import context, detection
+    from conformance.tools.probe_device import survey
 
     registry = load_registry(skus or ())
     if emulate and device:

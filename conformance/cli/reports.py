@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from conformance.cli.options import AsJson, SkuFiles, print_json
-from conformance.errors import InputError
-from conformance.reporting import markdown, nights, terminal
+from conformance.core.errors import InputError
+from conformance.core.resources import is_installed
+from conformance.reporting import history as nightly_history
+from conformance.reporting import markdown, terminal
 from conformance.reporting.acceptance import accepted, read_acceptances
 from conformance.reporting.audit import baseline, findings
 from conformance.reporting.audit.evidence import Evidence
@@ -17,10 +19,9 @@ from conformance.reporting.audit.junit import audit_junit
 from conformance.reporting.audit.measured import audit_reports, missing_runs
 from conformance.reporting.audit.static import audit_registry
 from conformance.reporting.diff import diff_all
-from conformance.reporting.outline import outline, summary
+from conformance.reporting.document import outline, summary
 from conformance.reporting.store import Stored, read_reports
 from conformance.reporting.summary import Fleet
-from conformance.resources import is_installed
 from conformance.skus.loading import load_registry, shipped_registry
 from conformance.skus.registry import Registry
 
@@ -93,13 +94,13 @@ def history(
     """Say when each case first went bad, and which versions changed that night."""
     reports = list(read_reports(paths))
     _refuse_to_overwrite(markdown_file, reports)
-    onsets = nights.onsets(reports)
+    onsets = nightly_history.onsets(reports)
     if markdown_file:
-        _write(markdown_file, markdown.render(nights.blocks(onsets, len(reports))))
+        _write(markdown_file, markdown.render(nightly_history.blocks(onsets, len(reports))))
     if as_json:
         print_json([asdict(each) for each in onsets])
     elif not markdown_file:
-        terminal.show(nights.blocks(onsets, len(reports)))
+        terminal.show(nightly_history.blocks(onsets, len(reports)))
 
 
 def audit(

@@ -11,8 +11,8 @@ import typer
 
 from conformance.catalogue import DEPTHS
 from conformance.cli.options import SkuFiles
-from conformance.errors import InputError, one_of
-from conformance.resources import shipped
+from conformance.core.errors import InputError, one_of
+from conformance.core.resources import shipped
 from conformance.skus.loading import load_registry
 
 _TIMEOUTS = {"quick": 300, "full": 1800, "exhaustive": 3600}

@@ -8,7 +8,7 @@ import typer
 
 from conformance.cli.options import AsJson, SkuFiles, print_json
 from conformance.reporting import terminal
-from conformance.reporting.outline import Grid, Listing
+from conformance.reporting.document import Grid, Listing
 from conformance.skus.loading import load_registry
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.errors import InputError
+from conformance.core.formats import Format
+from conformance.core.sizes import Shape, ceil_div, round_up
 from conformance.engine.samples import PLAIN, Layout, Operand, Sample
-from conformance.errors import InputError
-from conformance.formats import Format
 from conformance.reference.compiled import Array
-from conformance.sizes import Shape, ceil_div, round_up
 
 VIEWS = {
     "transposed view": Layout(transposed=True),

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from hypothesis import strategies as st
 
+from conformance.core.errors import Unsupported
+from conformance.core.formats import Format
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
 from conformance.engine.samples import Operand, Pool, Sample
 from conformance.engine.shapes import Space
-from conformance.errors import Unsupported
-from conformance.formats import Format
-from conformance.sizes import Shape
 from conformance.skus.schema import Override
 
 if TYPE_CHECKING:
-    from conformance.engine.explain.laboratory import Description, Laboratory
-    from conformance.engine.inspection import Inspection
+    from conformance.engine.diagnose.experiments import Description, Laboratory
+    from conformance.engine.stages import Inspection
 
 Options = Mapping[str, Any]
 NamedOverride = tuple[str, Override] | None

@@ -8,10 +8,10 @@ import numpy as np
 
 from conformance.catalogue import Region
 from conformance.catalogue.terms import ANY_OPERATION
+from conformance.core.records import ErrorPoint, Tolerance
+from conformance.core.sizes import Shape
 from conformance.engine.samples import Operand, Sample
-from conformance.records import ErrorPoint, Tolerance
 from conformance.reference.compiled import Array
-from conformance.sizes import Shape
 
 Outputs = Sequence[Array]
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.catalogue import DEPTHS, LARGE_SIZES, cases
-from conformance.context import Context
-from conformance.engine.calling import Caller, Subject, SubjectFault
+from conformance.core.errors import ConformanceWarning, InputError, one_of
+from conformance.core.records import Failure, Mismatch, Swallowed, Verdict
+from conformance.engine.call import Caller, Subject, SubjectFault
 from conformance.engine.check import Check, Terms
 from conformance.engine.comparison import Outputs
-from conformance.engine.explain.explainer import Explainer
-from conformance.engine.inspection import Inspection
+from conformance.engine.diagnose.explainer import Explainer
 from conformance.engine.samples import Sample
+from conformance.engine.stages import Inspection
 from conformance.engine.tally import Tally
 from conformance.engine.witness import Witness
-from conformance.errors import ConformanceWarning, InputError, one_of
-from conformance.records import Failure, Mismatch, Swallowed, Verdict
+from conformance.skus.context import Context
 from conformance.skus.registry import Registry
 
 _SIZES = ["corpus", *LARGE_SIZES]

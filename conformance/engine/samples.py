@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from conformance.formats import Format
+from conformance.core.formats import Format
+from conformance.core.sizes import Shape, ceil_div
 from conformance.reference.compiled import Array, c_ordered
 from conformance.reference.packing import pack
 from conformance.reference.rounding import encode, values_of
-from conformance.sizes import Shape, ceil_div
 
 _SLAB = 1 << 20
 

@@ -8,7 +8,7 @@ from itertools import combinations, product
 
 from hypothesis import strategies as st
 
-from conformance.sizes import Shape, round_up
+from conformance.core.sizes import Shape, round_up
 
 
 @dataclass(frozen=True)

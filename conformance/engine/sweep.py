@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from conformance.catalogue import cases
-from conformance.context import Context
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Check
 from conformance.engine.shapes import Space, covering
-from conformance.sizes import Shape
+from conformance.skus.context import Context
 
 # Seconds. A kernel that needs no compile for each shape takes a small part of these.
 TIME_LIMITS = {"quick": 60.0, "full": 1800.0, "exhaustive": 1800.0}

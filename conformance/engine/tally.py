@@ -9,10 +9,10 @@ from itertools import product
 import numpy as np
 
 from conformance.catalogue import REGIONS
+from conformance.core.records import ACCUMULATIONS, Accumulation, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
 from conformance.engine.check import Check, Terms
 from conformance.engine.comparison import Comparison, Observation, Outputs
 from conformance.engine.samples import Operand, Sample
-from conformance.records import ACCUMULATIONS, Accumulation, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
 from conformance.reference.compiled import Array, c_ordered
 from conformance.skus.conditions import meets
 from conformance.skus.expectations import Expectation

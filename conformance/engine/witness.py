@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from conformance.engine.calling import build_arguments, split_arguments
+from conformance.core.errors import InputError
+from conformance.core.formats import stored_format
+from conformance.core.records import Environment
+from conformance.engine.call import build_arguments, split_arguments
 from conformance.engine.check import KINDS, Check, Terms
 from conformance.engine.comparison import Outputs
 from conformance.engine.samples import Data, Layout, Operand, Sample
-from conformance.errors import InputError
-from conformance.formats import stored_format
-from conformance.records import Environment
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import code_dtype
 from conformance.skus.expectations import Claims, Expectation

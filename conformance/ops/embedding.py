@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.formats import FP32, Format, hfp8, stored_format
 from conformance.engine.check import Check, Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Outputs, exactly
 from conformance.engine.samples import Operand, Sample, seeded
-from conformance.formats import FP32, Format, hfp8, stored_format
 from conformance.reference.hfp8 import embedding_bags, embedding_output
 from conformance.reference.rounding import values_of
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from conformance.context import Context
-from conformance.errors import DeviceLost
+from conformance.core.errors import DeviceLost
+from conformance.core.records import OWN_XFAIL, RED, CaseRecord, ExpectationResult, Mismatch
 from conformance.plugin import outcomes
-from conformance.records import OWN_XFAIL, RED, CaseRecord, ExpectationResult, Mismatch
+from conformance.skus.context import Context
 from conformance.skus.expectations import Expectation
 
 

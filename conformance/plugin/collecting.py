@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
+from conformance.core.records import CaseRecord, Environment
 from conformance.plugin.messages import Message, Refusal, report_folder
-from conformance.records import CaseRecord, Environment
 from conformance.reporting import terminal
 from conformance.reporting.writer import ReportWriter, identity, path_for
 

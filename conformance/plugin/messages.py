@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from conformance.records import CaseRecord, Environment, Text
+from conformance.core.records import CaseRecord, Environment, Text
 
 
 class Refusal(BaseModel):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from conformance.catalogue import USER_PREFIX, Case
-from conformance.errors import InputError
+from conformance.core.errors import InputError
 from conformance.skus.loading import RULE_SECTIONS, load_registry
 from conformance.skus.registry import Registry, names_test
 

@@ -6,8 +6,8 @@ from unittest import SkipTest
 
 import pytest
 
+from conformance.core.records import CaseRecord, ExpectationResult, Mismatch
 from conformance.engine.tally import loosest, merged_tolerance
-from conformance.records import CaseRecord, ExpectationResult, Mismatch
 
 
 def combined(case_id: str, records: Sequence[CaseRecord]) -> CaseRecord:

@@ -10,16 +10,15 @@ from typing import Any
 
 import pytest
 
-from conformance import context
 from conformance.catalogue import EMULATED_OPERATIONS, USER_PREFIX, Case
-from conformance.engine.calling import require_live_device
-from conformance.errors import DeviceLost, InputError, Unsupported
+from conformance.core.errors import DeviceLost, InputError, Unsupported
+from conformance.core.records import CaseRecord, Environment
+from conformance.engine.call import require_live_device
 from conformance.plugin.attempts import Attempts
 from conformance.plugin.messages import Message, Refusal, report_folder
 from conformance.plugin.naming import NAMED, case_of, registry_of
-from conformance.records import CaseRecord, Environment
 from conformance.reporting.terminal import header_lines
-from conformance.skus import detection
+from conformance.skus import context, detection
 from conformance.skus.support import why_unsupported
 from conformance.subjects import trials
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import pytest
 
-from conformance import context
 from conformance.catalogue import Case, cases
 from conformance.engine import driver
-from conformance.engine.calling import Subject
+from conformance.engine.call import Subject
 from conformance.engine.check import Check
+from conformance.skus import context
 from conformance.subjects.torch_ops import compiled
 
 

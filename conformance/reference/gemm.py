@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.formats import Format
+from conformance.core.formats import Format
+from conformance.core.scaling import ROW, Scaling
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import values_of
-from conformance.scaling import ROW, Scaling
 
 Index = Array | slice
 # Up to this many multiplies, BLAS saves little. Its threads would then spin, and slow the subject's next calls.

@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from conformance.formats import BF16, Format, hfp8
+from conformance.core.formats import BF16, Format, hfp8
+from conformance.core.sizes import round_up
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, f32, fma32, values_of
-from conformance.sizes import round_up
 
 _EPSILON = float(np.float32(1e-20))
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from conformance.errors import InputError, one_of
-from conformance.formats import E8M0, MX_ELEMENTS, Format, format_of
+from conformance.core.errors import InputError, one_of
+from conformance.core.formats import E8M0, MX_ELEMENTS, Format, format_of
+from conformance.core.scaling import MX_BLOCK, MX_MODES
+from conformance.core.sizes import ceil_div
 from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 from conformance.reference.rounding import as_floats, encode_one, encoder, values_of
-from conformance.scaling import MX_BLOCK, MX_MODES
-from conformance.sizes import ceil_div
 
 _NAN_SCALE, _MAX_SCALE, _SCALE_BIAS = E8M0.nan_code, E8M0.max_code, E8M0.bias
 SWIZZLE_TILE = 512

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from conformance.formats import E8M0, Format
+from conformance.core.formats import E8M0, Format
 
 
 def binade(value: Fraction | float) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from conformance.errors import InputError, one_of
-from conformance.formats import BF16, E8M0, FP8, FP16, FP32, FP64, OVERFLOW_POLICIES, SUB_BYTE, Format, format_of
+from conformance.core.errors import InputError, one_of
+from conformance.core.formats import BF16, E8M0, FP8, FP16, FP32, FP64, OVERFLOW_POLICIES, SUB_BYTE, Format, format_of
 from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 
 NARROW = (*FP8, *SUB_BYTE, BF16, FP16)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from conformance.formats import Format
+from conformance.core.formats import Format
+from conformance.core.scaling import MULTIPLIER, POWER_OF_TWO_MULTIPLIER, Scaling
+from conformance.core.sizes import Shape
 from conformance.reference.compiled import Array
 from conformance.reference.mx import scale_codes, scale_values
 from conformance.reference.rounding import f32, rounded
-from conformance.scaling import MULTIPLIER, POWER_OF_TWO_MULTIPLIER, Scaling
-from conformance.sizes import Shape
 
 # float8 training's floor, which keeps the multiplier of a zero tensor finite.
 _AMAX_FLOOR = 1e-12

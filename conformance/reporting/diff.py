@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from conformance.castmap import CastMap, Run
-from conformance.errors import InputError
-from conformance.records import ACCUMULATIONS, RED, CaseRecord, Environment
-from conformance.reporting.outline import Block, Grid, Heading, Listing
+from conformance.core.cast_map import CastMap, Run
+from conformance.core.errors import InputError
+from conformance.core.records import ACCUMULATIONS, RED, CaseRecord, Environment
+from conformance.reporting.document import Block, Grid, Heading, Listing
 from conformance.reporting.store import Stored
 from conformance.reporting.summary import Device, some
 

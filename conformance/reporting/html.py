@@ -3,10 +3,10 @@
 import jinja2
 from markupsafe import Markup
 
-from conformance.reporting.outline import printable
+from conformance.reporting.document import printable
 from conformance.reporting.plots import SERIES, error_against_k
+from conformance.reporting.side_by_side import ASSUMPTIONS, SideBySide
 from conformance.reporting.summary import Fleet, percent
-from conformance.reporting.tolerances import ASSUMPTIONS, SideBySide
 
 
 def render(fleet: Fleet) -> str:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from conformance.records import Report
+from conformance.core.records import Report
 from conformance.skus.schema import RegistryFile
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

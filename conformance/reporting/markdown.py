@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from conformance.reporting.outline import Block, Grid, Heading, printable
+from conformance.reporting.document import Block, Grid, Heading, printable
 
 
 def escaped(text: object) -> str:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from conformance.errors import InputError
-from conformance.records import REPORT_FORMAT, REPORT_VERSION, Environment, Report
+from conformance.core.errors import InputError
+from conformance.core.records import REPORT_FORMAT, REPORT_VERSION, Environment, Report
 
 MAX_REPORT_BYTES = 64 << 20
 

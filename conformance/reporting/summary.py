@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from conformance.records import ACCUMULATIONS, RED, CaseRecord, Environment, ExpectationResult
+from conformance.core.records import ACCUMULATIONS, RED, CaseRecord, Environment, ExpectationResult
 from conformance.reporting.store import Stored
 from conformance.skus.loading import shipped_registry
 

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from conformance.records import RED, CaseRecord, Environment
-from conformance.reporting.outline import Block, Grid, Heading, printable
+from conformance.core.records import RED, CaseRecord, Environment
+from conformance.reporting.document import Block, Grid, Heading, printable
 from conformance.reporting.summary import by_operation, percent
 
 __all__ = ["closing_lines", "console", "header_lines", "printable", "show"]

@@ -9,8 +9,8 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
-from conformance.errors import InputError
-from conformance.records import REPORT_FORMAT, REPORT_VERSION, CaseRecord, Environment, Report
+from conformance.core.errors import InputError
+from conformance.core.records import REPORT_FORMAT, REPORT_VERSION, CaseRecord, Environment, Report
 from conformance.reporting.store import read_report
 
 _END = b"\n]}\n"

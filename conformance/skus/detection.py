@@ -4,8 +4,8 @@ import platform
 import re
 from functools import cache
 
-from conformance.errors import InputError
-from conformance.records import Environment
+from conformance.core.errors import InputError
+from conformance.core.records import Environment
 from conformance.skus.libraries import installed_libraries
 from conformance.skus.nvml import Board, Nvml, nvml_session
 from conformance.skus.registry import Registry

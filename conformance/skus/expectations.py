@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from conformance.records import Environment
+from conformance.core.records import Environment
 from conformance.skus.registry import VERSION_KEYS, Registry, is_final_release
 from conformance.skus.schema import ExpectedFailure, Override, Rule
 

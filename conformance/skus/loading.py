@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from conformance import catalogue
-from conformance.errors import InputError, unknown
-from conformance.resources import shipped
+from conformance.core.errors import InputError, unknown
+from conformance.core.resources import shipped
 from conformance.skus.registry import Registry, squeezed
 from conformance.skus.schema import SCHEMA_VERSION, FindingKind, OperandKind, RegistryFile, Rule, SizeName
 from conformance.skus.source import KeyPath, Source, read_source

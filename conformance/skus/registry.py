@@ -10,8 +10,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from conformance.catalogue import matches
-from conformance.errors import InputError, unknown
-from conformance.records import Environment
+from conformance.core.errors import InputError, unknown
+from conformance.core.records import Environment
 from conformance.skus.schema import Arithmetic, Availability, RegistryFile, Rule, Scope, Versions
 from conformance.skus.source import Source
 

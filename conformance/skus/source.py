@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from conformance.errors import InputError
+from conformance.core.errors import InputError
 
 MAX_BYTES = 256 * 1024
 MAX_NODES = 50_000

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import date, timedelta
 
 from conformance.catalogue import cases
-from conformance.records import Environment
+from conformance.core.records import Environment
 from conformance.skus.registry import release_of
 
 _REVIEW_AFTER = timedelta(days=182)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from conformance.errors import InputError, unknown
-from conformance.records import Environment
+from conformance.core.errors import InputError, unknown
+from conformance.core.records import Environment
 from conformance.skus.registry import Registry, in_range, ranges_of
 from conformance.skus.schema import Availability, Versions
 

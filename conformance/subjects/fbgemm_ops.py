@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from conformance import tensors
-from conformance.engine.calling import Subject
-from conformance.engine.explain.snippets import with_source
-from conformance.formats import BF16, FP16, Format
+from conformance.arguments import tensors
+from conformance.core.formats import BF16, FP16, Format
+from conformance.engine.call import Subject
+from conformance.engine.diagnose.snippet import with_source
 from conformance.reference.compiled import Array
 
 _KERNEL_SWITCHES = {"reference": "FBGEMM_NO_AUTOVEC", "autovec": "FBGEMM_FORCE_AUTOVEC"}

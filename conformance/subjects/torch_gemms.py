@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from conformance import emulate, stacks
-from conformance.engine.calling import Subject
-from conformance.engine.explain.snippets import with_source
+from conformance import emulate
+from conformance.arguments import grouped
+from conformance.engine.call import Subject
+from conformance.engine.diagnose.snippet import with_source
 from conformance.subjects.torch_ops import emulated_addmm, emulated_sku
 
 _functional: Any = torch.nn.functional
@@ -84,7 +85,7 @@ def scaled_grouped_mm(scaling: str) -> Subject:
 
 
 def _emulated(sku: str, a: torch.Tensor, b: torch.Tensor, offs: Any = None, **scales: Any) -> torch.Tensor:
-    shape, products = stacks.members(a, b, offs, scales)
+    shape, products = grouped.members(a, b, offs, scales)
     out = torch.zeros(shape, dtype=torch.bfloat16 if scales else a.dtype)
     for each in products:
         if not each.a.shape[1]:

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from conformance import context, emulate
-from conformance.engine.calling import Subject
-from conformance.engine.explain.snippets import source_of, with_source
-from conformance.formats import Format
-from conformance.tensors import torch_dtype
+from conformance import emulate
+from conformance.arguments.tensors import torch_dtype
+from conformance.core.formats import Format
+from conformance.engine.call import Subject
+from conformance.engine.diagnose.snippet import source_of, with_source
+from conformance.skus import context
 
 
 def emulated_sku() -> str | None:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from conformance.engine.calling import Subject
-from conformance.engine.explain.snippets import source_of, with_source
-from conformance.formats import Format
-from conformance.scaling import MX_BLOCK
+from conformance.arguments.tensors import torch_dtype
+from conformance.core.formats import Format
+from conformance.core.scaling import MX_BLOCK
+from conformance.engine.call import Subject
+from conformance.engine.diagnose.snippet import source_of, with_source
 from conformance.subjects.torch_ops import compiled
-from conformance.tensors import torch_dtype
 
 _MX = "torchao.prototype.mx_formats"
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from conformance.core.errors import Unsupported
+from conformance.core.formats import E2M1, E4M3, E5M2, FP16
 from conformance.engine.accepts import Accepts
-from conformance.engine.calling import require_live_device, synchronize
+from conformance.engine.call import require_live_device, synchronize
 from conformance.engine.witness import Witness
-from conformance.errors import Unsupported
-from conformance.formats import E2M1, E4M3, E5M2, FP16
 from conformance.ops.gemm import flags
+from conformance.ops.gemm.grouped import StackedCheck
 from conformance.ops.gemm.scaled_mm import ScaledMmCheck
-from conformance.ops.gemm.stacked import StackedCheck
 from conformance.skus.loading import shipped_registry
 from conformance.subjects import fbgemm_ops, torch_gemms, torch_ops, torchao_ops
 

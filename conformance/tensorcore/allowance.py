@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from conformance.errors import Unsupported
-from conformance.formats import BF16, E2M1, FP16, FP32, MX_ELEMENTS, Format
-from conformance.records import ACCUMULATIONS
-from conformance.scaling import ROW, Scaling
-from conformance.sizes import ceil_div
+from conformance.core.errors import Unsupported
+from conformance.core.formats import BF16, E2M1, FP16, FP32, MX_ELEMENTS, Format
+from conformance.core.records import ACCUMULATIONS
+from conformance.core.scaling import ROW, Scaling
+from conformance.core.sizes import ceil_div
 from conformance.skus.registry import Sku
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.plans import Plan

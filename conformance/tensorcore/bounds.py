@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from conformance.formats import FP16, FP32, TF32, Format
+from conformance.core.formats import FP16, FP32, TF32, Format
+from conformance.core.sizes import ceil_div
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import rounded
-from conformance.sizes import ceil_div
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.allowance import Allowance
 

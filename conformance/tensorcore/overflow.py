@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conformance.formats import FP32
+from conformance.core.formats import FP32
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.tensorcore.allowance import Allowance

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from conformance.formats import FP16, FP32, Format
+from conformance.core.formats import FP16, FP32, Format
 from conformance.reference.plain import binade
 from conformance.skus.schema import Arithmetic
 

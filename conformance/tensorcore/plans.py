@@ -6,12 +6,12 @@ from functools import reduce
 
 import numpy as np
 
-from conformance.formats import FP32, TF32, Format
+from conformance.core.formats import FP32, TF32, Format
+from conformance.core.scaling import ROW
+from conformance.core.sizes import ceil_div
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import f32, fma32, rounded, spacing, truncated
-from conformance.scaling import ROW
-from conformance.sizes import ceil_div
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.step import Factor, chain, ieee_loop
 from conformance.tensorcore.wide import GROUP, Groups, wide_chain

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance.formats import FP16, FP32, Format
+from conformance.core.formats import FP16, FP32, Format
+from conformance.core.sizes import ceil_div, round_up
 from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 from conformance.reference.rounding import rounded
-from conformance.sizes import ceil_div, round_up
 from conformance.skus.schema import Arithmetic
 
 _ZERO_EXPONENT = -8000  # so low that a zero never sets a block's exponent; two of them still fit int16

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance.formats import FP32, Format
+from conformance.core.formats import FP32, Format
+from conformance.core.sizes import round_up
 from conformance.reference.compiled import Array, in_parallel, kernel
-from conformance.sizes import round_up
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.step import binade_of, reciprocal_of
 

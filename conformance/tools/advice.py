@@ -8,15 +8,15 @@ from pickle import UnpicklingError
 import numpy as np
 import torch
 
+from conformance.arguments.gemm import read_gemm
+from conformance.core.errors import InputError, unknown
+from conformance.core.formats import Format
+from conformance.core.scaling import GEMM_SCALINGS
 from conformance.engine.samples import seeded
-from conformance.errors import InputError, unknown
-from conformance.formats import Format
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import rounded, spacing
 from conformance.reference.scales import quantize
-from conformance.scaling import GEMM_SCALINGS
-from conformance.signatures import read_gemm
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.bounds import error_bound
 from conformance.tensorcore.plans import compute, round_output, unrounded

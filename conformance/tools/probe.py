@@ -12,14 +12,15 @@ from itertools import product
 import numpy as np
 import torch
 
-from conformance import context, tensors
+from conformance.arguments import tensors
+from conformance.core.errors import InputError
+from conformance.core.formats import FP16, FP32, GEMM_FLOATS, OCP_FP8, Format, format_of
+from conformance.core.sizes import ceil_div, round_up
 from conformance.engine.samples import seeded
-from conformance.errors import InputError
-from conformance.formats import FP16, FP32, GEMM_FLOATS, OCP_FP8, Format, format_of
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import rounded
-from conformance.sizes import ceil_div, round_up
+from conformance.skus import context
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore.plans import PARTIALS, Plan, compute
 

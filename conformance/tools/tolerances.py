@@ -8,11 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from conformance import context
-from conformance.errors import InputError, one_of
-from conformance.formats import BF16, E2M1, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, format_of
+from conformance.core.errors import InputError, one_of
+from conformance.core.formats import BF16, E2M1, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, format_of
+from conformance.core.scaling import GEMM_SCALINGS
 from conformance.reference.gemm import Gemm
-from conformance.scaling import GEMM_SCALINGS
+from conformance.skus import context
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 from conformance.tools import advice

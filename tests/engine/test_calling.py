@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.engine.calling import Caller, SubjectFault
+from conformance.core.formats import FP32
+from conformance.engine.call import Caller, SubjectFault
 from conformance.engine.samples import Operand, Sample
-from conformance.formats import FP32
 from tests.helpers import check_of
 from tests.kernels.casts import e4m3
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 
 import conformance as cf
-from conformance.formats import FP32
+from conformance.core.formats import FP32
 from conformance.ops.gemm.flags import Flags
 from tests.helpers import ROOT
 from tests.kernels import addmm, casts, mx
@@ -183,7 +183,7 @@ def test_flags_are_set_and_always_restored(options, flag, inside):
 )
 def test_either_tf32_interface_survives(setting):
     script = f"""
-import torch; from conformance.ops.gemm.flags import Flags; from conformance.formats import FP32
+import torch; from conformance.ops.gemm.flags import Flags; from conformance.core.formats import FP32
 {setting}
 def state():
     try: old = torch.get_float32_matmul_precision()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.engine import large
+from conformance.engine import large_shapes
 from conformance.ops.cast import exhaustive
 from conformance.reference.gemm import Gemm
 from tests.kernels import addmm, casts
@@ -24,7 +24,7 @@ def test_every_element_is_checked_in_little_more_memory_than_the_subject_s():
         return out
 
     cf.check_cast(to_e5m2, target="e5m2")
-    peak = large.peak_bytes(
+    peak = large_shapes.peak_bytes(
         "cpu", lambda: verdicts.append(cf.check_cast(last_one_wrong, target="e5m2", sizes=["grid"], raises=False))
     )
     assert verdicts[0].mismatched == 1 and verdicts[0].checked > 130_000_000
@@ -32,14 +32,14 @@ def test_every_element_is_checked_in_little_more_memory_than_the_subject_s():
 
 
 def test_too_little_memory_is_unsupported_with_the_size_needed(monkeypatch):
-    monkeypatch.setattr(large, "available_bytes", lambda device: 2 << 30)
+    monkeypatch.setattr(large_shapes, "available_bytes", lambda device: 2 << 30)
     with pytest.raises(cf.Unsupported, match=r"needs 12\.5 GiB on cpu, and 2\.0 GiB is free"):
         cf.check_cast(to_e5m2, target="e5m2", sizes=["index"])
     assert "not run past int32 index" in cf.check_cast(to_e5m2, target="e5m2", sizes=["corpus", "index"]).warnings[0]
 
 
 def test_the_subject_s_temporaries_count_toward_the_memory_needed(monkeypatch):
-    monkeypatch.setattr(large, "available_bytes", lambda device: 16 << 30)
+    monkeypatch.setattr(large_shapes, "available_bytes", lambda device: 16 << 30)
     with pytest.raises(cf.Unsupported, match="needs"):
         cf.check_cast(lambda x: to_e5m2(x.double()), source="bfloat16", target="e5m2", sizes=["index"])
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.engine.large import peak_bytes
+from conformance.engine.large_shapes import peak_bytes
 from tests.engine.test_sweep import block_gemm, cast, mx_cast
 from tests.helpers import overlay, run_case
 from tests.kernels import random_faults
@@ -113,7 +113,7 @@ def test_one_wrong_output_of_a_wide_cast_is_diagnosed_in_little_memory(rows):
 @pytest.mark.slow
 @pytest.mark.whole_sweep
 def test_a_fault_of_wide_shapes_is_placed_though_each_call_is_costly(monkeypatch):
-    monkeypatch.setattr("conformance.engine.explain.triggers.find", lambda lab: None)
+    monkeypatch.setattr("conformance.engine.diagnose.when.find", lambda lab: None)
 
     def kernel(a, b):
         return (a.float() @ b.float() + (4 < len(a) <= 8 and min(b.shape) >= 2048)).bfloat16()
@@ -130,7 +130,7 @@ def test_a_fault_that_needs_inf_or_nan_says_so():
 
 
 def test_a_pass_costs_no_call_for_a_diagnosis(monkeypatch):
-    monkeypatch.setattr("conformance.engine.explain.explainer.measured", None)
+    monkeypatch.setattr("conformance.engine.diagnose.explainer.measured", None)
     assert cf.check_cast(cast)
 
 

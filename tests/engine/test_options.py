@@ -6,7 +6,7 @@ import pytest
 
 import conformance as cf
 from conformance.engine.check import KINDS
-from conformance.engine.generating import seed_of
+from conformance.engine.random_search import seed_of
 from tests.helpers import ROOT, check_of, overlay, running
 
 WITNESSES = sorted((ROOT / "tests" / "released" / "0.1.0" / "witnesses").glob("*.npz"))

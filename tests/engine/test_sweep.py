@@ -8,7 +8,7 @@ import torch
 import conformance as cf
 from conformance.engine import sweep
 from conformance.engine.shapes import covering
-from conformance.ops.gemm import pools
+from conformance.ops.gemm.inputs import sweep as gemm_sweep
 from tests.helpers import faked, running
 from tests.kernels.addmm import finish, in_float32, split
 
@@ -218,11 +218,11 @@ def test_a_slow_kernel_shows_progress_and_stops_at_the_time_limit(monkeypatch, c
 
 
 def test_every_two_classes_meet_unless_that_is_too_dear():
-    shapes = covering(pools.QUICK, 2, (1, 1, 1))
+    shapes = covering(gemm_sweep.QUICK, 2, (1, 1, 1))
     for first, second in combinations(range(3), 2):
         met = {(shape[first], shape[second]) for shape in shapes}
-        for ours in pools.AXES[first].members():
-            for theirs in pools.AXES[second].members():
+        for ours in gemm_sweep.AXES[first].members():
+            for theirs in gemm_sweep.AXES[second].members():
                 assert max(ours) * max(theirs) > 1 << 21 or any((x, y) in met for x in ours for y in theirs)
 
 

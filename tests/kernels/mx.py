@@ -1,8 +1,8 @@
 import torch
 
 import conformance as cf
-from conformance.formats import FP16, FP32, format_of
-from conformance.ops.quantize.dequantize import MxDequantizeCheck
+from conformance.core.formats import FP16, FP32, format_of
+from conformance.ops.quantize.fbgemm_rowwise import MxDequantizeCheck
 from tests.helpers import inspect
 from tests.kernels import UNKNOWN, Shelf
 from tests.kernels.casts import E4M3, E5M2, E8M0, by_steps, half_up

@@ -2,9 +2,9 @@
 
 import torch
 
-from conformance import scaling
+from conformance.core import scaling
+from conformance.core.formats import BF16, E4M3, FP32
 from conformance.engine.accepts import Accepts
-from conformance.formats import BF16, E4M3, FP32
 from conformance.ops.quantize.check import FLOAT8_TENSOR, QuantizeCheck
 from tests.helpers import inspect
 from tests.kernels import UNKNOWN, Shelf

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from conformance import catalogue
+from conformance.core.formats import BF16, E4M3, E8M0, FP16, FP32
 from conformance.engine.check import Terms
 from conformance.engine.samples import TRANSPOSED, Data, Layout, Operand, Sample
-from conformance.formats import BF16, E4M3, E8M0, FP16, FP32
 from conformance.reference.rounding import code_dtype, encode
 from tests.helpers import captured, faked
 

@@ -9,12 +9,12 @@ import pytest
 
 
 def sticky(x):
-    from conformance.engine import calling
+    from conformance.engine import call
 
     def synchronize(device):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    calling.synchronize = synchronize
+    call.synchronize = synchronize
     return x
 
 

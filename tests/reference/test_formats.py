@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.formats import BF16, E4M3, Format
+from conformance.core.formats import BF16, E4M3, Format
+from conformance.core.scaling import MX, Scaling
 from conformance.reference.rounding import encode, values_of
-from conformance.scaling import MX, Scaling
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.allowance import Allowance
 from tests.helpers import overlay, running

@@ -4,11 +4,11 @@ import pytest
 from gfloat.formats import format_info_mxfp8_e4m3
 
 import conformance as cf
+from conformance.core.formats import FP32, OCP_FP8
+from conformance.core.scaling import SCALE_MODES
 from conformance.engine.comparison import differ
-from conformance.formats import FP32, OCP_FP8
 from conformance.ops.quantize import mx_inputs as cases
 from conformance.reference import decode, mx_cast, plain, swizzle_scales, unswizzle_scales
-from conformance.scaling import SCALE_MODES
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import conformance as cf
+from conformance.core.formats import BF16, E4M3, E5M2, E8M0, FP16, FP32, FP64, OVERFLOW_POLICIES, format_of, hfp8
 from conformance.engine.comparison import differ
-from conformance.formats import BF16, E4M3, E5M2, E8M0, FP16, FP32, FP64, OVERFLOW_POLICIES, format_of, hfp8
 from conformance.ops.cast.inputs import corpus
 from conformance.reference import cast, decode, plain
 from conformance.reference.rounding import NARROW, encode, fma32, value_table, values_of

@@ -9,7 +9,8 @@ from pathlib import Path
 import typer
 
 import conformance as cf
-from conformance import catalogue, tensors
+from conformance import catalogue
+from conformance.arguments import tensors
 from conformance.cli import app
 from conformance.skus import detection
 from conformance.skus.loading import shipped_registry

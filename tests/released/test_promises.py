@@ -9,8 +9,9 @@ import torch
 import yaml
 
 import conformance as cf
-from conformance import catalogue, tensors
-from conformance.engine import generating
+from conformance import catalogue
+from conformance.arguments import tensors
+from conformance.engine import random_search
 from conformance.reporting.store import read_report
 from conformance.skus.loading import load_registry
 from tests.kernels.scaled_mm import drops_the_bias, torch_scaled_mm
@@ -49,7 +50,7 @@ def test_a_quick_case_keeps_its_inputs_layers_and_policies(case_id, monkeypatch)
     assert case.depth == "quick" and inputs["samples"] == released["samples"]
     assert (inputs["inputs_digest"] == released["inputs_digest"]) != case_id.startswith(RESHAPED)
     if environment and "layers" in released:
-        monkeypatch.setattr(generating, "smallest_failure", lambda *args: None)
+        monkeypatch.setattr(random_search, "smallest_failure", lambda *args: None)
         verdict = pins.verdict_of(case, environment)
         assert verdict == {key: released[key] for key in verdict}
 

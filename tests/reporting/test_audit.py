@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from conformance.records import ExpectationResult, Failure, Tolerance
+from conformance.core.records import ExpectationResult, Failure, Tolerance
 from conformance.skus.loading import shipped_registry
 from tests.helpers import gpu, overlay, python, write_report
 

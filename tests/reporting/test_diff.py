@@ -5,7 +5,7 @@ import ml_dtypes
 import pytest
 
 import conformance as cf
-from conformance.records import ErrorPoint, Tolerance
+from conformance.core.records import ErrorPoint, Tolerance
 from conformance.reporting.store import read_report
 from conformance.skus import detection
 from conformance.skus.loading import shipped_registry

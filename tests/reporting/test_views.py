@@ -7,7 +7,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from conformance.records import ErrorPoint, ExpectationResult, Failure, Tolerance
+from conformance.core.records import ErrorPoint, ExpectationResult, Failure, Tolerance
 from conformance.reporting import store, writer
 from tests.helpers import ROOT, gpu, python, write_report
 

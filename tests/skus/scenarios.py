@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from conformance.errors import InputError
+from conformance.core.errors import InputError
 from conformance.skus import detection
 from conformance.skus.loading import shipped_registry
 

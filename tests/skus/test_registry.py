@@ -1,7 +1,7 @@
 import pytest
 
 from conformance import catalogue
-from conformance.errors import InputError
+from conformance.core.errors import InputError
 from conformance.skus.expectations import claims_for
 from conformance.skus.loading import load_registry, shipped_registry
 from conformance.skus.support import why_unsupported

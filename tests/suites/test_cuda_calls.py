@@ -15,14 +15,15 @@ import torch
 from hypothesis import given, settings
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from conformance import catalogue, formats
+from conformance import catalogue
+from conformance.arguments.tensors import torch_dtype
+from conformance.core import formats
 from conformance.engine import sweep
-from conformance.engine.calling import split_arguments
+from conformance.engine.call import split_arguments
 from conformance.engine.samples import PLAIN
 from conformance.skus.loading import shipped_registry
 from conformance.skus.support import why_unsupported
 from conformance.subjects import torch_ops, torchao_ops, trials
-from conformance.tensors import torch_dtype
 from tests.helpers import captured, gpu
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -5,7 +5,7 @@ import torch
 
 import conformance as cf
 from conformance import catalogue
-from conformance.engine.inspection import Inspection
+from conformance.engine.stages import Inspection
 from conformance.skus import detection
 from conformance.skus.expectations import claims_for
 from conformance.skus.loading import shipped_registry

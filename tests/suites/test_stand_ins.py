@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance import catalogue, tensors
-from conformance.formats import BF16, E4M3, E5M2, FP32, hfp8
+from conformance import catalogue
+from conformance.arguments import tensors
+from conformance.core.formats import BF16, E4M3, E5M2, FP32, hfp8
 from conformance.ops.embedding import EmbeddingBagCheck
-from conformance.ops.gemm import upstream
+from conformance.ops.gemm import pytorch_tests
 from conformance.reference.hfp8 import embedding_bags
 from conformance.reference.rounding import values_of
 from conformance.skus.loading import load_registry
@@ -222,8 +223,8 @@ def test_opcheck_passes_a_sound_custom_op_and_fails_a_wrong_fake():
 @pytest.fixture
 def split_k(monkeypatch):
     """The size 10000 case on a 256 x 256 slab, with bf16 partials."""
-    whole = upstream.upstream_sample
-    monkeypatch.setattr(upstream, "upstream_sample", lambda dtype, size, slab: whole(dtype, size, 256))
+    whole = pytorch_tests.upstream_sample
+    monkeypatch.setattr(pytorch_tests, "upstream_sample", lambda dtype, size, slab: whole(dtype, size, 256))
 
     def run(sku, registry=None, scale=1):
         def subject(c, a, b, **scalars):
@@ -255,7 +256,7 @@ def test_the_datacenter_overlay_replaces_the_xfail_with_an_override(split_k):
 
 
 def test_a_slab_is_a_corner_of_upstream_s_inputs():
-    whole, slab = upstream.upstream_sample(BF16, 100), upstream.upstream_sample(BF16, 100, 8)
+    whole, slab = pytorch_tests.upstream_sample(BF16, 100), pytorch_tests.upstream_sample(BF16, 100, 8)
     assert [each.shape for each in whole.operands.values()] == [(101, 102), (101, 100), (100, 102)]
     assert 8.9 < np.abs(whole["a"].values).max() <= 9 and whole.scalars == slab.scalars
     for name, part in slab.operands.items():

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from conformance.core.scaling import GEMM_SCALINGS
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import Data
 from conformance.ops.gemm.addmm import AddmmCheck
 from conformance.ops.gemm.flags import Flags
-from conformance.ops.gemm.layers import judge
-from conformance.ops.gemm.result import Result
+from conformance.ops.gemm.judge.compare import judge
+from conformance.ops.gemm.judge.result import Result
 from conformance.ops.gemm.scaled_mm import ScaledMmCheck
 from conformance.reference.rounding import encode
-from conformance.scaling import GEMM_SCALINGS
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import PARTIALS, SPLITS, compute
 from tests.tensorcore.data_kinds import KINDS

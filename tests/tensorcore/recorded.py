@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from conformance.tensors import from_bits
+from conformance.arguments.tensors import from_bits
 
 DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "bf16": "bfloat16", "fp16": "float16"}
 DTYPES |= {"tf32": "float32", "fp32": "float32"}

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.formats import E2M1, E4M3, E8M0
+from conformance.arguments.tensors import bits_of, from_bits
+from conformance.core.formats import E2M1, E4M3, E8M0
 from conformance.reference.packing import pack
 from conformance.reference.rounding import f32, values_of
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plain import wide_step
-from conformance.tensors import bits_of, from_bits
 
 SCALES = {"ue4m3": E4M3.name, "ue8m0": E8M0.name}
 

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import conformance as cf
+from conformance.arguments.tensors import bits_of, from_bits
+from conformance.core.formats import BF16, E4M3, E5M2, FP16, FP32
 from conformance.engine.comparison import differ
-from conformance.formats import BF16, E4M3, E5M2, FP16, FP32
 from conformance.reference.rounding import value_table
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore import plain, step
-from conformance.tensors import bits_of, from_bits
 
 adders = st.builds(
     Arithmetic,

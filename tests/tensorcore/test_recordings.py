@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import conformance as cf
-from conformance.tensors import bits_of, from_bits
+from conformance.arguments.tensors import bits_of, from_bits
 from tests.tensorcore.recorded import tensor, whole_gemms
 
 ADDERS = {"v100": {"arithmetic": "volta-16bit"}, "a2": {"sku": "a2"}}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from conformance.formats import BF16, E4M3, FP16, FP32
-from conformance.scaling import MX
+from conformance.core.formats import BF16, E4M3, FP16, FP32
+from conformance.core.scaling import MX
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import compute

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance import context
-from conformance.formats import BF16
+from conformance.core.formats import BF16
+from conformance.skus import context
 from conformance.skus.loading import shipped_registry
-from conformance.tools import survey
+from conformance.tools import probe_device
 from tests.helpers import faked, gpu, overlay
 
 ONE = torch.tensor(1.0)
@@ -94,11 +94,11 @@ def test_an_adder_that_only_looks_right_on_directed_inputs_does_not_fit():
 
 def surveyed(monkeypatch, environment):
     """Hopper's model stands in for the device that `environment` describes."""
-    hopper, paths = gpu("hopper", origin="emulated").model_copy(update={"device": "cpu"}), survey._paths
+    hopper, paths = gpu("hopper", origin="emulated").model_copy(update={"device": "cpu"}), probe_device._paths
     registry = shipped_registry()
-    monkeypatch.setattr(survey, "_paths", lambda *_: paths(hopper, dict(registry.sku("hopper").arithmetic)))
+    monkeypatch.setattr(probe_device, "_paths", lambda *_: paths(hopper, dict(registry.sku("hopper").arithmetic)))
     with context.activated(context.Context(registry, hopper)):
-        return survey.survey(registry, environment.model_copy(update={"device": "cpu"}))
+        return probe_device.survey(registry, environment.model_copy(update={"device": "cpu"}))
 
 
 def test_an_unknown_gpu_gets_an_entry_that_loads(monkeypatch, tmp_path):
@@ -133,9 +133,9 @@ def test_cublas_s_known_plans_fit(owner):
 @pytest.mark.slow
 @pytest.mark.parametrize(("sku", "departs"), [("hopper", False), ("ampere", True)])
 def test_an_unknown_plan_is_inconclusive_only_if_the_adder_agrees(monkeypatch, sku, departs):
-    path = survey._Path("bfloat16", BF16, in_parts(lambda k: (k / 32).sqrt().long() % 3), nullcontext())
-    monkeypatch.setattr(survey, "_paths", lambda *_: [path])
-    text, found = survey.survey(shipped_registry(), faked(sku))
+    path = probe_device._Path("bfloat16", BF16, in_parts(lambda k: (k / 32).sqrt().long() % 3), nullcontext())
+    monkeypatch.setattr(probe_device, "_paths", lambda *_: [path])
+    text, found = probe_device.survey(shipped_registry(), faked(sku))
     assert found == departs and ("departs" in text) == departs and "inconclusive" in text
 
 

@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance.castmap import MAX_RUNS, CastMap, Run
 from conformance.catalogue import POLICIES
 from conformance.catalogue.cast import OF_CASTS
-from conformance.engine import array_check
+from conformance.core.cast_map import MAX_RUNS, CastMap, Run
+from conformance.core.formats import E8M0, FP32, OVERFLOW_POLICIES, Format, stored_format
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts, filled
-from conformance.engine.array_check import ArrayCheck
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, exactly
-from conformance.engine.explain.laboratory import Description, Laboratory
-from conformance.engine.inspection import Inspection
+from conformance.engine.diagnose.experiments import Description, Laboratory
 from conformance.engine.samples import Operand, Sample
 from conformance.engine.shapes import Space
-from conformance.formats import E8M0, FP32, OVERFLOW_POLICIES, Format, stored_format
-from conformance.ops.cast import diagnosis, exhaustive, inputs, measuring
-from conformance.ops.cast.rounded import Rounded
+from conformance.engine.stages import Inspection
+from conformance.ops.cast import exhaustive, inputs, known_faults, measure
 from conformance.ops.cast.rule import CastRule
+from conformance.ops.shared import arrays
+from conformance.ops.shared.arrays import ArrayCheck
+from conformance.ops.shared.rounding_facts import Rounded
 from conformance.reference.rounding import encode, values_of
-from conformance.sizes import Shape
 
 
 @dataclass(kw_only=True)
@@ -61,7 +61,7 @@ class CastCheck(ArrayCheck):
 
     def space(self, depth: str) -> Space:
         """A kernel that fixes its rank gets shapes of that rank."""
-        space = array_check.QUICK if depth in ("brief", "quick") else array_check.FULL
+        space = arrays.QUICK if depth in ("brief", "quick") else arrays.FULL
         rank = len(self.accepts.multiples(2))
         if rank == 1:
             return replace(space, axes=(inputs.LENGTH,), landmarks=tuple((m * n,) for m, n in space.landmarks))
@@ -128,14 +128,14 @@ class CastCheck(ArrayCheck):
         yield exactly("codes", got, rule.expected(x), x, regions=OF_CASTS, facts=facts)
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
-        return diagnosis.cause(self._rule(terms), terms.required, observations)
+        return known_faults.cause(self._rule(terms), terms.required, observations)
 
     def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterable[Sample]:
         """Every place gets a value that was seen to go wrong."""
-        return [filled("trial", np.roll(measuring.wrong_inputs(failing), seed), self.source, shape)]
+        return [filled("trial", np.roll(measure.wrong_inputs(failing), seed), self.source, shape)]
 
     def describe(self, lab: Laboratory) -> Description | None:
-        return measuring.describe(lab, self._rule(lab.terms))
+        return measure.describe(lab, self._rule(lab.terms))
 
     def cast_map(self, observations: Sequence[Observation]) -> str:
         observation = next((each for each in observations if each.sample.name == inputs.EVERY_VALUE), None)

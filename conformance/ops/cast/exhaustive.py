@@ -8,12 +8,12 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from conformance import tensors
-from conformance.engine.calling import synchronize
+from conformance.arguments import tensors
+from conformance.core.formats import FP32
+from conformance.engine.call import synchronize
 from conformance.engine.comparison import Observation
-from conformance.engine.inspection import Inspection
 from conformance.engine.samples import Operand, Sample
-from conformance.formats import FP32
+from conformance.engine.stages import Inspection
 from conformance.ops.cast.rule import CastRule
 from conformance.reference.compiled import Array, kernel
 from conformance.reference.rounding import code_dtype, value_table

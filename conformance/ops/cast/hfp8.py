@@ -7,13 +7,13 @@ from typing import Any
 from hypothesis import strategies as st
 
 from conformance.catalogue.cast import SIGNALLING_NAN
+from conformance.core.formats import FP32, Format, hfp8
 from conformance.engine.accepts import Accepts, filled
-from conformance.engine.array_check import ArrayCheck
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Outputs, exactly
 from conformance.engine.samples import Operand, Sample
-from conformance.formats import FP32, Format, hfp8
 from conformance.ops.cast import inputs as casts
+from conformance.ops.shared.arrays import ArrayCheck
 from conformance.reference.hfp8 import hfp8_codes
 from conformance.reference.rounding import encode
 

@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.formats import Format
 from conformance.engine.accepts import Accepts, filled
 from conformance.engine.samples import Sample, seeded
 from conformance.engine.shapes import COLUMNS, ROWS, Axis, drawn
-from conformance.formats import Format
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import code_dtype, encode, value_table, values_of
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conformance.core.formats import E8M0, FP32, Format
 from conformance.engine.samples import Operand
-from conformance.formats import E8M0, FP32, Format
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, encode_e8m0, values_of
 

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.formats import GEMM_FLOATS, format_of, stored_format
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Options
-from conformance.engine.explain.shrinking import plain_layouts
+from conformance.engine.diagnose.shrink import plain_layouts
 from conformance.engine.samples import Sample, picks
 from conformance.engine.shapes import Space
-from conformance.formats import GEMM_FLOATS, format_of, stored_format
-from conformance.ops.gemm import pools
 from conformance.ops.gemm.addmm_inputs import AddmmInputs
 from conformance.ops.gemm.check import GemmCheck, pooled
 from conformance.ops.gemm.flags import Flags
+from conformance.ops.gemm.inputs import sweep
 from conformance.reference.gemm import CodedGemm, Gemm
-from conformance.sizes import Shape
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 
@@ -83,7 +83,7 @@ class AddmmCheck(GemmCheck):
         yield from self.inputs.dominant_arguments()
 
     def space(self, depth: str) -> Space | None:
-        return pools.space(depth)
+        return sweep.space(depth)
 
     def pool(self, fill: str, k: int, variant: int) -> Sample:
         return self.inputs.pool(fill, k, variant)
@@ -91,8 +91,8 @@ class AddmmCheck(GemmCheck):
     def repeated(self, pool: Sample, m: int, n: int, salt: int = 0) -> Sample:
         a, b, c = (pool[name] for name in "abc")
         rows, cols = picks(m, a.shape[0], salt=salt), picks(n, b.shape[1], salt=salt)
-        addend = pools.taken(c, rows, cols) if c.bits.ndim == 2 else c.with_bits(c.bits[cols])
-        return pooled(pool, rows, cols, a=pools.taken(a, rows), b=pools.taken(b, cols=cols), c=addend)
+        addend = sweep.taken(c, rows, cols) if c.bits.ndim == 2 else c.with_bits(c.bits[cols])
+        return pooled(pool, rows, cols, a=sweep.taken(a, rows), b=sweep.taken(b, cols=cols), c=addend)
 
     def generated(self) -> st.SearchStrategy[Sample] | None:
         return self.inputs.generated()

@@ -7,14 +7,14 @@ from itertools import cycle
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.formats import FP16, Format
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Layout, Operand, Sample, seeded
 from conformance.engine.shapes import drawn
-from conformance.formats import FP16, Format
-from conformance.ops.gemm import fills
-from conformance.ops.gemm.pools import AXES, pool_shape
+from conformance.ops.gemm.inputs import distributions
+from conformance.ops.gemm.inputs.sweep import AXES, pool_shape
 from conformance.reference.rounding import encode
-from conformance.sizes import Shape
 
 Layouts = tuple[Layout, Layout, Layout]
 _LAYOUTS: tuple[Layouts, ...] = (
@@ -71,9 +71,9 @@ class AddmmInputs:
         k = self.accepts.nearest((m, n, k))[2]
         rank = rank if rank in self.addend_ranks else self.addend_ranks[0]
         layouts = _LAYOUTS[0] if self.accepts.contiguous_only else layouts
-        a, b = fills.operands(fill, m, n, k, self.dtype, self.dtype, seed)
+        a, b = distributions.operands(fill, m, n, k, self.dtype, self.dtype, seed)
         rng, c_shape = seeded("addend", m, n, seed), (m, n)[-rank:]
-        c = rng.integers(-8, 9, c_shape) if fills.data_of(fill).is_exact else rng.standard_normal(c_shape)
+        c = rng.integers(-8, 9, c_shape) if distributions.data_of(fill).is_exact else rng.standard_normal(c_shape)
         # cuBLASLt may add a fused bias in the output type, which the dense probe would not survive.
         alpha, beta = (scalars[0], 0.0) if fill == "dense" and rank == 1 else scalars
         operands = {
@@ -81,7 +81,9 @@ class AddmmInputs:
             "a": a.laid_out(layouts[1]),
             "b": b.laid_out(layouts[2]),
         }
-        return Sample(name or f"{fill} {m}x{n}x{k}", operands, {"beta": beta, "alpha": alpha}, fills.data_of(fill))
+        return Sample(
+            name or f"{fill} {m}x{n}x{k}", operands, {"beta": beta, "alpha": alpha}, distributions.data_of(fill)
+        )
 
     def directed(self, depth: str) -> Iterator[Sample]:
         shapes = [shape for shape in _PROBE_SHAPES if shape[2] or self.allow_empty]
@@ -94,7 +96,7 @@ class AddmmInputs:
         if self.dense_probe:
             for k in (64, 1024, 16_384):
                 yield self.sample("dense", (16, 16, k), (1.0, 2.0))
-        for (fill, k), scalars in zip(fills.random_sizes(depth), cycle([(1.0, 0.0), (0.75, 0.5), (1.0, 1.0)])):
+        for (fill, k), scalars in zip(distributions.random_sizes(depth), cycle([(1.0, 0.0), (0.75, 0.5), (1.0, 1.0)])):
             yield self.sample(fill, (64, 64, k), scalars)
         yield self.sample("normal", (33, 40, 96), (0.3, -1.7), name="scalars that are not exact in 16 bits")
         yield self.sample("normal", (33, 40, 96), (1.0, 1.0), 1, name="short K with a bias")
@@ -123,10 +125,10 @@ class AddmmInputs:
     def dominant_arguments(self) -> Iterator[Sample]:
         """Beside a long product, an error in alpha or beta hides in what the sum may lose. Here each stands alone."""
         for rank in self.addend_ranks:
-            sample = self.sample("normal", (32, 48, 16), (1.0, fills.AWKWARD), rank, name="the addend alone")
-            yield replace(sample.with_operands(a=fills.zeros_like(sample["a"])), data=Data.ROUNDED_ONCE)
-        sample = self.sample("normal", (32, 48, 16), (fills.AWKWARD, 0.0), name="alpha on one term")
-        yield replace(sample.with_operands(a=fills.one_term_of(sample["a"])), data=Data.ROUNDED_ONCE)
+            sample = self.sample("normal", (32, 48, 16), (1.0, distributions.AWKWARD), rank, name="the addend alone")
+            yield replace(sample.with_operands(a=distributions.zeros_like(sample["a"])), data=Data.ROUNDED_ONCE)
+        sample = self.sample("normal", (32, 48, 16), (distributions.AWKWARD, 0.0), name="alpha on one term")
+        yield replace(sample.with_operands(a=distributions.one_term_of(sample["a"])), data=Data.ROUNDED_ONCE)
 
     def pool(self, fill: str, k: int, variant: int) -> Sample:
         """A linear layer's bias goes with its weights' layout, since that pair takes a path of its own."""
@@ -160,8 +162,12 @@ class AddmmInputs:
 
     def generated(self) -> st.SearchStrategy[Sample]:
         # A long sum of wide values overflows fp16.
-        choices = fills.generated(self.dense_probe) if self.dtype == FP16 else fills.generated(self.dense_probe, "wide")
-        shapes = drawn(AXES, fills.MOST_GENERATED_TERMS)
+        choices = (
+            distributions.generated(self.dense_probe)
+            if self.dtype == FP16
+            else distributions.generated(self.dense_probe, "wide")
+        )
+        shapes = drawn(AXES, distributions.MOST_GENERATED_TERMS)
         if self.allow_empty:
             shapes = st.one_of(shapes, shapes.map(lambda shape: shape if shape[2] > 1 else (*shape[:2], 0)))
         layouts = self.accepts.layouts()

@@ -9,23 +9,23 @@ from functools import partial
 import numpy as np
 
 from conformance.catalogue.gemm import BFLOAT16_CODES, OF_PRODUCTS
+from conformance.core.formats import Format
+from conformance.core.sizes import Shape
 from conformance.engine.check import GRID_LIMIT, Check, LargeShapes, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
-from conformance.engine.explain.laboratory import Description, Laboratory
-from conformance.engine.explain.shrinking import windows
+from conformance.engine.diagnose.experiments import Description, Laboratory
+from conformance.engine.diagnose.shrink import windows
 from conformance.engine.samples import Data, Operand, Pool, Sample
-from conformance.formats import Format
-from conformance.ops.gemm.diagnosis import GemmDiagnosis, Product
-from conformance.ops.gemm.layers import judge
-from conformance.ops.gemm.measuring import Bench, Undo
-from conformance.ops.gemm.pools import Intervals
-from conformance.ops.gemm.regions import Facts
-from conformance.ops.gemm.result import Result
-from conformance.ops.gemm.tiling import Whole, fits_in_memory
+from conformance.ops.gemm.diagnose.known_faults import GemmDiagnosis, Product
+from conformance.ops.gemm.diagnose.measure import Bench, Undo
+from conformance.ops.gemm.inputs.sweep import Intervals
+from conformance.ops.gemm.judge.compare import judge
+from conformance.ops.gemm.judge.large_results import Whole, fits_in_memory
+from conformance.ops.gemm.judge.regions import Facts
+from conformance.ops.gemm.judge.result import Result
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import CodedGemm, Gemm
 from conformance.reference.rounding import encode, values_of
-from conformance.sizes import Shape
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import round_output
 

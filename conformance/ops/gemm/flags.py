@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from conformance.errors import InputError, Unsupported
-from conformance.formats import BF16, FP16, FP32, Format
-from conformance.scaling import ROW, Scaling
+from conformance.core.errors import InputError, Unsupported
+from conformance.core.formats import BF16, FP16, FP32, Format
+from conformance.core.scaling import ROW, Scaling
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 

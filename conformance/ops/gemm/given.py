@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from conformance.core.formats import FP64, Format, stored_format
+from conformance.core.scaling import BLOCK_1X128, MX, ROW, Scaling
 from conformance.engine.check import Options
 from conformance.engine.comparison import Observation, Outputs
 from conformance.engine.samples import Data, Operand, Sample
-from conformance.formats import FP64, Format, stored_format
 from conformance.ops.gemm.check import GemmCheck
-from conformance.ops.gemm.regions import Facts
-from conformance.ops.gemm.statistics import suspects
-from conformance.ops.gemm.tiling import fits_in_memory
+from conformance.ops.gemm.judge.large_results import fits_in_memory
+from conformance.ops.gemm.judge.regions import Facts
+from conformance.ops.gemm.judge.statistics import suspects
 from conformance.reference.gemm import CodedGemm, Gemm, crossing
-from conformance.scaling import BLOCK_1X128, MX, ROW, Scaling
 from conformance.tensorcore.allowance import Allowance
 
 

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.formats import GEMM_FLOATS, OCP_FP8, Format, format_of, stored_format
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Options
 from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Operand, Sample, picks
 from conformance.engine.shapes import Space
-from conformance.formats import GEMM_FLOATS, OCP_FP8, Format, format_of, stored_format
-from conformance.ops.gemm import fills, pools
 from conformance.ops.gemm.addmm_inputs import AddmmInputs
 from conformance.ops.gemm.check import GemmCheck, pooled, turned
 from conformance.ops.gemm.flags import Flags
+from conformance.ops.gemm.inputs import distributions, sweep
 from conformance.reference.gemm import CodedGemm, Gemm
-from conformance.sizes import Shape
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 
@@ -82,7 +82,7 @@ class MatmulCheck(GemmCheck):
             b = b.laid_out(replace(b.layout, transposed=not b.layout.transposed))
         operands = {"a": sample["a"], "b": b}
         if self.bias:
-            bias = sample["c"] if sample.scalars["beta"] else fills.zeros_like(sample["c"])
+            bias = sample["c"] if sample.scalars["beta"] else distributions.zeros_like(sample["c"])
             operands["bias"] = Operand(bias.bits, bias.fmt)
         return Sample(sample.name, operands, data=sample.data)
 
@@ -97,21 +97,23 @@ class MatmulCheck(GemmCheck):
         if self.bias:
             sample = self.sample("normal", (32, 48, 16))
             yield replace(
-                sample.with_operands(a=fills.zeros_like(sample["a"])), name="the bias alone", data=Data.ROUNDED_ONCE
+                sample.with_operands(a=distributions.zeros_like(sample["a"])),
+                name="the bias alone",
+                data=Data.ROUNDED_ONCE,
             )
 
     def generated(self) -> st.SearchStrategy[Sample]:
         return self._inputs.generated().map(self._plain)
 
     def space(self, depth: str) -> Space:
-        return pools.space(depth)
+        return sweep.space(depth)
 
     def pool(self, fill: str, k: int, variant: int) -> Sample:
         return self._plain(self._inputs.pool(fill, k, variant))
 
     def repeated(self, pool: Sample, m: int, n: int, salt: int = 0) -> Sample:
         rows, cols = picks(m, pool["a"].shape[0], salt=salt), picks(n, pool["b"].shape[1], salt=salt)
-        operands = {"a": pools.taken(pool["a"], rows), "b": pools.taken(pool["b"], cols=cols)}
+        operands = {"a": sweep.taken(pool["a"], rows), "b": sweep.taken(pool["b"], cols=cols)}
         if self.bias:
             operands["bias"] = pool["bias"].with_bits(pool["bias"].bits[cols])
         return pooled(pool, rows, cols, **operands)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.formats import BF16, E4M3, FP32, Format
+from conformance.core.scaling import GEMM_SCALINGS, TENSOR, Scaling
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Layout, Operand, Sample, seeded
 from conformance.engine.shapes import drawn
-from conformance.formats import BF16, E4M3, FP32, Format
-from conformance.ops.gemm import fills
-from conformance.ops.gemm.pools import AXES, pool_shape
+from conformance.ops.gemm.inputs import distributions
+from conformance.ops.gemm.inputs.sweep import AXES, pool_shape
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode
-from conformance.scaling import GEMM_SCALINGS, TENSOR, Scaling
-from conformance.sizes import Shape
 
 # The (M, N, K) multiples that CUDA needs.
 MULTIPLES = {
@@ -75,8 +75,8 @@ class ScaledMmInputs:
     ) -> Sample:
         m, n, k = self.accepts.fit(*shape)
         k = self.accepts.nearest((m, n, k))[2]
-        rng, probe = seeded("scales", fill, m, n, k, seed), fills.data_of(fill).is_exact
-        a, b = fills.operands(fill, m, n, k, self.a, self.b, seed)
+        rng, probe = seeded("scales", fill, m, n, k, seed), distributions.data_of(fill).is_exact
+        a, b = distributions.operands(fill, m, n, k, self.a, self.b, seed)
         # Random results are kept near 8, well inside the range of every output type.
         typical = k / 32 if fill == "uniform" else k**0.5 / 4
         if probe:
@@ -103,7 +103,7 @@ class ScaledMmInputs:
             operands["bias"] = Operand.of(bias, bias_format(self.out))
         if self.scale_result:
             operands["scale_result"] = Operand.of(scale_result, FP32)
-        return Sample(name or f"{fill} {m}x{n}x{k}", operands, data=fills.data_of(fill))
+        return Sample(name or f"{fill} {m}x{n}x{k}", operands, data=distributions.data_of(fill))
 
     def _scales(self, rng: np.random.Generator, m: int, n: int, k: int, exact: bool) -> tuple[Array, Array]:
         """They differ in every row, column and block."""
@@ -131,7 +131,7 @@ class ScaledMmInputs:
         if self.dense_probe:
             for k in (64, 1024, 16_384):
                 yield self.sample("dense", (16, 16, k))
-        for fill, k in fills.random_sizes(depth):
+        for fill, k in distributions.random_sizes(depth):
             yield self.sample(fill, (64, 64, k))
         yield self.sample("subnormal", (16, 16, 32))
         if not self.accepts.finite_only and self.a.has_nan:
@@ -147,10 +147,10 @@ class ScaledMmInputs:
     def dominant_arguments(self) -> Iterator[Sample]:
         """Beside a long product, an error in a scale or the bias hides in what the sum may lose."""
         sample = self.sample("normal", (32, 48, 32), name="the scales on one term")
-        yield replace(sample.with_operands(a=fills.one_term_of(sample["a"])), data=Data.DIRECTED)
+        yield replace(sample.with_operands(a=distributions.one_term_of(sample["a"])), data=Data.DIRECTED)
         if self.bias:
             yield replace(
-                sample.with_operands(a=fills.zeros_like(sample["a"])), name="the bias alone", data=Data.DIRECTED
+                sample.with_operands(a=distributions.zeros_like(sample["a"])), name="the bias alone", data=Data.DIRECTED
             )
 
     def pool(self, fill: str, k: int, variant: int) -> Sample:
@@ -178,8 +178,8 @@ class ScaledMmInputs:
     def generated(self) -> st.SearchStrategy[Sample]:
         return st.builds(
             self.sample,
-            st.sampled_from(fills.generated(self.dense_probe)),
-            drawn(AXES, fills.MOST_GENERATED_TERMS // math.prod(self.accepts.multiples(3)[:2])),
+            st.sampled_from(distributions.generated(self.dense_probe)),
+            drawn(AXES, distributions.MOST_GENERATED_TERMS // math.prod(self.accepts.multiples(3)[:2])),
             st.integers(0, 2**16),
             st.sampled_from([0] if self.accepts.contiguous_only else [0, 16, 48]),
             name=st.just("generated"),

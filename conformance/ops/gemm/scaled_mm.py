@@ -7,12 +7,9 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance.engine.accepts import Accepts
-from conformance.engine.check import Options
-from conformance.engine.samples import PLAIN, TRANSPOSED, Operand, Sample, picks
-from conformance.engine.shapes import Space
-from conformance.errors import InputError, one_of
-from conformance.formats import (
+from conformance.arguments.tensors import torch_dtype
+from conformance.core.errors import InputError, one_of
+from conformance.core.formats import (
     BF16,
     E2M1,
     E4M3,
@@ -24,8 +21,14 @@ from conformance.formats import (
     format_of,
     stored_format,
 )
-from conformance.ops.gemm import pools
+from conformance.core.scaling import GEMM_SCALINGS, TENSOR
+from conformance.core.sizes import Shape, ceil_div
+from conformance.engine.accepts import Accepts
+from conformance.engine.check import Options
+from conformance.engine.samples import PLAIN, TRANSPOSED, Operand, Sample, picks
+from conformance.engine.shapes import Space
 from conformance.ops.gemm.check import GemmCheck, pooled, turned
+from conformance.ops.gemm.inputs import sweep
 from conformance.ops.gemm.scaled_inputs import (
     GLOBAL_SCALES,
     MULTIPLES,
@@ -37,11 +40,8 @@ from conformance.ops.gemm.scaled_inputs import (
 )
 from conformance.reference.gemm import CodedGemm, Gemm
 from conformance.reference.mx import swizzle_scales
-from conformance.scaling import GEMM_SCALINGS, TENSOR
-from conformance.sizes import Shape, ceil_div
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
-from conformance.tensors import torch_dtype
 
 
 @dataclass(kw_only=True)
@@ -134,7 +134,7 @@ class ScaledMmCheck(GemmCheck):
         return self.inputs.dominant_arguments()
 
     def space(self, depth: str) -> Space:
-        return pools.space(depth)
+        return sweep.space(depth)
 
     def coverage_hint(self) -> str:
         return "" if self.accepts.ragged else " ragged=True adds the sizes that cuBLAS does not take."
@@ -146,11 +146,11 @@ class ScaledMmCheck(GemmCheck):
         of_a, of_b = GEMM_SCALINGS[self.scaling]
         group = of_b.block[0] or 1
         rows, cols = picks(m, pool["a"].shape[0], salt=salt), picks(n, pool["b"].shape[1], group, salt)
-        operands = {"a": pools.taken(pool["a"], rows), "b": pools.taken(pool["b"], cols=cols)}
+        operands = {"a": sweep.taken(pool["a"], rows), "b": sweep.taken(pool["b"], cols=cols)}
         if of_a != TENSOR and self.a.narrow:
-            operands["scale_a"] = pools.taken(pool["scale_a"], rows)
+            operands["scale_a"] = sweep.taken(pool["scale_a"], rows)
         if of_b != TENSOR:
-            operands["scale_b"] = pools.taken(pool["scale_b"], cols=cols[::group] // group)
+            operands["scale_b"] = sweep.taken(pool["scale_b"], cols=cols[::group] // group)
         if self.bias:
             operands["bias"] = pool["bias"].with_bits(pool["bias"].bits[cols])
         return pooled(pool, rows, cols, **operands)

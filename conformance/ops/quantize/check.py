@@ -7,32 +7,34 @@ from typing import Any, cast
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance import scaling as scalings
 from conformance.catalogue import POLICIES
 from conformance.catalogue.quantize import NAN_BLOCK
-from conformance.engine import array_check
+from conformance.core import scaling as scalings
+from conformance.core.formats import E8M0, FP32, Format, stored_format
+from conformance.core.scaling import Scaling
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
-from conformance.engine.array_check import ArrayCheck
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
-from conformance.engine.explain.laboratory import Description, Laboratory
+from conformance.engine.diagnose.experiments import Description, Laboratory
 from conformance.engine.samples import Operand, Pool, Sample, seeded
 from conformance.engine.shapes import Space
-from conformance.formats import E8M0, FP32, Format, stored_format
-from conformance.ops.quantize import layouts, limits, sweep
-from conformance.ops.quantize.banded import BandedContract
-from conformance.ops.quantize.banded_rule import GIVEN
-from conformance.ops.quantize.contract import Contract, Inputs
-from conformance.ops.quantize.diagnosis import Diagnosis, Stage
-from conformance.ops.quantize.float_scales import MultiplierContract, RowwiseContract, SourceQuotientContract
-from conformance.ops.quantize.measuring import Measurement
-from conformance.ops.quantize.mx import MxContract
-from conformance.ops.quantize.quantized import Elements, Quantized
+from conformance.ops.quantize import layouts
+from conformance.ops.quantize.diagnose.known_faults import Diagnosis, Stage
+from conformance.ops.quantize.diagnose.measure import Measurement
+from conformance.ops.quantize.inputs import sweep
+from conformance.ops.quantize.result import Elements, Quantized
+from conformance.ops.quantize.rules import limits
+from conformance.ops.quantize.rules.contract import Contract, Inputs
+from conformance.ops.quantize.rules.e8m0 import MxContract
+from conformance.ops.quantize.rules.float_scale import BandedContract
+from conformance.ops.quantize.rules.float_scale_bounds import GIVEN
+from conformance.ops.quantize.rules.libraries import MultiplierContract, RowwiseContract, SourceQuotientContract
+from conformance.ops.shared import arrays
+from conformance.ops.shared.arrays import ArrayCheck
 from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
 from conformance.reference.rounding import encode, rounded, values_of
-from conformance.scaling import Scaling
-from conformance.sizes import Shape
 
 _CONTRACTS: dict[str, type[Contract]] = {
     **dict.fromkeys((*scalings.MX_MODES, scalings.ANY_MX_MODE), MxContract),
@@ -122,7 +124,7 @@ class QuantizeCheck(ArrayCheck):
         return self._inputs.generated()
 
     def space(self, depth: str) -> Space:
-        return array_check.QUICK if depth in ("brief", "quick") else array_check.FULL
+        return arrays.QUICK if depth in ("brief", "quick") else arrays.FULL
 
     def coverage_hint(self) -> str:
         whole_blocks = not self.accepts.ragged and any((span or 1) > 1 for span in self.scaling.block)

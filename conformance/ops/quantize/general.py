@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from conformance.core.formats import BF16, FP16, FP32
+from conformance.core.sizes import Shape
 from conformance.engine.check import Options, Returned, Terms
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
 from conformance.engine.samples import PLAIN, Operand, Sample
-from conformance.formats import BF16, FP16, FP32
-from conformance.ops.quantize.banded_rule import GIVEN, Rule
 from conformance.ops.quantize.check import QuantizeCheck, matrix
-from conformance.ops.quantize.quantized import Quantized
+from conformance.ops.quantize.result import Quantized
+from conformance.ops.quantize.rules.float_scale_bounds import GIVEN, Rule
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import rounded, values_of
 from conformance.reference.scales import block_maxima
-from conformance.sizes import Shape
 
 GLOBAL_SCALE = "global scale"
 # A calibrated scale is seldom just right. Under the second, the largest values saturate.

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from conformance.core.formats import E4M3, FP32, Format
+from conformance.core.scaling import FOUND, TENSOR, Scaling
+from conformance.core.sizes import Shape, ceil_div, round_up
 from conformance.engine.check import Returned
 from conformance.engine.comparison import Comparison, Outputs, exactly
 from conformance.engine.samples import Operand
-from conformance.formats import E4M3, FP32, Format
 from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
 from conformance.reference.mx import SWIZZLE_TILE, swizzle_scales, swizzled_tiles, unswizzle_scales
-from conformance.scaling import FOUND, TENSOR, Scaling
-from conformance.sizes import Shape, ceil_div, round_up
 
 IN_ROWS = "in-rows"
 PADDING = "padding"

@@ -7,16 +7,16 @@ from functools import cache
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.formats import Format
+from conformance.core.scaling import MX_BLOCK, Scaling
+from conformance.core.sizes import Shape, ceil_div
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, Layout, Operand, Sample, seeded
 from conformance.engine.shapes import COLUMNS, ROWS, drawn
-from conformance.formats import Format
 from conformance.ops.cast.inputs import MOST_GENERATED, beside, both_signs, ties_of
-from conformance.ops.quantize import limits
+from conformance.ops.quantize.rules import limits
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, value_table, values_of
-from conformance.scaling import MX_BLOCK, Scaling
-from conformance.sizes import Shape, ceil_div
 
 # Where some scale rule steps: ceil, round-to-nearest in log and in value, rceil, even (twice), and amax in bf16.
 THRESHOLDS = (1, 1.75 / 2**0.5, 1.3125, 2**0.5, 1.5, 1.75, 1.875, 1.9375, 2 - 2**-8)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.core.formats import Format
+from conformance.core.scaling import TENSOR, Scaling
+from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, Layout, Operand, Sample, seeded
 from conformance.engine.shapes import COLUMNS, ROWS, drawn
-from conformance.formats import Format
 from conformance.ops.cast.inputs import MOST_GENERATED, beside, both_signs, ties_of
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode
-from conformance.scaling import TENSOR, Scaling
-from conformance.sizes import Shape
 
 
 def as_sample(name: str, bits: Array, source: Format, layout: Layout = PLAIN) -> Sample:

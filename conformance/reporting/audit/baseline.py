@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from conformance.errors import InputError
+from conformance.core.errors import InputError
 from conformance.reporting.audit.findings import Row
 from conformance.reporting.store import read_text
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from conformance.records import CaseRecord, Environment
+from conformance.core.records import CaseRecord, Environment
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.audit.runs import audit_run
 from conformance.reporting.store import Stored

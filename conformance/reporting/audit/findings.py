@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from conformance.reporting.outline import Block, Grid, Listing
+from conformance.reporting.document import Block, Grid, Listing
 from conformance.skus.registry import Registry
 from conformance.skus.schema import FindingKind
 from conformance.skus.source import Place

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from conformance.errors import InputError
+from conformance.core.errors import InputError
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.store import MAX_REPORT_BYTES, read_limited
 from conformance.skus.source import Place

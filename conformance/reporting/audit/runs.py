@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from conformance.records import OWN_XFAIL, CaseRecord
+from conformance.core.records import OWN_XFAIL, CaseRecord
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.store import Stored
 from conformance.skus.schema import FindingKind

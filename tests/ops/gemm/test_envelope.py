@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.ops.gemm import envelope, tiling
+from conformance.ops.gemm.judge import envelope, large_results
 from tests.ops.gemm.llm_faults import BF16, FP8, ROWS, problem
 
 
@@ -81,8 +81,8 @@ def test_tiles_give_the_verdict_of_the_whole(dtype, seed, monkeypatch):
     places = torch.randperm(out.numel(), generator=generator)[: [0, 1, 1, 1, 7, 9000][seed]]
     out.view(-1)[places] += [0, 9, torch.nan, torch.inf, 9, 9][seed]
     whole = cf.assert_gemm_close(out, a, b, sku="b200", raises=False, **options)
-    monkeypatch.setattr(tiling, "_MOST_OUTPUTS", 900)
-    monkeypatch.setattr("conformance.ops.gemm.scan._TILE", 128)
+    monkeypatch.setattr(large_results, "_MOST_OUTPUTS", 900)
+    monkeypatch.setattr("conformance.ops.gemm.judge.scan._TILE", 128)
     tiled = cf.assert_gemm_close(out, a, b, sku="b200", raises=False, **options)
     assert (tiled.checked, tiled.mismatched) == (whole.checked, whole.mismatched) == (out.numel(), len(places))
     assert tiled._record.outputs_digest == whole._record.outputs_digest
@@ -96,8 +96,8 @@ def test_a_fault_behind_larger_errors_that_are_allowed_is_still_found(monkeypatc
     a = a * torch.where(torch.arange(300) < 299, 2.0**-130, 1).bfloat16()[:, None]
     out = torch.zeros(300, 100, dtype=BF16)
     out[299] = a[299].float() @ b.float()
-    monkeypatch.setattr(tiling, "_MOST_OUTPUTS", 900)
-    monkeypatch.setattr(tiling, "_FIRST_AREA", 16)
+    monkeypatch.setattr(large_results, "_MOST_OUTPUTS", 900)
+    monkeypatch.setattr(large_results, "_FIRST_AREA", 16)
     assert cf.assert_gemm_close(out, a, b, sku="cpu")
     out[299, 5] *= 1.05
     assert "[299, 5]" in str(cf.assert_gemm_close(out, a, b, sku="cpu", raises=False))

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from conformance.core.formats import BF16, E4M3, FP16, FP32
 from conformance.engine.samples import Data
-from conformance.formats import BF16, E4M3, FP16, FP32
-from conformance.ops.gemm import statistics
-from conformance.ops.gemm.envelope import Envelope
-from conformance.ops.gemm.excuses import EXCUSES, within
-from conformance.ops.gemm.layers import judge
-from conformance.ops.gemm.result import Result
+from conformance.ops.gemm.judge import statistics
+from conformance.ops.gemm.judge.compare import judge
+from conformance.ops.gemm.judge.envelope import Envelope
+from conformance.ops.gemm.judge.excuses import EXCUSES, within
+from conformance.ops.gemm.judge.result import Result
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import encode, rounded
 from conformance.skus.loading import shipped_registry

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.formats import FP16
+from conformance.core.formats import FP16
 from conformance.ops.gemm.flags import Flags
-from conformance.ops.gemm.upstream import SplitKDetector
+from conformance.ops.gemm.pytorch_tests import SplitKDetector
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import compute
 from tests.tensorcore import real_gemms

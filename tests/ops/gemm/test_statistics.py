@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from conformance.core.formats import BF16, E4M3, E5M2, FP16, FP32
 from conformance.engine.samples import Data
-from conformance.formats import BF16, E4M3, E5M2, FP16, FP32
-from conformance.ops.gemm import envelope, statistics
-from conformance.ops.gemm.result import Result
+from conformance.ops.gemm.judge import envelope, statistics
+from conformance.ops.gemm.judge.result import Result
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import encode, rounded
 from conformance.tensorcore.allowance import Allowance

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from conformance import scaling
+from conformance.core import scaling
+from conformance.core.formats import E4M3, FP32
 from conformance.engine.accepts import Accepts
-from conformance.formats import E4M3, FP32
 from conformance.ops.quantize.check import FLOAT8_TENSOR, QuantizeCheck
 from tests.helpers import inspect
 from tests.kernels.casts import e4m3

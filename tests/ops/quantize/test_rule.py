@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from conformance.api.keywords import scaling_of
+from conformance.core.formats import E2M1, E4M3, FP32
 from conformance.engine.samples import Operand
-from conformance.formats import E2M1, E4M3, FP32
-from conformance.ops.quantize.banded_rule import Rule
-from conformance.ops.quantize.quantized import Quantized
+from conformance.ops.quantize.result import Quantized
+from conformance.ops.quantize.rules.float_scale_bounds import Rule
 
 NAN, INF, BAND = np.nan, np.inf, 2.0**-20
 NVFP4 = {"dtype": "e4m3", "element": E2M1}

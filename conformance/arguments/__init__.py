@@ -1,0 +1,1 @@
+"""Reads a caller's torch tensors as the bits and plain matrix products that the checks judge."""

@@ -1,0 +1,1 @@
+"""Plain data that every other part uses: formats, scalings, records and errors."""

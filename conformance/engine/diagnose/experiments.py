@@ -1,0 +1,110 @@
+"""Calls the subject again, on fresh inputs of any shape, to measure a fault."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from conformance.core.sizes import Shape, round_up
+from conformance.engine.check import Check, Terms
+from conformance.engine.comparison import Observation, Outputs
+from conformance.engine.samples import Sample
+from conformance.engine.shapes import Space
+from conformance.skus.conditions import meets
+
+# Seconds for the calls that find a fault's trigger. What is not measured by then is not said.
+SECONDS = 8.0
+# A description keeps several judged arrays, each in float64 many times over. Larger ones would fill memory.
+MOST_VALUES = 1 << 21
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the subject does, as a clause. It explains `explained` of the `failing` inputs that it was held against."""
+
+    clause: str
+    explained: int = 1
+    failing: int = 1
+
+
+@dataclass
+class Laboratory:
+    """`base` is a shape that fails, and `trigger` holds a condition for each axis on which the fault depends."""
+
+    check: Check
+    space: Space
+    terms: Terms
+    caller: Callable[[Sample], Outputs]
+    judge: Callable[[Sample, Outputs], Observation]
+    failing: Sequence[Observation]
+    base: Shape
+    turn: int = 0
+    trigger: Mapping[int, str] = field(default_factory=dict)
+    # Without a confirmed trigger, only `base` is known to fail.
+    knows_when: bool = False
+    _deadline: float = field(default_factory=lambda: time.monotonic() + SECONDS)
+    _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def more_time(self) -> None:
+        """What the subject does gets the time that is left, and at least half as much as its trigger had."""
+        self._deadline = max(self._deadline, time.monotonic() + SECONDS / 2)
+
+    def call(self, sample: Sample) -> Outputs:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+        return self.caller(sample)
+
+    def observe(self, sample: Sample) -> Observation:
+        return self.judge(sample, self.call(sample))
+
+    @property
+    def steps(self) -> Shape:
+        return self.check.accepts.multiples(len(self.base))
+
+    def affords(self, shape: Shape) -> bool:
+        accepted = self.check.accepts.nearest(shape) == shape
+        return accepted and self.space.work(shape) <= max(self.space.most_work, 2 * self.space.work(self.base))
+
+    def trials(self, shape: Shape, seed: int = 0) -> Iterator[Sample]:
+        """In the layouts of the smallest failing input."""
+        like = self.failing[-1].sample
+        for sample in self.check.trials(shape, self.turn, seed, self.failing):
+            operands = dict(sample.operands)
+            for name in self.check.free_layouts:
+                if len(operands[name].shape) == len(like[name].shape):
+                    operands[name] = operands[name].laid_out(like[name].layout)
+            yield replace(sample, operands=operands)
+
+    def fails(self, shape: Shape, seed: int = 0) -> bool:
+        return any(self.observe(sample).misses for sample in self.trials(shape, seed))
+
+    def is_triggered(self, shape: Shape) -> bool:
+        return len(shape) == len(self.base) and all(meets(shape[axis], each) for axis, each in self.trigger.items())
+
+    def size_inside(self, axis: int, most: int, least: int = 1) -> int:
+        """At random, with small sizes as likely as large ones, and within these limits where the trigger allows."""
+        sizes = np.arange(self.steps[axis], 2 * self.space.axes[axis].tops[-1] + 1, self.steps[axis])
+        sizes = sizes[meets(sizes, self.trigger[axis])] if axis in self.trigger else sizes
+        if not sizes.size:
+            return self.base[axis]
+        if self.steps[axis] > least // 4:
+            # Sizes come in whole blocks here, and it takes several to tell one reading of them from another.
+            least, most = self.steps[axis] * min(1 + least // 32, 9), max(most, 16 * self.steps[axis])
+        sizes = sizes[sizes >= min(least, sizes[len(sizes) // 2])]
+        sizes = sizes[sizes <= max(most, 2 * sizes[0])]
+        return int(self._rng.choice(sizes, p=1 / sizes / (1 / sizes).sum()))
+
+    def shapes(self, count: int, most: int = 300, least: int = 24) -> list[Shape]:
+        """Fresh ones at which the fault shows."""
+        if not self.knows_when:
+            return [self.base] * count
+        drawn = [tuple(self.size_inside(axis, most, least) for axis in range(len(self.base))) for _ in range(count)]
+        return [shape if self.affords(shape) else self.base for shape in drawn]
+
+    def resized(self, axis: int, size: int) -> Shape:
+        return (*self.base[:axis], round_up(size, self.steps[axis]), *self.base[axis + 1 :])

@@ -1,0 +1,130 @@
+"""Names for a set of indices. One set can have several, which only another size tells apart."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from conformance.core.sizes import Shape
+from conformance.reference.compiled import Array
+
+_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256)
+_MOST_LISTED = 4
+
+
+@dataclass(frozen=True)
+class Indices:
+    """`holds` takes all the indices of an axis, in order. An empty phrase stands for all of them."""
+
+    phrase: str
+    holds: Callable[[Array], Array]
+
+    def among(self, size: int) -> Array:
+        return self.holds(np.arange(size))
+
+
+def names_of(mask: Array, noun: str) -> list[Indices]:
+    return (
+        [each for each in _candidates(mask, noun) if np.array_equal(each.among(len(mask)), mask)] if mask.any() else []
+    )
+
+
+def _candidates(mask: Array, noun: str) -> Iterator[Indices]:
+    chosen, size = np.flatnonzero(mask), len(mask)
+    first, last, count = int(chosen[0]), int(chosen[-1]), len(chosen)
+
+    def listed(indices: Array) -> str:
+        return f"{noun}{'s' if len(indices) > 1 else ''} {', '.join(map(str, indices))}"
+
+    def tail(width: int) -> Indices:
+        return Indices(f"the {noun}s after the last multiple of {width}", lambda i: i >= len(i) // width * width)
+
+    def lanes(width: int) -> Indices:
+        some = np.unique(chosen % width)
+        span = listed(some) if len(some) <= _MOST_LISTED else f"{noun}s {some[0]} to {some[-1]}"
+        some = some if len(some) <= _MOST_LISTED else np.arange(some[0], some[-1] + 1)
+        return Indices(f"{span} of every {width}", lambda i: np.isin(i % width, some))
+
+    yield Indices("", lambda i: i >= 0)
+    if count == 1:
+        yield Indices(f"the last {noun}", lambda i: i == len(i) - 1)
+    yield Indices(f"{noun}s from {first:,} on", lambda i: i >= first)
+    if count > 1:
+        yield Indices(f"the last {count:,} {noun}s", lambda i: i >= len(i) - count)
+    yield from map(tail, _WIDTHS)
+    if count <= _MOST_LISTED:
+        yield Indices(listed(chosen), lambda i: np.isin(i, chosen))
+    else:
+        yield Indices(f"{noun}s {first:,} to {last:,}", lambda i: (i >= first) & (i <= last))
+    yield from (lanes(width) for width in _WIDTHS if width < size)
+
+
+@dataclass(frozen=True)
+class Rectangle:
+    rows: Indices
+    cols: Indices
+
+    @property
+    def phrase(self) -> str:
+        """Empty for the whole matrix."""
+        return " of ".join(filter(None, [self.cols.phrase, self.rows.phrase]))
+
+    def among(self, shape: Shape) -> Array:
+        return np.outer(self.rows.among(shape[0]), self.cols.among(shape[1]))
+
+
+def rectangles(mask: Array) -> list[Rectangle]:
+    """Of the rows and the columns that hold any of it."""
+    return [
+        Rectangle(*pair) for pair in product(names_of(mask.max(axis=1), "row"), names_of(mask.max(axis=0), "column"))
+    ]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Which index is read in place of each."""
+
+    phrase: str
+    source: Callable[[Array], Array]
+
+
+def readings(sources: Array, noun: str) -> Iterator[Reading]:
+    """Rules that give `sources`, as phrases such as "row i + 1 in place of row i"."""
+    own = np.arange(len(sources))
+    if not (moved := sources != own).any():
+        return
+    for rule in _rules(int(own[moved][0]), int(sources[moved][0]), noun):
+        if np.array_equal(rule.source(own), sources):
+            yield rule
+        elif np.array_equal(rule.source(own)[moved], sources[moved]):
+            yield from (_only_in(rule, where) for where in names_of(moved, noun))
+
+
+def _only_in(rule: Reading, where: Indices) -> Reading:
+    return Reading(f"{rule.phrase}, for {where.phrase}", lambda i: np.where(where.holds(i), rule.source(i), i))
+
+
+def _rules(index: int, source: int, noun: str) -> Iterator[Reading]:
+    def shift(step: int) -> Iterator[Reading]:
+        phrase = f"{noun} i {'+' if step > 0 else '-'} {abs(step)} in place of {noun} i"
+        yield Reading(phrase, lambda i: (i + step) % len(i))
+        yield Reading(phrase, lambda i: np.clip(i + step, 0, len(i) - 1))
+
+    def slices(count: int) -> Reading:
+        phrase = f"the {noun}s of slice 1 for every later slice, where K is cut into {count}"
+        return Reading(phrase, lambda i: i % -(-len(i) // count))
+
+    flip = index ^ source
+    yield Reading(f"{noun} {source} in place of every {noun}", lambda i: np.full_like(i, min(source, len(i) - 1)))
+    yield from (each for step in dict.fromkeys((1, -1, source - index)) for each in shift(step))
+    yield Reading(f"{noun} i mod {index} in place of {noun} i", lambda i: i % max(index, 1))
+    yield Reading(f"{noun} i xor {flip} in place of {noun} i", lambda i: np.where(i ^ flip < len(i), i ^ flip, i))
+    yield Reading(f"the {noun}s in reverse order", lambda i: i[::-1])
+    if noun == "block":
+        yield from map(slices, (2, 3, 4, 8))
+
+
+def times(factor: float) -> str:
+    """As in "is half what it should be"."""
+    return {2: "twice", 0.5: "half", -1: "the negative of"}.get(factor, f"{factor:g} times")

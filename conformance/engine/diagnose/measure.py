@@ -1,0 +1,128 @@
+"""The diagnosis of a fault that no list holds: when it shows and what it does, from further calls of the subject."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from conformance.engine.call import Caller, SubjectFault
+from conformance.engine.comparison import Observation
+from conformance.engine.diagnose import when
+from conformance.engine.diagnose.experiments import MOST_VALUES, Laboratory, OutOfTime
+from conformance.engine.tally import Tally
+
+_REPEATS = 6
+# A larger input is repeated only once, so that a diagnosis stays within seconds.
+_LARGE = 1 << 22
+
+
+@dataclass
+class Measured:
+    """`sentences` are ready to show. `trigger` has the condition on each size, by the name that a region gives it."""
+
+    sentences: list[str] = field(default_factory=list)
+    trigger: dict[str, str] = field(default_factory=dict)
+
+
+def unsteadiness(call: Caller, tally: Tally, failing: Sequence[Observation]) -> str | None:
+    """How the subject is wrong, as a phrase, if the same input does not always give the same verdict."""
+    chosen = min(failing, key=lambda each: each.sample.size)
+    repeats = _REPEATS if chosen.sample.size < _LARGE else 1
+    failures = sum(bool(tally.judge(chosen.sample, call(chosen.sample)).misses) for _ in range(repeats))
+    if failures == repeats or _keeps_its_places(call, tally, failing, chosen):
+        return None
+    calls = [(tally.check.shape_of(each.sample), each.sample.name) for each in failing]
+    if not failures and calls == list(call.first_of_shape.items())[:1]:
+        return "is wrong only on the first call: the same input passes after that"
+    if not failures and len(calls) > 2 and set(calls) <= call.first_of_shape.items():
+        return "is wrong only on its first call with each shape: the same input passes after that"
+    return f"is not repeatable: one input failed, and then failed in {failures} of {repeats} more calls"
+
+
+def _keeps_its_places(call: Caller, tally: Tally, failing: Sequence[Observation], chosen: Observation) -> bool:
+    """An output that is never written can be right by chance. Many such are wrong again, in the same places."""
+    small = [each for each in failing if each.sample.size < _LARGE]
+    widest = max(small, key=lambda each: each.misses[0].count, default=chosen)
+    if widest is chosen:
+        return False
+    before = widest.misses[0]
+    for _ in range(_REPEATS):
+        misses = tally.judge(widest.sample, call(widest.sample)).misses
+        again = [each.wrong for each in misses if (each.layer, each.wrong.shape) == (before.layer, before.wrong.shape)]
+        if not again or 2 * (again[0] & before.wrong).sum() <= (again[0] | before.wrong).sum():
+            return False
+    return True
+
+
+def measure(call: Caller, tally: Tally, observations: Sequence[Observation], smallest: Observation) -> Measured:
+    check, found = tally.check, Measured()
+    failing = [*(each for each in observations if each.misses and each is not smallest), smallest]
+    space, base = check.space("quick"), check.shape_of(smallest.sample)
+    if space is None or not all(base):
+        return found
+    # A flat input is one row.
+    base = (1,) * (len(space.axes) - len(base)) + base
+    if len(base) != len(space.axes) or base != check.accepts.fit(*base):
+        return found
+    lab = Laboratory(check, space, tally.terms, call, tally.judge, failing, base)
+    with suppress(OutOfTime, SubjectFault, MemoryError):
+        if not when.reproduce(lab):
+            return found
+        edges = ""
+        with suppress(OutOfTime, SubjectFault):
+            if space.work(base) > space.most_work:
+                edges = _edges(lab)
+            when.find(lab)
+        if not lab.knows_when:
+            lab.trigger, found.sentences = {}, [edges] if edges else []
+        _say_when(lab, found)
+        lab.more_time()
+        _say_what(lab, observations, found)
+    return found
+
+
+def _padded(lab: Laboratory, observation: Observation) -> tuple[int, ...]:
+    shape = lab.check.shape_of(observation.sample)
+    return (1,) * (len(lab.base) - len(shape)) + shape
+
+
+def _edges(lab: Laboratory) -> str:
+    """What there is time to learn where every call is costly."""
+    passing, names = when.halve(lab), [axis.name for axis in lab.space.axes]
+    wrong = ", ".join(f"{name} = {size:,}" for name, size in zip(names, lab.base, strict=True))
+    right = " or ".join(f"{names[axis]} = {size:,}" for axis, size in passing.items())
+    return f"It is wrong at {wrong}, and was right with {right}." if right else ""
+
+
+def _say_when(lab: Laboratory, found: Measured) -> None:
+    if not lab.trigger:
+        return
+    names = {axis: lab.space.axes[axis].name for axis in lab.trigger}
+    when = " and ".join(when.in_words(names[axis], condition) for axis, condition in lab.trigger.items())
+    if outside := sum(not lab.is_triggered(_padded(lab, each)) for each in lab.failing):
+        found.sentences.append(f"It is wrong when {when}, and on {outside} inputs of other sizes too.")
+        lab.failing = [each for each in lab.failing if lab.is_triggered(_padded(lab, each))] or lab.failing
+        return
+    found.sentences.append(f"It is wrong only when {when}.")
+    regional = {names[axis].lower().replace("length", "columns"): each for axis, each in lab.trigger.items()}
+    found.trigger = regional if regional.keys() <= lab.check.sizes_of(lab.failing[-1].sample).keys() else {}
+
+
+def _say_what(lab: Laboratory, observations: Sequence[Observation], found: Measured) -> None:
+    """A known fault may explain all the calls inside the trigger."""
+    if lab.trigger:
+        shapes = [*lab.shapes(2), *lab.shapes(1, 300, 256)]
+        # Where only a large input fails, three more would fill memory.
+        if lab.failing[-1].sample.size > MOST_VALUES:
+            shapes = [lab.base]
+        fresh = [lab.observe(each) for seed, shape in enumerate(shapes) for each in lab.trials(shape, 30 + seed)]
+        inside = [each for each in observations if not each.misses and lab.is_triggered(_padded(lab, each))]
+        if cause := lab.check.cause([*lab.failing, *fresh, *inside], None, lab.terms):
+            found.sentences.append(f"There it {cause}.")
+            return
+    description = lab.check.describe(lab)
+    if description and (description.explained or not description.failing):
+        found.sentences.insert(0, f"Measured on fresh inputs: {description.clause}.")
+        if description.explained < description.failing:
+            found.sentences.insert(
+                1, f"That explains {description.explained} of the {description.failing} inputs that failed."
+            )

@@ -1,0 +1,126 @@
+"""The narrowest registry entry that covers a failure, ready to paste."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+
+import numpy as np
+
+from conformance.catalogue import REGIONS
+from conformance.core.records import Environment
+from conformance.engine.check import Check
+from conformance.engine.comparison import Observation
+from conformance.engine.samples import Sample
+from conformance.skus.conditions import parse_number
+from conformance.skus.context import Context
+from conformance.skus.schema import InlineRegion, WitnessEntry
+from conformance.skus.suggesting import suggested_entry
+
+# The sweep's layouts repeat after this many turns.
+_TURNS = 3
+_EVERYWHERE = "everywhere"
+
+
+def witness_samples(check: Check, witness: WitnessEntry) -> list[Sample]:
+    if witness.shape:
+        space = check.space("quick")
+        if space is None or len(space.axes) != len(witness.shape):
+            return []
+        shape = check.accepts.nearest(check.accepts.fit(*witness.shape))
+        return [sample for turn in range(_TURNS) for sample in check.at_shape(shape, turn)]
+    if witness.values:
+        sample = check.from_values([parse_number(text) for text in witness.values])
+    else:
+        named = chain(check.directed("quick"), check.supplement("quick"))
+        sample = next((each for each in named if each.name == witness.sample), None)
+    return list(check.fitted(sample)) if sample else []
+
+
+def covering_regions(failing: Sequence[Observation]) -> list[str]:
+    return [name for name, region in REGIONS.items() if all(each.misses_only_in(region) for each in failing)]
+
+
+def narrowest_region(observations: Sequence[Observation], trigger: Mapping[str, str]) -> str:
+    """Of the named regions and the one written in place, whichever holds the fewest outputs that were right."""
+    failing = [each for each in observations if each.misses]
+    layers = {miss.layer for each in failing for miss in each.misses}
+    written = {"shape": dict(trigger), "magnitude": None if trigger else _magnitudes(observations, layers)}
+    named = [name for name in covering_regions(failing) if name != _EVERYWHERE]
+    if not any(written.values()):
+        return named[-1] if named else _EVERYWHERE
+    if trigger or not named:
+        is_staged = any(each.inputs is not None and each.layer not in layers for each in failing[0].comparisons)
+        return str(
+            InlineRegion.model_validate(written | {"layer": layers.pop() if is_staged and len(layers) == 1 else None})
+        )
+    return min(reversed(named), key=lambda name: _outputs_inside(name, failing))
+
+
+def _outputs_inside(name: str, failing: Sequence[Observation]) -> int:
+    masks = (
+        np.broadcast_to(miss.inside(REGIONS[name], each.sample), miss.wrong.shape)
+        for each in failing
+        for miss in each.misses
+    )
+    return sum(int(mask.sum()) for mask in masks)
+
+
+def _magnitudes(observations: Sequence[Observation], layers: set[str]) -> str | None:
+    """It stops short of the nearest inputs that were right, since nothing is known of those in between."""
+    judged = [each for one in observations for each in one.comparisons if each.layer in layers]
+    if any(each.inputs is None for each in judged):
+        return None
+    wrong = np.concatenate([each.magnitudes[each.wrong] for each in judged])
+    if np.isnan(wrong).any():
+        return "nan" if np.isnan(wrong).all() else None
+    seen = np.concatenate([each.magnitudes.ravel() for each in judged])
+    below, above = seen[seen < wrong.min()], seen[seen > wrong.max()]
+    clauses = []
+    if below.size:
+        clauses.append(f">{roundest(below.max(), wrong.min(), avoid=wrong.min())!r}")
+    if above.size:
+        clauses.append(f"<{roundest(wrong.max(), above.min(), avoid=wrong.max())!r}")
+    return ",".join(clauses) or None
+
+
+def roundest(low: float, high: float, avoid: float | None = None) -> float:
+    """The number with the fewest digits from `low` to `high`."""
+    for digits in range(17):
+        for near in (high, low, low / 2 + high / 2):
+            if low <= (number := float(f"{near:.{digits}e}")) <= high and number != avoid:
+                return number
+    return float(high if low == avoid else low)
+
+
+def witness_for(
+    check: Check, failing: Sequence[Observation], fails: Callable[[Sample], bool] | None
+) -> WitnessEntry | None:
+    """The simplest that is seen to fail again. Outputs that were given are their own witness."""
+    if fails is None:
+        return WitnessEntry(sample=failing[-1].sample.name)
+    miss = failing[-1].misses[0]
+    candidates = [WitnessEntry(sample=each.sample.name) for each in failing[:3]]
+    if miss.inputs is not None and miss.inputs.fmt:
+        value = float(miss.inputs.values[miss.plainest_miss(miss.wrong)])
+        candidates.insert(0, WitnessEntry(values=[re.sub(r"\.?0*p", "p", value.hex())]))
+    candidates += [
+        WitnessEntry(shape=list(shape)) for each in failing[::-1][:2] if all(shape := check.shape_of(each.sample))
+    ]
+    return next((each for each in candidates if any(map(fails, witness_samples(check, each)))), None)
+
+
+def entry_text(now: Context, environment: Environment, region: str, witness: WitnessEntry | None) -> str:
+    """Only a case that pytest runs has an id for an entry to name."""
+    if not now.case_id or environment.origin == "emulated":
+        return ""
+    keys = [
+        f"cases: {json.dumps([now.case_id])}",
+        f"region: {region}",
+        f"evidence: {'measured' if witness else 'reported'}",
+    ]
+    if witness:
+        ((form, value),) = witness.model_dump(exclude_defaults=True).items()
+        keys.append(f"witness: {{{form}: {json.dumps(value)}}}")
+    advice = "# To expect this failure, add this to your registry file, and fill in the reason and the link:"
+    return f"{advice}\n{suggested_entry(now.case_id, environment, environment.sku, keys)}"

@@ -1,0 +1,61 @@
+"""Python source that repeats a failing call."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conformance.core.records import Environment
+from conformance.engine.call import Caller, Subject, call_source
+from conformance.engine.check import Check
+from conformance.engine.samples import Operand, Sample
+
+_INLINE_LIMIT = 128
+
+
+def with_source(subject: Subject, source: str) -> Subject:
+    """Attaches source code that binds `fn` to the same operation, for snippets to show."""
+    subject.conformance_source = source  # type: ignore[attr-defined]
+    return subject
+
+
+def reproduction(
+    check: Check, sample: Sample, call: Caller | None, path: Path | None, environment: Environment, expectation: str
+) -> str:
+    """Ready for a bug report: with the versions, and one output as it is and as it should be."""
+    saved = ""
+    if path:
+        # The folders above the project are not those of whoever reads this.
+        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        saved = f"# conformance.replay({str(path)!r}, fn) runs fn on it again; without fn, it judges the saved result."
+    if call is None:
+        return saved
+    where = " ".join(f"{environment.name}, with {environment.version_line}".split())
+    lines = ["# To reproduce:", f"# on {where}", "import torch", source_of(call.subject), *check.settings_source()]
+    operands = check.arguments(sample)
+    if sample.size <= _INLINE_LIMIT and all(
+        each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values()
+    ):
+        lines += [f"{name} = {_literal(operand.as_stored(), call.device)}" for name, operand in operands.items()]
+        lines.append(f"print({call_source(check, sample)})")
+    elif path:
+        lines += ["import conformance", f"witness = conformance.Witness.load({str(path)!r}, device={call.device!r})"]
+        lines.append("print(fn(*witness.args, **witness.kwargs))")
+    return "\n".join(filter(None, [*lines, expectation and f"# {expectation}", saved]))
+
+
+def source_of(subject: Any) -> str:
+    if source := getattr(subject, "conformance_source", None):
+        return str(source)
+    module, name = getattr(subject, "__module__", None), getattr(subject, "__name__", "")
+    importable = module not in (None, "__main__") and name.isidentifier()
+    if importable and "<" not in getattr(subject, "__qualname__", "<"):
+        return f"from {module} import {name} as fn"
+    return "# fn is the kernel under test"
+
+
+def _literal(operand: Operand, device: str) -> str:
+    words = np.array2string(operand.bits, separator=", ", formatter={"int": hex}, max_line_width=10_000)
+    integers = f"torch.tensor({words.replace(chr(10), '')}, dtype=torch.{operand.bits.dtype.name})"
+    shape = "" if operand.bits.size else f".reshape({list(operand.shape)})"
+    return f"{integers}{shape}.view(torch.{operand.dtype}).to({device!r})"

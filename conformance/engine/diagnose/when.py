@@ -1,0 +1,192 @@
+"""Finds when a fault shows: for each size a range and a residue, by bisection, confirmed on fresh shapes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from conformance.engine.diagnose.experiments import Laboratory
+from conformance.reference.compiled import Array
+from conformance.skus.conditions import meets
+
+_TILES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
+# With fewer rows or columns than this, a small error can round away in all of them.
+_ROOMY = 24
+_MOST_ROUNDS = 40
+_CONFIRMATIONS = 12
+_TURNS = 3
+
+
+def reproduce(lab: Laboratory) -> bool:
+    """Whether fresh inputs of the failing shape fail too. It leaves the laboratory on a turn at which they do."""
+    for turn in range(_TURNS):
+        lab.turn = turn
+        if lab.fails(lab.base):
+            return True
+    return False
+
+
+def halve(lab: Laboratory) -> dict[int, int]:
+    """Makes a costly base as small as still fails. For each axis, the result has the size at which it then passed."""
+    passing = {}
+    for axis in sorted(range(len(lab.base)), key=lambda axis: -lab.base[axis]):
+        while (shape := lab.resized(axis, (lab.base[axis] + 1) // 2)) != lab.base and lab.affords(shape):
+            if not lab.fails(shape):
+                passing[axis] = shape[axis]
+                break
+            lab.base = shape
+    return dict(sorted(passing.items()))
+
+
+def find(lab: Laboratory) -> None:
+    """Sets the laboratory's trigger, if one is confirmed."""
+    for axis, size in enumerate(lab.base):
+        for larger in (size + 128, 40, 32, 33) if size < _ROOMY else ():
+            if lab.affords(shape := lab.resized(axis, larger)) and lab.fails(shape):
+                lab.base = shape
+                break
+    trigger = {}
+    for axis in sorted(range(len(lab.base)), key=lambda axis: -lab.base[axis]):
+        sizes = _Sizes(lab, axis, {lab.base[axis]: True})
+        if (condition := sizes.condition()) is None:
+            return
+        if condition:
+            trigger[axis] = condition
+        failing = sorted(size for size, fails in sizes.seen.items() if fails)
+        lab.base = lab.resized(axis, next((size for size in failing if size >= _ROOMY), failing[-1]))
+    lab.trigger = dict(sorted(trigger.items()))
+    lab.knows_when = _is_confirmed(lab)
+    if not lab.knows_when:
+        lab.trigger = {}
+
+
+@dataclass
+class _Sizes:
+    """What is known along one axis, with the others as they are in the base shape."""
+
+    lab: Laboratory
+    axis: int
+    seen: dict[int, bool]
+
+    def condition(self) -> str | None:
+        """Empty if the size plays no part, and None if no range and residue fit."""
+        tops = self.lab.space.axes[self.axis].tops
+        self._try([size for top in tops for size in (top, top + 1, top * 3 // 4) if size])
+        for _ in range(_MOST_ROUNDS):
+            if (residue := next(filter(self._fits, self._residues()), None)) is None:
+                return None
+            if not self._try(self._open_questions(residue)):
+                return self._spelled(residue)
+        return None
+
+    def _try(self, sizes: list[int]) -> bool:
+        """Whether that taught anything."""
+        before = len(self.seen)
+        for shape in (self.lab.resized(self.axis, size) for size in sizes):
+            if shape[self.axis] not in self.seen and self.lab.affords(shape):
+                self.seen[shape[self.axis]] = self.lab.fails(shape)
+        return len(self.seen) > before
+
+    @property
+    def _ends(self) -> tuple[int, int]:
+        failing = [size for size, fails in self.seen.items() if fails]
+        return min(failing), max(failing)
+
+    def _residues(self) -> Iterator[str]:
+        """The plainest first."""
+        yield ""
+        yield from (f"%{tile}{comparison}0" for comparison in ("==", "!=") for tile in _TILES)
+        yield from (f"%{tile}=={self._ends[0] % tile}" for tile in _TILES)
+
+    def _fits(self, residue: str) -> bool:
+        low, high = self._ends
+        return all(
+            fails == (low <= size <= high and (not residue or meets(size, residue)))
+            for size, fails in self.seen.items()
+        )
+
+    def _eligible(self, residue: str) -> Array:
+        step = self.lab.steps[self.axis]
+        sizes = np.arange(step, max(2 * self.lab.space.axes[self.axis].tops[-1], *self.seen) + 1, step)
+        return np.asarray(sizes[meets(sizes, residue)]) if residue else sizes
+
+    def _neighbours(self, residue: str) -> tuple[int | None, int | None]:
+        """The nearest sizes of this residue that passed, below the failures and above."""
+        low, high = self._ends
+        passed = [size for size, fails in self.seen.items() if not fails and (not residue or meets(size, residue))]
+        return max((size for size in passed if size < low), default=None), min(
+            (size for size in passed if size > high), default=None
+        )
+
+    def _open_questions(self, residue: str) -> list[int]:
+        (low, high), (below, above), eligible = self._ends, self._neighbours(residue), self._eligible(residue)
+        questions = []
+        for start, stop in ((below or 0, low), (high, above or 4 * high)):
+            if (between := eligible[(eligible > start) & (eligible < stop)]).size:
+                questions.append(int(between[len(between) // 2]))
+        if above is None and high > self.lab.space.axes[self.axis].tops[-1]:
+            questions = questions[:-1] if questions and questions[-1] > high else questions
+        # An odd multiple of each tile, near each end, tells the residues apart.
+        for tile in (1, *_TILES):
+            first = (low + tile - 1) // (2 * tile) * 2 * tile + tile
+            questions += [size for size in (first, first + 2 * tile) if low - tile < size < high + 2 * tile]
+        return questions
+
+    def _spelled(self, residue: str) -> str:
+        (low, high), (below, above) = self._ends, self._neighbours(residue)
+        if low == high and above:
+            return f"=={low}"
+        clauses = []
+        if below:
+            edge = _roundest(below, low)
+            clauses.append(f">={edge}" if edge == low else f">{edge}")
+        if above:
+            edge = _roundest(high, above)
+            clauses.append(f"<{edge}" if edge == above else f"<={edge}")
+        return ",".join(filter(None, [*clauses, residue]))
+
+
+def _roundest(low: int, high: int) -> int:
+    """The size with the most factors of two."""
+    return max(range(low, high + 1), key=lambda size: size & -size)
+
+
+def _is_confirmed(lab: Laboratory) -> bool:
+    """Fresh shapes and values must fail inside the trigger, and pass when any one size leaves it."""
+    rng = np.random.default_rng(1)
+    for seed in range(1, _CONFIRMATIONS + 1):
+        # One size at a time may be anything, while the others keep the call cheap and the fault visible.
+        free = seed % len(lab.base)
+        limits = [(2048, 1) if axis == free else (200, _ROOMY) for axis in range(len(lab.base))]
+        inside = tuple(lab.size_inside(axis, *limit) for axis, limit in enumerate(limits))
+        if lab.affords(inside) and not lab.fails(inside, seed):
+            return False
+        if lab.trigger:
+            axis = list(lab.trigger)[seed % len(lab.trigger)]
+            sizes = np.arange(lab.steps[axis], 4 * max(inside[axis], 128), lab.steps[axis])
+            if (others := sizes[~meets(sizes, lab.trigger[axis])]).size:
+                # Every second one is the nearest, where a fault that only fades would give itself away.
+                size = rng.choice(others) if seed % 2 else others[np.abs(others - inside[axis]).argmin()]
+                outside = (*inside[:axis], int(size), *inside[axis + 1 :])
+                if lab.affords(outside) and lab.fails(outside, seed):
+                    return False
+    return True
+
+
+def in_words(name: str, condition: str) -> str:
+    *bounds, last = clauses = condition.split(",")
+    residue = re.fullmatch(r"%(\d+)(==|!=)(\d+)", last)
+    name = {"rows": "the row count", "columns": "the column count", "length": "the length"}.get(name, name)
+    phrases = []
+    for clause in bounds if residue else clauses:
+        comparison, size = re.findall(r"(\D+)(\d+)", clause)[0]
+        phrases.append(f"{name} {comparison.replace('==', '=')} {int(size):,}")
+    if len(phrases) == 2:
+        comparison, size = phrases[0].removeprefix(name).split()
+        phrases = [f"{size} {comparison.replace('>', '<')} {phrases[1]}"]
+    if residue and residue[3] == "0":
+        phrases.append(f"{name} is {'a' if residue[2] == '==' else 'no'} multiple of {residue[1]}")
+    elif residue:
+        phrases.append(f"{name} mod {residue[1]} = {residue[3]}")
+    return " and ".join(phrases)

@@ -1,0 +1,101 @@
+"""Joins plain products into the operands of a batched or grouped one, and takes those apart again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from conformance.core.sizes import ceil_div, round_up
+from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Operand, Sample
+from conformance.ops.gemm.check import turned
+from conformance.reference.mx import swizzle_scales
+
+# The axis along which each operand is joined. Any other gets a new first axis.
+_JOINED: dict[str, dict[str, int]] = {
+    "batch": {},
+    "m": {"a": 0, "scale_a": 0},
+    "k": {"a": 1, "b": 0, "scale_a": 1, "scale_b": 0},
+}
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """`split` is "batch", "m" or "k". `block` is how much of K a scale covers, and 0 stands for all of a group."""
+
+    split: str
+    block: int = 0
+
+    def emptied(self, member: Sample) -> Sample:
+        """With no rows, or no terms."""
+        axes = {name: axis for name, axis in _JOINED[self.split].items() if name in member.operands}
+        if self.split == "k" and not self.block:
+            axes = {"a": 1, "b": 0}
+        empty = {name: member[name].with_bits(member[name].bits.take([], axis)) for name, axis in axes.items()}
+        return member.with_operands(**empty)
+
+    def joined(self, name: str, members: Sequence[Sample], spare: Sample | None = None) -> Sample:
+        """The rows or terms of `spare` follow the last group, and belong to none."""
+        operands = {}
+        for key, first in members[0].operands.items():
+            parts = [each[key].bits for each in members]
+            if (axis := _JOINED[self.split].get(key)) is None:
+                bits = (
+                    np.stack([each.T for each in parts]).swapaxes(1, 2) if first.layout.transposed else np.stack(parts)
+                )
+                operands[key] = Operand(bits, first.fmt, replace(first.layout, batched=True))
+            else:
+                operands[key] = first.with_bits(np.concatenate([*parts, spare[key].bits] if spare else parts, axis))
+        if self.split != "batch":
+            sizes = [each["a"].shape[_JOINED[self.split]["a"]] for each in members]
+            operands["offs"] = Operand(np.cumsum(sizes, dtype=np.int32), None)
+        data = Data.GIVEN if members[0].data.is_random else members[0].data
+        return Sample(name, operands, data=data, members=tuple(members))
+
+    def members(self, sample: Sample) -> Sequence[Sample]:
+        if sample.members:
+            return sample.members
+        spans = self.spans(sample)
+        blocks = [ceil_div(span.stop - span.start, self.block) if self.block else 1 for span in spans]
+        scale_spans = [slice(*pair) for pair in pairwise(np.cumsum([0, *blocks]))] if self.split == "k" else spans
+        members = []
+        for group, span in enumerate(spans):
+            operands = {}
+            for key, operand in sample.operands.items():
+                if (axis := _JOINED[self.split].get(key)) is not None:
+                    part = scale_spans[group] if key.startswith("scale") else span
+                    operands[key] = operand.with_bits(operand.bits[(slice(None),) * axis + (part,)])
+                elif key != "offs":
+                    operands[key] = Operand(
+                        operand.bits[group, ...], operand.fmt, replace(operand.layout, batched=False)
+                    )
+            members.append(Sample(sample.name, operands, data=sample.data))
+        return members
+
+    def spans(self, sample: Sample) -> list[slice]:
+        ends = range(len(sample["a"].bits) + 1) if self.split == "batch" else [0, *sample["offs"].bits.tolist()]
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    def scales_as_passed(self, sample: Sample, swizzled: bool, weights: str) -> dict[str, Operand]:
+        """In the forms that `torch._scaled_grouped_mm` takes, where it has one."""
+        scale_a, scale_b = sample["scale_a"], sample["scale_b"]
+        if not self.block:
+            of_b = scale_b.bits[:, 0] if self.split == "m" else scale_b.bits.ravel()
+            return {"scale_a": Operand(scale_a.bits.T.ravel(), scale_a.fmt), "scale_b": Operand(of_b, scale_b.fmt)}
+        if not swizzled:
+            by_column = scale_b.laid_out(replace(TRANSPOSED, batched=self.split == "m"))
+            return {
+                "scale_a": scale_a.laid_out(PLAIN),
+                "scale_b": turned(by_column) if weights == "nk" else scale_b.laid_out(PLAIN),
+            }
+        members = self.members(sample)
+        of_a = np.concatenate([swizzle_scales(each["scale_a"].bits) for each in members])
+        of_b = np.concatenate([swizzle_scales(each["scale_b"].bits.T) for each in members])
+        if self.split == "m":
+            of_a, of_b = of_a.reshape(-1, round_up(scale_a.shape[1], 4)), of_b.reshape(len(members), -1)
+        else:
+            of_a, of_b = (
+                of_a.reshape(round_up(scale_a.shape[0], 128), -1),
+                of_b.reshape(round_up(scale_b.shape[1], 128), -1),
+            )
+        return {"scale_a": Operand(of_a, scale_a.fmt), "scale_b": Operand(of_b, scale_b.fmt)}

@@ -1,0 +1,1 @@
+"""Decides whether a GEMM's outputs are right."""

@@ -1,0 +1,1 @@
+"""The inputs of the quantiser check."""

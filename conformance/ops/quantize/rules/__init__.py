@@ -1,0 +1,1 @@
+"""Which scales and elements are right, for each kind of scale."""

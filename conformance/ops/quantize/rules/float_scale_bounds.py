@@ -1,0 +1,163 @@
+"""What one call of a quantiser may return, under the policies that it was found to follow."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from conformance.core.formats import E8M0, FP32
+from conformance.ops.quantize.result import Quantized
+from conformance.ops.quantize.rules import limits
+from conformance.ops.quantize.rules.e8m0_scales import per_scale
+from conformance.ops.quantize.rules.limits import BAND
+from conformance.reference.compiled import Array
+from conformance.reference.mx import scale_codes, scale_values
+from conformance.reference.rounding import rounded
+
+# As the policy `scale_mode`: the scale is amax / top itself, or the caller gave it.
+EXACT, GIVEN = "exact", "given"
+
+
+def is_power_of_two(values: Array | float) -> Array:
+    return np.asarray(np.frexp(values)[0] == 0.5)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A scale here is a divisor, in units of the global scale. `stored` turns it into what the subject returns."""
+
+    call: Quantized
+
+    @property
+    def top(self) -> float:
+        """The element to which a block's maximum is scaled."""
+        return self.call.number("top") or self.call.element.max
+
+    @property
+    def band(self) -> float:
+        return BAND + self.call.slack
+
+    @property
+    def outer(self) -> float:
+        if (outer := self.call.outer) is None:
+            return 1.0
+        return float(1 / np.float64(outer)) if self.call.policies.get("global_scale") == "multiplier" else outer
+
+    @property
+    def right_outer(self) -> float:
+        return float(self.call.finite_amax.max()) / (self.top * self.call.scaling.scale_format.max)
+
+    @property
+    def outer_is_right(self) -> bool:
+        if not np.isfinite(self.call.amax).all():
+            return True
+        if self.right_outer < limits.SMALLEST_MAXIMUM:
+            return bool(0 <= self.outer < np.inf)
+        return abs(self.outer - self.right_outer) <= self.band * self.right_outer
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether the scales that can be returned are far apart, beside the band."""
+        return self.call.scaling.scale_format != FP32 or self.call.mode not in (EXACT, GIVEN)
+
+    @property
+    def per_scale(self) -> float:
+        return self.top if self.call.mode in (EXACT, GIVEN, "rceil") else per_scale(self.call.element, self.call.mode)
+
+    def stored(self, scales: Array) -> Array:
+        """Its own inverse."""
+        return 1 / scales if self.call.policies.get("scale") == "multiplier" else scales
+
+    @cached_property
+    def scale(self) -> Array:
+        return self.stored(self.call.scales.values)
+
+    @cached_property
+    def divisor(self) -> Array:
+        return self.scale * self.outer
+
+    @cached_property
+    def scaled(self) -> Array:
+        x = self.call.x
+        scaled = x / self.call.per_element(self.divisor)
+        return np.asarray(scaled if self.divisor.all() else np.where(x == 0, x, scaled))
+
+    def unlimited(self, amax: Array) -> Array:
+        """The scale for maxima in units of the global scale, with no floor or cap."""
+        call, fmt = self.call, self.call.scaling.scale_format
+        if call.mode == "rceil":
+            amax = amax * (call.element.max / self.top)
+        if call.mode not in (EXACT, GIVEN):
+            return scale_values(scale_codes(amax, call.element, call.mode))
+        return amax / self.top if fmt == FP32 else self.stored(rounded(self.stored(amax / self.top), fmt, "saturate"))
+
+    def scale_for(self, amax: Array, nudge: float = 0) -> Array:
+        """`nudge` is the relative error of the subject's own arithmetic."""
+        call = self.call
+        relative = np.where(amax > 0, amax / self.outer, 0)
+        scales = self.unlimited(limits.effective(call, relative, self.per_scale) * (1 + nudge))
+        zero = call.number("zero_scale")
+        return scales if zero is None else np.where(amax == 0, zero * (1 + nudge), scales)
+
+    @cached_property
+    def ends(self) -> tuple[Array, Array]:
+        """The lowest and the highest right scale. A mode that reads the bits of the maximum has nothing to round."""
+        band = self.band if self.call.mode in (EXACT, "rceil") else self.call.slack
+        return self.scale_for(self.call.finite_amax, -band), self.scale_for(self.call.finite_amax, band)
+
+    @cached_property
+    def may_vanish(self) -> Array:
+        """Where the scale's format cannot hold the right scale, so that any stand-in will do."""
+        call, fmt = self.call, self.call.scaling.scale_format
+        if fmt in (FP32, E8M0):
+            return np.asarray((call.finite_amax > 0) & (call.finite_amax < limits.SMALLEST_MAXIMUM))
+        return np.asarray(~(call.finite_amax / self.outer / self.top * (1 - self.band) > fmt.min_positive / 2))
+
+    @property
+    def vanishing(self) -> Array:
+        return np.asarray(
+            (self.divisor == 0) | ((self.call.finite_amax < limits.SMALLEST_MAXIMUM) & (self.call.amax > 0))
+        )
+
+    @cached_property
+    def scale_is_right(self) -> Array:
+        call, (low, high) = self.call, self.ends
+        usable = np.isfinite(self.scale) & (self.scale >= 0)
+        if call.mode == GIVEN:
+            return np.ones(low.shape, bool)
+        right = np.where(self.may_vanish, usable, (low <= self.scale) & (self.scale <= high))
+        if call.mode != EXACT:
+            right &= is_power_of_two(self.scale) | (call.finite_amax == 0) | self.may_vanish
+        if np.isfinite(call.amax).all():
+            return np.asarray(right)
+        # One Inf or NaN spoils the global scale, and with it every block.
+        right |= not 0 < self.outer < np.inf
+        has_nan, shows = call.per_block(np.isnan(call.x)), ~np.isfinite(self.divisor)
+        must_show = (has_nan & (call.policies.get("nan") == "block")) | (
+            call.in_inf_block & (call.policies.get("inf") == "block")
+        )
+        return np.where(np.isfinite(call.amax), right, shows | ~must_show)
+
+    @cached_property
+    def element_band(self) -> Array:
+        """For each block. No order of operations rounds where the divisor is a power of two."""
+        call = self.call
+        # A multiplier may come from the maximum, not from the scale, and then only an exact quotient is safe.
+        exact_quotient = self.is_coarse or call.mode == GIVEN or (call.finite_amax == self.top * self.scale)
+        exact_outer = call.outer is None or call.mode == GIVEN or self.outer == self.right_outer
+        exact = is_power_of_two(self.scale) & is_power_of_two(self.outer) & exact_quotient & exact_outer
+        return np.where(exact, call.slack, self.band)
+
+    @cached_property
+    def shows_nonfinite(self) -> Array:
+        """Where an element decodes to NaN or to something that float32 cannot hold."""
+        decoded = self.call.codes.values * self.call.per_element(self.divisor)
+        return np.asarray(~(np.abs(decoded) <= FP32.max))
+
+    @property
+    def nonfinite_is_right(self) -> Array:
+        call = self.call
+        if np.isfinite(call.amax).all():
+            return np.asarray(False)
+        may_drop = np.where(np.isnan(call.x), *(call.policies.get(key) == "dropped" for key in ("nan", "inf")))
+        return np.asarray(~np.isfinite(call.x) & (self.shows_nonfinite | may_drop))

@@ -1,0 +1,1 @@
+"""What the cast and the quantiser checks have in common."""

@@ -1,0 +1,72 @@
+"""The pytest case that is running, if any. The public functions read it once, and pass it on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+
+from conformance.core.records import CaseRecord, Environment, Swallowed
+from conformance.skus.detection import detect, resolve_device
+from conformance.skus.expectations import Claims, claims_for
+from conformance.skus.loading import shipped_registry
+from conformance.skus.registry import Registry, Sku
+
+
+@dataclass
+class Context:
+    registry: Registry
+    environment: Environment | None = None
+    case_id: str = ""
+    depth: str = "quick"
+    witness_folder: Path | None = None
+    uncaptured: Callable[[], AbstractContextManager[object]] = nullcontext
+    records: list[CaseRecord] = field(default_factory=list)
+    ran_on: dict[str, Environment] = field(default_factory=dict)
+    node: str = ""
+    # Every failed check, in case the test goes on as if nothing had happened.
+    failures: list[Swallowed] = field(default_factory=list)
+
+    @cached_property
+    def claims(self) -> Claims:
+        return claims_for(self.registry, self.environment, self.case_id, self.node) if self.environment else Claims()
+
+    def device_for(self, device: object) -> str:
+        """The one named, else that of the pytest run, else the default."""
+        return self.environment.device if device is None and self.environment else resolve_device(device)
+
+    def environment_of(self, device: str) -> Environment:
+        own = self.environment
+        return own if own and own.device == device else _detected(self.registry, device)
+
+    def on(self, device: str) -> "Context":
+        """A result belongs to the device that its tensors ran on, which a test may choose for itself."""
+        if self.environment is None:
+            return self
+        self.ran_on[device] = self.environment_of(device)
+        return replace(self, environment=self.ran_on[device])
+
+    def sku(self, name: object) -> Sku:
+        return name if isinstance(name, Sku) else self.registry.sku(name)
+
+    def sku_for(self, name: object, device: object) -> Sku:
+        """The SKU whose tolerance applies: the one named, else that of the device."""
+        return self.sku(self.environment_of(self.device_for(device)).sku if name is None else name)
+
+
+_detected = cache(detect)
+# Not a ContextVar: a test may call a check from another thread.
+_active: list[Context] = []
+
+
+def current() -> Context:
+    return _active[-1] if _active else Context(shipped_registry())
+
+
+@contextmanager
+def activated(context: Context) -> Iterator[Context]:
+    _active.append(context)
+    try:
+        yield context
+    finally:
+        _active.pop()
