@@ -20,6 +20,10 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from conformance.ops.gemm.addmm import AddmmCheck
+from conformance.ops.gemm.scaled_mm import ScaledMmCheck
+from conformance.ops.quantize.general import GeneralQuantizeCheck
+
 import conformance as cf
 from conformance.arguments.tensors import from_values
 from conformance.core.formats import E8M0
@@ -28,12 +32,9 @@ from conformance.engine.call import Caller
 from conformance.engine.check import Check, Terms
 from conformance.engine.samples import Operand, Sample
 from conformance.ops.cast.check import CastCheck
-from conformance.ops.gemm.addmm import AddmmCheck
-from conformance.ops.gemm.scaled_mm import ScaledMmCheck
 from conformance.ops.quantize.check import QuantizeCheck
 from conformance.ops.quantize.dequantize import DequantizeCheck
 from conformance.ops.quantize.fbgemm_rowwise import MxDequantizeCheck
-from conformance.ops.quantize.general import GeneralQuantizeCheck
 from conformance.ops.quantize.rules.float_scale_bounds import Rule
 from conformance.reference import mx_cast
 from conformance.reference.rounding import rounded

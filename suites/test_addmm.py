@@ -3,12 +3,11 @@
 import torch
 
 import conformance as cf
+from conformance.api.gemm import plain_spec
 from conformance.catalogue import Case
 from conformance.core.formats import FP16
-from conformance.ops.gemm.flags import Flags
 from conformance.ops.gemm.pytorch_tests import SplitKDetector, UpstreamAddmmCheck
 from conformance.plugin.suite import each_case, run, scope, subject
-from conformance.skus import context
 from conformance.subjects import torch_ops
 
 
@@ -24,23 +23,21 @@ def test_addmm(case: Case, device: torch.device) -> None:
 def test_upstream_reduced_precision(case: Case, device: torch.device, sku: str) -> None:
     shape = dict(case.params)
     backend, dtype = shape.pop("backend"), shape.pop("dtype")
-    flags = Flags(reduced_reduction=True, fp16_accumulation=False)
-    allowance = flags.allowance(context.current().sku(sku), dtype, dtype)
+    spec = plain_spec({"sku": sku, "reduced_reduction": True}, dtype, None, signature="addmm")
     with torch_ops.blas_backend(backend, device):
         run(
             case,
-            UpstreamAddmmCheck(out=dtype, allowance=allowance, flags=flags, **shape),
+            UpstreamAddmmCheck(spec=spec, **shape),
             torch_ops.addmm(backend, torch_ops.is_reported_to_miss_upstream()),
         )
 
 
 @each_case("split-k-detector")
 def test_no_fp16_partials_with_the_flag_off(case: Case, device: torch.device, sku: str) -> None:
-    backend, flags = case.params["backend"], Flags(reduced_reduction=False, fp16_accumulation=False)
-    allowance = flags.allowance(context.current().sku(sku), FP16, FP16)
+    backend, spec = case.params["backend"], plain_spec({"sku": sku}, FP16, None, signature="addmm")
     with torch_ops.blas_backend(backend, device):
         run(
             case,
-            SplitKDetector(out=FP16, allowance=allowance, flags=flags, side=case.params["side"]),
+            SplitKDetector(spec=spec, side=case.params["side"]),
             torch_ops.addmm(backend),
         )

@@ -15,7 +15,7 @@ from conformance.plugin.suite import each_case, run
 from conformance.reference.hfp8 import Rowwise
 from conformance.subjects import fbgemm_ops
 
-_ROWWISE = Accepts(contiguous_only=True, finite_only=True)
+_ROWWISE = Accepts(contiguous_only=True, finite_only=True, allow_empty=False)
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,7 @@ import conformance as cf
 from conformance.arguments.tensors import torch_dtype
 from conformance.catalogue import Case
 from conformance.core.formats import E4M3
-from conformance.ops.quantize.fbgemm_rowwise import MxDequantizeCheck
-from conformance.plugin.suite import each_case, run, scope
+from conformance.plugin.suite import each_case, scope
 from conformance.subjects import torchao_ops
 
 
@@ -24,14 +23,19 @@ def test_to_mx(case: Case) -> None:
 
 @each_case("mx-dequantize")
 def test_dequantize(case: Case) -> None:
-    run(case, MxDequantizeCheck(**case.params), torchao_ops.to_dtype(**case.params))
+    dequantize = torchao_ops.to_dtype(**case.params)
+    cf.check_dequantize(
+        dequantize, block=(1, 32), scale_dtype="e8m0", contiguous_only=True, **case.params, **scope(case)
+    )
 
 
 @each_case("mx-kernel")
 def test_kernel(case: Case) -> None:
     kernel, source, mode = (case.params[name] for name in ("kernel", "source", "scale_mode"))
     quantize, layout = torchao_ops.mx_kernel(kernel, E4M3, mode), torchao_ops.MX_KERNELS[kernel]
-    cf.check_mx_cast(quantize, source=source, scale_mode=mode, contiguous_only=True, **layout, **scope(case))
+    cf.check_mx_cast(
+        quantize, source=source, scale_mode=mode, contiguous_only=True, allow_empty=False, **layout, **scope(case)
+    )
 
 
 @each_case("mx-opcheck")

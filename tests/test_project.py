@@ -26,9 +26,9 @@ LAYERS = [
     "emulate",
     "engine",
     "ops",
+    "api",
     "subjects",
     "tools",
-    "api",
     "strategies plugin cli __init__ __main__",
 ]
 

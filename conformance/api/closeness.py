@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from conformance.api.keywords import Amount, public
 from conformance.arguments.tensors import why_unreadable
 from conformance.core.errors import InputError
 from conformance.core.records import CaseRecord, Failure, Swallowed, Tolerance
@@ -25,13 +26,25 @@ _HUGE, _ROUNDING = 1e300, 1.01
 Pair = tuple[float, float]
 
 
+@public()
 def assert_close(
-    actual: Any, expected: Any, *, atol: float | None = None, rtol: float | None = None, **options: Any
+    actual: Any,
+    expected: Any,
+    *,
+    atol: Amount | None = None,
+    rtol: Amount | None = None,
+    allow_zeros: bool = False,
+    **options: Any,
 ) -> None:
-    """As `torch.testing.assert_close`, whose other keywords it passes on.
+    """Like `torch.testing.assert_close`, but it applies the registry's override and records the error in the report.
 
-    The registry's override for this test and GPU replaces the pair, or multiplies it. The report gets the share of
-    the tolerance that was used, and the smallest pair that would have passed.
+    Args:
+        actual: The result: a tensor, or a collection of them.
+        expected: The reference.
+        atol: The absolute tolerance. An override for this test and GPU replaces the pair, or multiplies it.
+        rtol: The relative tolerance.
+        allow_zeros: Accepts a tolerance so wide that a tensor of zeros would pass too.
+        options: Further keywords of `torch.testing.assert_close`.
     """
     __tracebackhide__ = True
     if (atol is None) != (rtol is None):
@@ -58,6 +71,7 @@ def assert_close(
         )
         atol, rtol = pair
         tolerance.overridden, tolerance.override_used = pair[0], (share := _share(leaves, pair))
+    applied = pair
     if share >= _HUGE:
         pair, share = (1.0, 0.0), _share(leaves, (1.0, 0.0))
     if share < _HUGE:
@@ -68,6 +82,8 @@ def assert_close(
     now.records.append(record)
     try:
         torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, **options)
+        if not allow_zeros:
+            _require_telling(leaves, applied)
     except AssertionError as error:
         advice = (
             " It would pass with atol={:g}, rtol={:g}.".format(*tolerance.needed)
@@ -81,6 +97,17 @@ def assert_close(
         )
         now.failures.append(Swallowed(diagnosis=headline, raised=True))
         raise AssertionError(f"{error}\n{advice.strip()}".strip()) from None
+
+
+def _require_telling(leaves: list[tuple[torch.Tensor, torch.Tensor]], pair: Pair) -> None:
+    """Raises AssertionError if zeros would pass in place of a tensor that should not be zero."""
+    for _, expected in leaves:
+        zeros = torch.zeros((), device=expected.device).expand(expected.shape)
+        if 0 < _share([(zeros, expected)], pair) <= 1:
+            raise AssertionError(
+                f"This comparison would also pass zeros: no expected value is beyond atol={pair[0]:g}, "
+                f"rtol={pair[1]:g}. Give a smaller tolerance, or pass allow_zeros=True to accept that."
+            )
 
 
 def _leaves(actual: Any, expected: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -1,43 +1,146 @@
-"""What the keywords of several public functions share."""
+"""The keywords that several public functions share, and the validation of every keyword."""
 
-import math
-from collections.abc import Sequence
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, wraps
+from typing import Annotated, Any, Literal, ParamSpec, TypedDict, TypeVar, get_args, get_origin, get_type_hints
 
-from conformance.catalogue import POLICIES
-from conformance.core.errors import InputError, one_of
-from conformance.core.formats import E4M3, E8M0, GEMM_FLOATS, format_of
-from conformance.core.scaling import FOUND, TENSOR, Scaling
-from conformance.ops.quantize.rules.limits import spelled
+import torch
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-Multiples = int | Sequence[int]
-Shapes = Sequence[Sequence[int | None]] | None
+from conformance.core.errors import InputError, one_of, unknown
+from conformance.core.formats import Format
+from conformance.core.records import Verdict
+from conformance.engine import driver
+from conformance.engine.accepts import Accepts
+from conformance.engine.call import Kernel
+from conformance.engine.check import Check
+from conformance.skus import context
+
+# A dtype is a `torch.dtype`, its name, or a short name such as "e4m3".
+DType = torch.dtype | str | Format
+Device = torch.device | str | int | None
 Block = Sequence[int | None]
+Amount = Annotated[float, Field(ge=0)]
+Size = Literal["corpus", "grid", "index"]
 
 
-def named(**policies: str | float | None) -> dict[str, str]:
-    """The policies that the caller requires, as a verdict spells them."""
-    return {key: _spelled(key, value) for key, value in policies.items() if value is not None}
+class Options(TypedDict, total=False):
+    """Every `check_*` function also takes these:
+
+    multiple_of: The kernel's sizes are multiples of this. A tuple has one number for each dimension, and fixes the
+        rank. For a GEMM it is (M, N, K).
+    shapes: The only shapes to try. None in a shape leaves that size to the check.
+    ragged: Whether to try partial blocks, and sizes that cuBLAS does not take. By default they are tried, and the
+        kernel may refuse them by raising. With True it may not.
+    contiguous_only: Leaves out transposed, strided, offset and broadcast views.
+    finite_only: Leaves out Inf and NaN inputs.
+    allow_empty: False leaves out inputs with no rows, and K = 0.
+    out: The kernel gets `out=`, a guarded buffer filled with NaN, or a tuple of them for several outputs.
+    deterministic: Requires the same bits from two calls on the same input.
+    batch_invariant: Requires that a row's bits do not depend on the other rows or on their number.
+    device: Where to run. The default is the device of the pytest run, or else CUDA if there is one.
+    depth: "quick", "full" or "exhaustive". The default is the depth of the pytest run, or else "quick".
+    sizes: Any of "corpus", which is the usual inputs, and "grid" and "index", which are the very large ones. The
+        default is all three at full depth, and otherwise the first.
+    time_limit: Seconds after which the check stops and says what it left out. By default there is no limit.
+    raises: False returns a failing verdict instead of raising `Mismatch`.
+    """
+
+    multiple_of: int | Sequence[int]
+    shapes: Sequence[Sequence[int | None]] | None
+    ragged: bool | None
+    contiguous_only: bool
+    finite_only: bool
+    allow_empty: bool
+    out: bool
+    deterministic: bool
+    batch_invariant: bool
+    device: Device
+    depth: Literal["quick", "full", "exhaustive"] | None
+    sizes: Sequence[Size] | Size | None
+    time_limit: Amount | None
+    raises: bool
 
 
-def _spelled(key: str, value: str | float) -> str:
-    if key in POLICIES:
-        return one_of(f"{key} policy", str(value).lower(), POLICIES[key])
+def accepts_of(options: Mapping[str, Any]) -> Accepts:
+    given = {key: value for key, value in options.items() if key in Accepts.__annotations__}
+    if isinstance(given.get("multiple_of"), Sequence):
+        given["multiple_of"] = tuple(given["multiple_of"])
+    if given.get("shapes") is not None:
+        given["shapes"] = tuple(map(tuple, given["shapes"]))
+    return Accepts(**given)
+
+
+def run(check: Check, fn: Kernel, options: Mapping[str, Any]) -> Verdict:
+    __tracebackhide__ = True
+    given = {key: value for key, value in options.items() if key in driver.RunOptions.__annotations__}
+    return driver.run(check, fn, context.current(), driver.RunOptions(**given))
+
+
+def require_unused(because: str, **keywords: object) -> None:
+    """Refuses any of these keywords that was given a value, since the check would have to ignore it."""
+    if used := [name for name, value in keywords.items() if value not in (None, False)]:
+        raise InputError(f"{' and '.join(used)} {'does' if len(used) == 1 else 'do'} not apply {because}")
+
+
+def keyword_types(function: Callable[..., Any]) -> dict[str, Any]:
+    """The type of each keyword of a public function, with those of its `**options` spelled out."""
+    hints, types = get_type_hints(function, include_extras=True), {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind == parameter.KEYWORD_ONLY:
+            types[name] = hints[name]
+        elif parameter.kind == parameter.VAR_KEYWORD and get_args(hints[name]):
+            types |= get_type_hints(get_args(hints[name])[0], include_extras=True)
+    return types
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _choices(annotation: Any) -> list[str]:
+    """The words that a type allows."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return list(dict.fromkeys(word for part in get_args(annotation) for word in _choices(part)))
+
+
+def _validated(name: str, value: Any, annotation: Any) -> Any:
+    choices = _choices(annotation)
     try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not number >= 0:
-        raise InputError(f"{key} takes a number that is not negative, got {value!r}")
-    return spelled(number)
+        return _adapter(annotation).validate_python(value.lower() if choices and isinstance(value, str) else value)
+    except ValidationError as error:
+        if choices and isinstance(value, str):
+            one_of(name, value, choices)
+        problem = error.errors()[0]["msg"].replace("Input should be", "it should be")
+        raise InputError(f"{name} cannot be {textwrap.shorten(repr(value), 80)}: {problem}") from None
 
 
-def scaling_of(block: Block, scale_dtype: object, global_scale: bool, layout: str) -> Scaling:
-    sizes = tuple(block) if isinstance(block, Sequence) else ()
-    if len(sizes) != 2 or not all(size is None or (isinstance(size, int) and size >= 1) for size in sizes):
-        raise InputError(f"block takes (rows, columns), each a positive integer or None, got {block!r}")
-    fmt = format_of(scale_dtype, (*GEMM_FLOATS, E8M0, E4M3), "scale_dtype")
-    if global_scale and fmt != E4M3:
-        raise InputError(f"a global scale goes with float8_e4m3fn scales, as in NVFP4, not with {fmt.name}")
-    if layout == "packed-int32" and fmt != E8M0:
-        raise InputError('scale_layout="packed-int32" holds float8_e8m0fnu scales; give that as scale_dtype')
-    return Scaling((sizes[0], sizes[1]), fmt, FOUND, layout, TENSOR if global_scale else None)
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def public(*shared: type) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """Holds a function's keywords to their annotations, and adds the documentation of `shared` keywords to its own."""
+
+    def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        types, signature = keyword_types(function), inspect.signature(function)
+        passes_others_on = not shared and any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
+
+        @wraps(function)
+        def validating(*args: Any, **keywords: Any) -> Result:
+            __tracebackhide__ = True
+            for name, value in keywords.items():
+                if name in types:
+                    keywords[name] = _validated(name, value, types[name])
+                elif name not in signature.parameters and not passes_others_on:
+                    raise InputError(f"{function.__name__}: {unknown('keyword', name, types)}")
+            return function(*args, **keywords)
+
+        validating.__doc__ = "\n\n".join(inspect.getdoc(each) or "" for each in (function, *shared))
+        return validating
+
+    return decorate

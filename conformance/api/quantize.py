@@ -1,289 +1,276 @@
-"""The public checks of quantisers and their inverses. docs/quantisers.md describes them."""
+"""The public checks of quantisers and dequantisers. docs/quantisers.md describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, TypedDict
 
-import numpy as np
 import torch
+from typing_extensions import Unpack
 
-from conformance.api.keywords import Block, Multiples, Shapes, named, scaling_of
+from conformance.api.keywords import Amount, Block, DType, Options, accepts_of, public, require_unused, run
 from conformance.arguments import tensors
-from conformance.core import scaling as scalings
-from conformance.core.errors import InputError, one_of
-from conformance.core.formats import (
-    E2M1,
-    E8M0,
-    ELEMENTS,
-    FP32,
-    GEMM_FLOATS,
-    MX_ELEMENTS,
-    WIDE,
-    format_of,
-)
+from conformance.catalogue import POLICIES
+from conformance.core.errors import InputError
+from conformance.core.formats import E2M1, E4M3, E8M0, ELEMENTS, FP32, GEMM_FLOATS, MX_ELEMENTS, WIDE, format_of
 from conformance.core.records import Verdict
-from conformance.core.scaling import ANY_MX_MODE, MX_MODES
+from conformance.core.scaling import ANY_MX_MODE, FOUND, MX_BLOCK, TENSOR, Scaling
 from conformance.engine import driver
-from conformance.engine.accepts import Accepts
-from conformance.engine.call import Subject, SubjectFault, validated
-from conformance.engine.samples import Operand, Sample
-from conformance.ops.quantize import layouts
+from conformance.engine.call import Kernel
 from conformance.ops.quantize.check import QuantizeCheck
 from conformance.ops.quantize.dequantize import DequantizeCheck
-from conformance.ops.quantize.general import GeneralQuantizeCheck, GivenQuantizeCheck
+from conformance.ops.quantize.given import pieces
+from conformance.ops.quantize.rules.limits import spelled
 from conformance.skus import context
 
-
-def mx_check(
-    source: object, element: object, mode: str | None, axis: int, layout: str, accepts: Accepts
-) -> QuantizeCheck:
-    if axis not in (-2, -1, 0, 1):
-        raise InputError(f"inputs are 2-D, so axis is 0 or -1, not {axis!r}")
-    mode = ANY_MX_MODE if mode is None else one_of("scale mode", str(mode).lower(), MX_MODES)
-    layout = one_of("scale layout", layout, layouts.PUBLIC)
-    return QuantizeCheck(
-        source=format_of(source, GEMM_FLOATS, "source"),
-        element=format_of(element, MX_ELEMENTS, "element"),
-        scaling=scalings.mx(mode, axis % 2, layout),
-        accepts=accepts,
-    )
+ScaleLayout = Literal["linear", "transposed", "tma-aligned", "packed-int32", "swizzled", "swizzled-8x4"]
+MxMode = Literal["rceil", "floor", "even", "from-1.75", "ceil"]
 
 
-def check_mx_cast(
-    fn: Subject,
-    *,
-    source: object = "bfloat16",
-    element: object = "float8_e4m3fn",
-    scale_mode: str | None = "rceil",
-    axis: int = -1,
-    scale_dtype: object = "float8_e8m0fnu",
-    amax_floor: float | None = None,
-    scale_floor: float | None = None,
-    amax_cap: float | None = None,
-    zero_scale: float | None = None,
-    nonfinite: str | None = None,
-    padding: str | None = None,
-    scale_layout: str = "linear",
-    column_major: tuple[bool, bool] | None = None,
-    multiple_of: Multiples = 1,
-    contiguous_only: bool = False,
-    finite_only: bool = False,
-    shapes: Shapes = None,
-    ragged: bool = False,
-    time_limit: float | None = None,
-    device: object = None,
-    depth: str | None = None,
-    sizes: Sequence[str] | None = None,
-    raises: bool = True,
-) -> Verdict:
-    """Checks `fn(x) -> (data, scales)` on 2-D inputs: first the scales, then the data against those scales.
+class Policies(TypedDict, total=False):
+    """These require a policy. One that is left out is found, unless it loses data:
 
-    "linear" scales have x's shape with `axis` divided by 32, "transposed" ones the reverse of that shape,
-    and "swizzled" ones cuBLAS's layout. `column_major` also checks the strides of (data, scales).
-    `scale_mode=None` finds the mode. With `scale_dtype="float32"` the scales come as their values.
+    scale: Whether `x` is divided by the returned scale, or multiplied by it.
+    top: The element to which a block's maximum is scaled.
+    amax_floor: The least value that a block's maximum is given.
+    scale_floor: The least scale.
+    amax_epsilon: A number that is added to every block's maximum.
+    amax_cap: The greatest value that a block's maximum is given.
+    zero_scale: The scale of a block of zeros.
+    nan: Where a NaN of the input must show once the output is decoded.
+    inf: The same for Inf. "saturated" lets it become the largest element.
+    nonfinite: With e8m0 scales, the scale of a block that holds Inf or NaN.
+    inf_element: With e8m0 scales, whether an Inf element saturates.
+    padding: Whether the padding of the scales must be zero, which is the default.
     """
-    __tracebackhide__ = True
-    check = replace(
-        mx_check(
-            source,
-            element,
-            scale_mode,
-            axis,
-            scale_layout,
-            Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
-        ),
-        column_major=column_major,
-        float_scales=format_of(scale_dtype, (E8M0, FP32), "scale_dtype") == FP32,
-        policies=named(
-            nonfinite=nonfinite,
-            padding=padding,
-            amax_floor=amax_floor,
-            scale_floor=scale_floor,
-            amax_cap=amax_cap,
-            zero_scale=zero_scale,
-        ),
-    )
-    return driver.run(
-        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
-    )
+
+    scale: Literal["divisor", "multiplier"] | None
+    top: Amount | None
+    amax_floor: Amount | None
+    scale_floor: Amount | None
+    amax_epsilon: Amount | None
+    amax_cap: Amount | None
+    zero_scale: Amount | None
+    nan: Literal["block", "element", "dropped"] | None
+    inf: Literal["block", "element", "saturated", "dropped"] | None
+    nonfinite: Literal["nan", "max-scale", "exponent", "skip", "max-scale-skip-nan", "exponent-skip-nan"] | None
+    inf_element: Literal["saturate", "nonfinite"] | None
+    padding: Literal["zero", "any"] | None
 
 
+class QuantizeOptions(Options, Policies, total=False):
+    pass
+
+
+def scaling_of(block: Block, scale_dtype: DType, has_global_scale: bool, layout: str) -> Scaling:
+    if len(block) != 2 or not all(size is None or size >= 1 for size in block):
+        raise InputError(f"block takes (rows, columns), each a positive integer or None, got {block!r}")
+    fmt = format_of(scale_dtype, (*GEMM_FLOATS, E8M0, E4M3), "scale_dtype")
+    if has_global_scale and fmt != E4M3:
+        raise InputError(f"a global scale goes with float8_e4m3fn scales, as in NVFP4, not with {fmt.name}")
+    if layout == "packed-int32" and fmt != E8M0:
+        raise InputError('scale_layout="packed-int32" holds float8_e8m0fnu scales; give that as scale_dtype')
+    return Scaling((block[0], block[1]), fmt, FOUND, layout, TENSOR if has_global_scale else None)
+
+
+def quantize_check(
+    scaling: Scaling, options: Mapping[str, Any], is_inexact: bool = False, **fields: Any
+) -> QuantizeCheck:
+    """The one check behind every function here. `options` holds the caller's policies among its other keywords.
+
+    e8m0 scales get the exact MX rule, unless they or the input are inexact, or the maximum goes to another `top`.
+    """
+    named = {key: options.get(key) for key in (*Policies.__annotations__, "scale_mode", "global_scale")}
+    policies = {key: value if key in POLICIES else spelled(value) for key, value in named.items() if value is not None}
+    if scaling.is_mx and policies.get("scale_mode") == "exact":
+        raise InputError('e8m0 scales are powers of two, so scale_mode cannot be "exact"')
+    if scaling.is_mx and not is_inexact and "top" not in policies and policies.get("scale") != "multiplier":
+        scaling = replace(scaling, rule=policies.pop("scale_mode", ANY_MX_MODE))
+    else:
+        require_unused("here; use nan and inf", nonfinite=named["nonfinite"], inf_element=named["inf_element"])
+    three_d = isinstance(options.get("multiple_of", 1), int)
+    return QuantizeCheck(scaling=scaling, accepts=accepts_of(options), policies=policies, three_d=three_d, **fields)
+
+
+@public(Policies, Options)
 def check_quantize(
-    fn: Subject,
+    fn: Kernel,
     *,
-    source: object = "bfloat16",
-    element: object = "float8_e4m3fn",
+    source: DType = "bfloat16",
+    element: DType = "float8_e4m3fn",
     block: Block = (1, 128),
-    scale_dtype: object = "float32",
-    global_scale: bool | str = False,
-    scale_layout: str = "linear",
+    scale_dtype: DType = "float32",
+    scale_mode: Literal["exact"] | MxMode | None = None,
+    global_scale: bool | Literal["divisor", "multiplier"] = False,
+    scale_layout: ScaleLayout = "linear",
     static: bool = False,
     padded_rows: bool = False,
     column_major: tuple[bool, bool] | None = None,
-    scale: str | None = None,
-    scale_mode: str | None = None,
-    amax_floor: float | None = None,
-    scale_floor: float | None = None,
-    amax_cap: float | None = None,
-    zero_scale: float | None = None,
-    top: float | None = None,
-    nan: str | None = None,
-    inf: str | None = None,
-    padding: str | None = None,
-    multiple_of: Multiples = 1,
-    contiguous_only: bool = False,
-    finite_only: bool = False,
-    shapes: Shapes = None,
-    ragged: bool = False,
-    time_limit: float | None = None,
-    device: object = None,
-    depth: str | None = None,
-    sizes: Sequence[str] | None = None,
-    raises: bool = True,
+    **options: Unpack[QuantizeOptions],
 ) -> Verdict:
-    """Checks `fn(x) -> (data, scales)`, or with `global_scale`, `(data, scales, global scale)`.
+    """Checks a quantiser, `fn(x) -> (data, scales)`: first its scales, then its data against those scales.
 
-    `block` is (rows, columns), where None spans that axis. With `static`, the last of those is an argument and not a
-    result: `fn(x, scale) -> data`, or `fn(x, global_scale) -> (data, scales)`. A policy that is None is found, and
-    `fn` is held to it everywhere.
+    Args:
+        fn: The quantiser.
+        source: The dtype of `x`.
+        element: The dtype of the data.
+        block: The (rows, columns) that share a scale. None spans that axis.
+        scale_dtype: The dtype of the scales. With e8m0 they are held to the exact MX rule.
+        scale_mode: How a block's maximum becomes its scale. None finds the mode.
+        global_scale: `fn` returns a global scale too, as for NVFP4. A word also says how it is applied.
+        scale_layout: How the scales lie in memory.
+        static: The last output is an argument instead: `fn(x, scale) -> data`, or with a global scale
+            `fn(x, global_scale) -> (data, scales)`.
+        padded_rows: The outputs may have more rows than `x`.
+        column_major: For the data and for the scales, whether the strides must be column-major or row-major.
     """
     __tracebackhide__ = True
-    policies = named(
-        scale=scale,
-        global_scale=global_scale if isinstance(global_scale, str) else None,
-        scale_mode=scale_mode,
-        amax_floor=amax_floor,
-        scale_floor=scale_floor,
-        amax_cap=amax_cap,
-        zero_scale=zero_scale,
-        top=top,
-        nan=nan,
-        inf=inf,
-        padding=padding,
-    )
-    layout = one_of("scale layout", scale_layout, layouts.PUBLIC)
-    if static and not global_scale and layout != "linear":
+    if static and not global_scale and scale_layout != "linear":
         raise InputError("static scales are given in the linear layout; let the function rearrange them")
-    check = GeneralQuantizeCheck(
+    convention = global_scale if isinstance(global_scale, str) else None
+    check = quantize_check(
+        scaling_of(block, scale_dtype, bool(global_scale), scale_layout),
+        {**options, "scale_mode": scale_mode, "global_scale": convention},
+        is_inexact=static,
         source=format_of(source, GEMM_FLOATS, "source"),
         element=format_of(element, ELEMENTS, "element"),
-        scaling=scaling_of(block, scale_dtype, bool(global_scale), layout),
-        static=bool(static),
-        padded_rows=bool(padded_rows),
+        static=static,
+        padded_rows=padded_rows,
         column_major=column_major,
-        accepts=Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
-        policies=policies,
     )
-    return driver.run(
-        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
-    )
+    return run(check, fn, options)
 
 
-def check_dequantize(
-    fn: Subject,
+def mx_check(
+    source: DType, element: DType, axis: int, layout: str, options: Mapping[str, Any], **fields: Any
+) -> QuantizeCheck:
+    if axis not in (-2, -1, 0, 1):
+        raise InputError(f"inputs are 2-D, so axis is 0 or -1, not {axis!r}")
+    scaling = scaling_of((1, MX_BLOCK) if axis % 2 else (MX_BLOCK, 1), E8M0, False, layout)
+    formats: dict[str, Any] = {
+        "source": format_of(source, GEMM_FLOATS, "source"),
+        "element": format_of(element, MX_ELEMENTS, "element"),
+    }
+    return replace(quantize_check(scaling, options, **formats, **fields), three_d=False)
+
+
+@public(Policies, Options)
+def check_mx_cast(
+    fn: Kernel,
     *,
-    element: object = "float8_e4m3fn",
+    source: DType = "bfloat16",
+    element: DType = "float8_e4m3fn",
+    scale_mode: MxMode | None = "rceil",
+    axis: int = -1,
+    scale_dtype: DType = "float8_e8m0fnu",
+    scale_layout: ScaleLayout = "linear",
+    column_major: tuple[bool, bool] | None = None,
+    **options: Unpack[QuantizeOptions],
+) -> Verdict:
+    """Checks an MX quantiser of 2-D tensors. It is `check_quantize` with blocks of 32 and e8m0 scales.
+
+    Args:
+        fn: The quantiser, `fn(x) -> (data, scales)`.
+        source: The dtype of `x`.
+        element: The dtype of the data.
+        scale_mode: How a block's maximum becomes its scale. None finds the mode.
+        axis: The axis along which the blocks lie.
+        scale_dtype: With "float32", the scales come as the values that their codes stand for.
+        scale_layout: How the scales lie in memory.
+        column_major: For the data and for the scales, whether the strides must be column-major or row-major.
+    """
+    __tracebackhide__ = True
+    float_scales = format_of(scale_dtype, (E8M0, FP32), "scale_dtype") == FP32
+    fields = {"column_major": column_major, "float_scales": float_scales}
+    return run(
+        mx_check(source, element, axis, scale_layout, {**options, "scale_mode": scale_mode}, **fields), fn, options
+    )
+
+
+@public(Options)
+def check_dequantize(
+    fn: Kernel,
+    *,
+    element: DType = "float8_e4m3fn",
     block: Block = (1, 128),
-    scale_dtype: object = "float32",
-    target: object = "bfloat16",
+    scale_dtype: DType = "float32",
+    target: DType = "bfloat16",
     global_scale: bool = False,
-    scale_layout: str = "linear",
-    multiple_of: Multiples = 1,
-    contiguous_only: bool = False,
-    finite_only: bool = False,
-    shapes: Shapes = None,
-    ragged: bool = False,
-    time_limit: float | None = None,
-    device: object = None,
-    depth: str | None = None,
-    sizes: Sequence[str] | None = None,
-    raises: bool = True,
+    scale_layout: Literal["linear", "swizzled", "swizzled-8x4"] = "linear",
+    **options: Unpack[Options],
 ) -> Verdict:
     """Checks that `fn(data, scales)` is each code times its scale, rounded once to `target`.
 
-    With `global_scale` it is `fn(data, scales, global_scale)`, and that multiplies too.
+    Args:
+        fn: The dequantiser.
+        element: The dtype of the data.
+        block: The (rows, columns) that share a scale. None spans that axis.
+        scale_dtype: The dtype of the scales.
+        target: The dtype of the result.
+        global_scale: The call is `fn(data, scales, global_scale)`, and the global scale multiplies too.
+        scale_layout: How the scales lie in memory.
     """
     __tracebackhide__ = True
-    layout = one_of("scale layout", scale_layout, ("linear", "swizzled"))
     check = DequantizeCheck(
         element=format_of(element, ELEMENTS, "element"),
-        scaling=scaling_of(block, scale_dtype, bool(global_scale), layout),
+        scaling=scaling_of(block, scale_dtype, global_scale, scale_layout),
         target=format_of(target, GEMM_FLOATS, "target"),
-        accepts=Accepts(multiple_of, contiguous_only, finite_only, shapes, ragged),
+        accepts=accepts_of(options),
     )
-    return driver.run(
-        check, fn, context.current(), device=device, depth=depth, sizes=sizes, time_limit=time_limit, raises=raises
-    )
+    return run(check, fn, options)
 
 
+@public(Policies)
 def assert_quantized(
     data: torch.Tensor,
     scales: torch.Tensor,
     x: torch.Tensor,
     *,
     block: Block = (1, 128),
-    global_scale: Any = None,
-    slack: float = 0.0,
-    element: object = None,
-    scale_layout: str = "linear",
+    global_scale: torch.Tensor | float | None = None,
+    slack: Amount = 0.0,
+    element: DType | None = None,
+    scale_layout: ScaleLayout = "linear",
+    scale_mode: Literal["exact"] | MxMode | None = None,
     static: bool = False,
-    scale: str | None = None,
-    scale_mode: str | None = None,
-    amax_floor: float | None = None,
-    scale_floor: float | None = None,
-    amax_cap: float | None = None,
-    zero_scale: float | None = None,
-    top: float | None = None,
-    nan: str | None = None,
-    inf: str | None = None,
-    padding: str | None = None,
     raises: bool = True,
+    **policies: Unpack[Policies],
 ) -> Verdict:
     """Judges codes and scales that you already have, as `check_quantize` would.
 
-    For a fused kernel, `x` is your reference for the value before quantising, and `slack` is the relative error that
-    the kernel's own value may have. `static` says that the outermost scale was calibrated, not taken from `x`.
-    `element` is needed only for fp6, and for fp8 codes in uint8.
+    Args:
+        data: The codes.
+        scales: The scales of the blocks.
+        x: The tensor that was quantised. For a fused kernel, it is your reference for the value before quantising.
+        block: The (rows, columns) that share a scale. None spans that axis.
+        global_scale: The global scale, as for NVFP4.
+        slack: The relative error that the kernel's own `x` may have.
+        element: The format of the codes. It is needed only for fp6, and for fp8 codes in uint8.
+        scale_layout: How the scales lie in memory.
+        scale_mode: How a block's maximum becomes its scale. None finds the mode.
+        static: The outermost scale was calibrated, and not taken from `x`.
+        raises: False returns a failing verdict instead of raising `Mismatch`.
     """
     __tracebackhide__ = True
     tensors.require_tensors(data=data, scales=scales, x=x)
     if not x.numel() or not x.ndim:
         raise InputError(f"x has shape {tuple(x.shape)}, so nothing can be checked")
-    if not isinstance(slack, int | float) or not 0 <= slack < 1:
+    if slack >= 1:
         raise InputError(f"slack takes a relative error from 0 up to 1, got {slack!r}")
     if element is None and data.dtype == torch.uint8 and data.numel() == x.numel():
         raise InputError("data is uint8 with one code in each byte; say which format with element=")
-    policies = named(
-        scale=scale,
-        global_scale=None,
-        scale_mode=scale_mode,
-        amax_floor=amax_floor,
-        scale_floor=scale_floor,
-        amax_cap=amax_cap,
-        zero_scale=zero_scale,
-        top=top,
-        nan=nan,
-        inf=inf,
-        padding=padding,
-    )
-    layout = one_of("scale layout", scale_layout, layouts.PUBLIC)
-    scale_dtype = E8M0 if scales.dtype in (torch.uint8, torch.int32) else scales.dtype
-    check = GivenQuantizeCheck(
+    scale_dtype: DType = E8M0 if scales.dtype in (torch.uint8, torch.int32) else scales.dtype
+    if scales.dtype == torch.uint8 and global_scale is not None:
+        scale_dtype = E4M3
+    check = quantize_check(
+        scaling_of(block, scale_dtype, global_scale is not None, scale_layout),
+        {**policies, "scale_mode": scale_mode},
+        is_inexact=static or slack > 0,
         source=format_of(x.dtype, WIDE, "x"),
         element=format_of(element or (E2M1 if data.dtype == torch.uint8 else data.dtype), ELEMENTS, "data"),
-        scaling=scaling_of(block, scale_dtype, global_scale is not None, layout),
-        calibrated=bool(static),
-        policies=policies,
+        given=True,
+        calibrated=static,
     )
-    bits = np.atleast_2d(tensors.bits_of(x))
-    sample = Sample("the given tensors", {"x": Operand(bits, check.source)}, {"slack": float(slack)})
-    given = [torch.atleast_2d(data), torch.atleast_2d(scales)]
-    if global_scale is not None:
-        given.append(torch.as_tensor(global_scale, dtype=torch.float32))
-    try:
-        outputs = [tensors.bits_of(each) for each in validated(sample, given, check.returns(sample))]
-    except SubjectFault as fault:
-        raise InputError(
-            f"with x of shape {list(x.shape)} and block={block}, got {fault.what.removeprefix('returned ')}"
-        ) from None
-    return driver.judge_given(check, [driver.Given([(sample, "")], outputs)], context.current(), data.device, raises)
+    outputs = (
+        [data, scales] if global_scale is None else [data, scales, torch.as_tensor(global_scale, dtype=torch.float32)]
+    )
+    return driver.judge_given(*pieces(check, x, outputs, slack), context.current(), data.device, raises)

@@ -4,34 +4,40 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
+from conformance.api.keywords import Device, public
 from conformance.core.errors import InputError
 from conformance.core.records import Verdict
 from conformance.engine import driver
-from conformance.engine.call import Subject
+from conformance.engine.call import Kernel
 from conformance.engine.witness import Witness
 from conformance.skus import context
 from conformance.skus.loading import load_registry
 
 
+@public()
 def replay(
     witness: Witness | str | PathLike[str],
-    fn: Subject | None = None,
+    fn: Kernel | None = None,
     *,
-    device: object = None,
+    device: Device = None,
     raises: bool = True,
-    skus: Sequence[str | PathLike[str]] | str | PathLike[str] | None = None,
+    skus: Sequence[str | Path] | str | Path | None = None,
 ) -> Verdict:
-    """Runs `fn` on a saved failing input and judges it as the check that saved it did.
+    """Runs a kernel on a saved failing input several times, and judges it as the check that saved it did.
 
-    Without `fn` it judges the stored outputs again, which needs no GPU. `skus` then names registry files to lay
-    over the shipped one, whose expected failures and overrides replace those of the saved run.
+    Args:
+        witness: The witness, or the path of its file.
+        fn: The kernel. Without it the stored outputs are judged again, which needs no GPU.
+        device: Where to run the kernel.
+        raises: False returns a failing verdict instead of raising `Mismatch`.
+        skus: For stored outputs, registry files whose expected failures and overrides replace those of the saved run.
     """
     __tracebackhide__ = True
     witness = witness if isinstance(witness, Witness) else Witness.load(witness)
     if fn is not None:
         if skus is not None:
             raise InputError("skus applies to stored outputs only; leave out the function, or use --sku-file in pytest")
-        return driver.rerun(witness, fn, context.current(), device, raises)
-    overlays = [skus] if isinstance(skus, str | PathLike) else skus
+        return driver.rerun(witness, fn, context.current(), driver.RunOptions(device=device, raises=raises))
+    overlays = [skus] if isinstance(skus, str | Path) else skus
     registry = None if overlays is None else load_registry([Path(path) for path in overlays])
     return driver.judge_recorded(witness, registry, context.current(), raises)

@@ -1,8 +1,9 @@
 """Reads the arguments of `torch.addmm` and `torch._scaled_mm` as one `Gemm`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -10,20 +11,18 @@ import numpy as np
 import torch
 
 from conformance.arguments import tensors
-from conformance.core.errors import InputError, one_of
-from conformance.core.formats import E2M1, E4M3, E8M0, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, Format, format_of
-from conformance.core.scaling import MX, NVFP4, ROW, Scaling
+from conformance.core.errors import InputError
+from conformance.core.formats import E2M1, E4M3, E8M0, FP32, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, Format, format_of
+from conformance.core.scaling import ROW, SCALE_TILES, Scaling
 from conformance.core.sizes import ceil_div
+from conformance.reference import tiles
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import CodedGemm, Gemm
-from conformance.reference.mx import SWIZZLE_TILE, swizzled_tiles, unswizzle_scales
 from conformance.reference.packing import unpack
 from conformance.reference.rounding import values_of
 
-# The global scale joins alpha.
-_NVFP4_BLOCKS = replace(NVFP4, outer=None)
-# Along K, the usual first.
-_FLOAT_BLOCKS = (128, 64, 32, 16, 256)
+# The usual lengths of a block along K, for each format of scale. The most common comes first.
+_LENGTHS = {E8M0: (32, 16, 128, 64, 256), E4M3: (16,), FP32: (128, 64, 32, 16, 256)}
 
 
 def read_gemm(a: torch.Tensor, b: torch.Tensor, out_dtype: object, **keywords: Any) -> Gemm:
@@ -62,7 +61,7 @@ def read_coded(
     if (scale_a is None) != (scale_b is None) and not (scale_a is None and b_format.narrow and not a_format.narrow):
         raise InputError("give both scale_a and scale_b, or neither")
     for outer in (global_scale_a, global_scale_b):
-        alpha *= 1 if outer is None else _lone("a global scale", outer)
+        alpha = _number("alpha", alpha) * (1 if outer is None else _lone("a global scale", outer))
     codes = Gemm(
         left,
         right,
@@ -70,7 +69,7 @@ def read_coded(
         b_format,
         out,
         alpha=float(alpha),
-        beta=float(beta),
+        beta=_number("beta", beta),
         addend=None if addend is None else _addend(addend, m, n),
         # As in torch, only an fp8 output is scaled.
         scale_result=1.0 if scale_result is None or not out.narrow else _lone("scale_result", scale_result),
@@ -100,6 +99,11 @@ def _codes(
     return unpack(codes, k_axis) if fmt.packed else codes, fmt
 
 
+def _number(name: str, value: Any) -> float:
+    """A Python number keeps its precision, and a tensor must hold one number."""
+    return float(value) if isinstance(value, int | float) else _lone(name, value)
+
+
 def _lone(name: str, value: Any) -> float:
     if (tensor := _as_tensor(value)).numel() != 1:
         raise InputError(f"{name} is one number, got shape {tuple(tensor.shape)}")
@@ -114,12 +118,6 @@ def _shared(first: Scaling, second: Scaling) -> Scaling:
     if first.length and second.length and first.length != second.length:
         raise InputError(f"scale_a has blocks of {first.length} along K, and scale_b blocks of {second.length}")
     return first if first.length else second
-
-
-def scale_b_is_ambiguous(gemm: Gemm, scale_b: Any, layout: str | None) -> bool:
-    """Whether its shape could be [N, blocks] as well as [blocks, N]."""
-    n, blocks = gemm.shape[1], ceil_div(gemm.k, gemm.scale_block or 1)
-    return gemm.scaling.scale_format.narrow and layout != "swizzled" and n == blocks > 1 and np.shape(scale_b) == (n, n)
 
 
 def _as_tensor(scale: Any) -> torch.Tensor:
@@ -139,62 +137,78 @@ def _addend(addend: torch.Tensor, m: int, n: int) -> Array:
         raise InputError(f"an addend of shape {values.shape} does not broadcast to {(m, n)}") from None
 
 
+def scalings_of(dtype: torch.dtype, name: str = "a scale") -> list[Scaling]:
+    """The blocks along K that scales of this dtype may stand for, the most likely first."""
+    if dtype.itemsize > 1:
+        formats = [FP32]
+    else:
+        formats = [E8M0, E4M3] if dtype == torch.uint8 else [format_of(dtype, (E8M0, E4M3), name)]
+    scalings = [Scaling((1, length), fmt) for fmt in formats for length in _LENGTHS[fmt]]
+    # Plain bytes for blocks of 16 are NVFP4's.
+    if len(formats) > 1:
+        scalings[1] = scalings.pop()
+    return scalings
+
+
 def _scales(
     name: str, scale: torch.Tensor, rows: int, k: int, layout: str | None, order: str | None = "nk"
 ) -> tuple[Array, Scaling]:
-    """As [rows, blocks]. In the order "kn" they come as [blocks, rows], and None takes whichever fits."""
-    turns = {None: (True, False), "kn": (True,), "nk": (False,)}[order and one_of("scale_b_order", order, ("kn", "nk"))]
-    if scale.element_size() == 1:
-        return _coded_scales(name, scale, rows, k, layout, turns)
-    values = scale.double().detach().cpu().numpy()
-    for turned in turns:
-        if found := _float_scales(values.T if turned else values, rows, k):
-            return found
-    raise InputError(f"{name} has shape {values.shape}, which is none of tensor, row, 1x128 or 128x128 scaling")
-
-
-def _coded_scales(
-    name: str, scale: torch.Tensor, rows: int, k: int, layout: str | None, turns: Sequence[bool]
-) -> tuple[Array, Scaling]:
-    """Linear where they have the logical shape; otherwise swizzled, as torch takes them."""
-    layout, codes = layout and one_of("scale layout", layout, ("linear", "swizzled")), tensors.bits_of(scale)
-    candidates = [MX, _NVFP4_BLOCKS]
-    if scale.dtype != torch.uint8:
-        fmt = format_of(scale.dtype, (E8M0, E4M3), name)
-        candidates = [MX, replace(MX, block=NVFP4.block)] if fmt == E8M0 else [_NVFP4_BLOCKS]
-    for form, scaling in product(("linear", "swizzled", "flat"), candidates):
-        blocks, matrix = ceil_div(k, scaling.length), None
-        if form == "linear" and layout != "swizzled":
-            matrix = next(
-                (each for turned in turns if (each := codes.T if turned else codes).shape == (rows, blocks)), None
+    """The scales as [rows, blocks]. In the order "kn" they come as [blocks, rows], and None takes whichever fits."""
+    is_coded = scale.element_size() == 1
+    stored = tensors.bits_of(scale) if is_coded else scale.double().detach().cpu().numpy()
+    if not is_coded and (stored.size == 1 or stored.shape in ((rows,), (rows, 1), (1, rows))):
+        is_along_k = stored.size > 1 and stored.shape == ((1, rows) if order == "nk" else (rows, 1) if order else None)
+        if not is_along_k:
+            return np.broadcast_to(stored.reshape(-1, 1), (rows, 1)), ROW
+    scalings = scalings_of(scale.dtype, name)
+    for matrices, scaling in _readings(stored, scalings, rows, k, layout if is_coded else "linear", order):
+        if len(matrices) > 1 and not np.array_equal(matrices[0], matrices[1], equal_nan=not is_coded):
+            raise InputError(
+                f'{name} is square, so its shape does not tell its order. Pass scale_b_order="kn" if it is '
+                '[blocks of K, N], or "nk" if it is [N, blocks of K]'
             )
-        elif (
-            form == "swizzled"
-            and layout != "linear"
-            and codes.size == SWIZZLE_TILE * math.prod(swizzled_tiles(rows, blocks))
-        ):
-            matrix = unswizzle_scales(codes, rows, blocks)
-        elif form == "flat" and (layout == "linear" or (blocks == 1 and not layout)) and codes.size == rows * blocks:
-            matrix = codes.reshape(rows, blocks)
-        if matrix is not None:
-            # The tensor cores ignore the sign of an e4m3 scale.
-            return np.abs(values_of(matrix, scaling.scale_format)), scaling
-    blocks = ceil_div(k, candidates[0].length)
-    swizzled = SWIZZLE_TILE * math.prod(swizzled_tiles(rows, blocks))
-    kind = "MX" if candidates[0].is_mx else "NVFP4"
+        if not is_coded:
+            return matrices[0], scaling if matrices[0].shape[1] > 1 else ROW
+        # The tensor cores ignore the sign of an e4m3 scale.
+        return np.abs(values_of(matrices[0], scaling.scale_format)), scaling
+    if not is_coded:
+        raise InputError(f"{name} has shape {stored.shape}, which is none of tensor, row or block scaling")
+    blocks, kind = ceil_div(k, scalings[0].length), "MX" if scalings[0].is_mx else "NVFP4"
+    swizzled = math.prod(tiles.padded_shape(rows, blocks))
     raise InputError(
-        f"{name} has shape {codes.shape}; {kind} scales are {rows} x {blocks}, or {swizzled} swizzled entries"
+        f"{name} has shape {stored.shape}; {kind} scales are {rows} x {blocks}, or {swizzled} swizzled entries"
     )
 
 
-def _float_scales(scale: Array, rows: int, k: int) -> tuple[Array, Scaling] | None:
-    if scale.size == 1:
-        return np.broadcast_to(scale.reshape(1, 1), (rows, 1)), ROW
-    if scale.shape in ((rows,), (rows, 1)):
-        return scale.reshape(rows, 1), ROW
-    if scale.shape == (ceil_div(rows, 128), ceil_div(k, 128)):
-        scale = scale[np.arange(rows) // 128]
-    for length in _FLOAT_BLOCKS:
-        if scale.shape == (rows, ceil_div(k, length)):
-            return scale, Scaling((1, length)) if scale.shape[1] > 1 else ROW
-    return None
+def _readings(
+    stored: Array, scalings: Sequence[Scaling], rows: int, k: int, layout: str | None, order: str | None
+) -> Iterator[tuple[list[Array], Scaling]]:
+    """Each way to read the scales as [rows, blocks], the most likely first. A square matrix has two at once."""
+    orders = {None: [stored.T, stored], "kn": [stored.T], "nk": [stored]}[order]
+
+    def linear(scaling: Scaling, rows_per_scale: int) -> list[Array]:
+        shape = ceil_div(rows, rows_per_scale), ceil_div(k, scaling.length)
+        fitting = [matrix for matrix in orders if matrix.shape == shape and layout not in SCALE_TILES]
+        return [matrix.repeat(rows_per_scale, 0)[:rows] for matrix in fitting]
+
+    def tiled(scaling: Scaling) -> list[Array]:
+        blocks, tiling = ceil_div(k, scaling.length), layout or "swizzled"
+        fits = tiling in SCALE_TILES and stored.size == math.prod(tiles.padded_shape(rows, blocks, tiling))
+        return [tiles.from_tiles(stored, rows, blocks, tiling)] if fits else []
+
+    def flat(scaling: Scaling) -> list[Array]:
+        blocks = ceil_div(k, scaling.length)
+        is_plain = scaling.scale_format.narrow and (layout == "linear" or (blocks == 1 and not layout))
+        return [stored.reshape(rows, blocks)] if is_plain and stored.size == rows * blocks else []
+
+    def square(scaling: Scaling) -> list[Array]:
+        return linear(scaling, scaling.length)
+
+    readers: list[Callable[[Scaling], list[Array]]] = [partial(linear, rows_per_scale=1), square, tiled]
+    attempts = [*product(readers, scalings[:2]), *product(readers, scalings[2:]), *product([flat], scalings)]
+    for read, scaling in attempts:
+        if matrices := read(scaling):
+            yield matrices, scaling
+    for scaling, rows_per_scale in product(scalings, _LENGTHS[FP32]):
+        if matrices := linear(scaling, rows_per_scale):
+            yield matrices, scaling

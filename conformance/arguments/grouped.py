@@ -1,17 +1,19 @@
 """Reads the arguments of a batched or grouped product as a list of plain ones."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from conformance.arguments import tensors
+from conformance.arguments.gemm import scalings_of
 from conformance.core.errors import InputError
+from conformance.core.scaling import SCALE_TILES
 from conformance.core.sizes import Shape, ceil_div
-from conformance.reference.mx import SWIZZLE_TILE, swizzled_tiles
+from conformance.reference.tiles import padded_shape
 
 _OF_ROWS, _GLOBAL = ("addend", "scale_a"), ("global_scale_a", "global_scale_b")
 
@@ -39,7 +41,9 @@ def members(a: torch.Tensor, b: torch.Tensor, offs: Any, keywords: Mapping[str, 
         return (*a.shape[:-1], b.shape[1]), [_flattened(a, b, keywords)]
     if offs is None and a.ndim == b.ndim == 3 and len(a) == len(b):
         batches = [
-            Member(f"batch {i}", i, a[i], b[i], {key: _of_batch(value, i) for key, value in keywords.items()})
+            Member(
+                f"batch {i}", i, a[i], b[i], {key: _of_batch(key, value, i, len(a)) for key, value in keywords.items()}
+            )
             for i in range(len(a))
         ]
         return (*a.shape[:2], b.shape[2]), batches
@@ -51,12 +55,12 @@ def members(a: torch.Tensor, b: torch.Tensor, offs: Any, keywords: Mapping[str, 
     raise InputError(f"a and b must be {forms}, got {tuple(a.shape)} and {tuple(b.shape)}")
 
 
-def _is_array(value: object) -> bool:
+def _is_array(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.numel() > 1
 
 
-def _of_batch(value: Any, i: int) -> Any:
-    return value[i % len(value)] if _is_array(value) and value.ndim == 3 else value
+def _of_batch(name: str, value: Any, index: int, count: int) -> Any:
+    return _entry(name, value, index, count) if _is_array(value) and value.ndim == 3 else value
 
 
 def _flattened(a: torch.Tensor, b: torch.Tensor, keywords: Mapping[str, Any]) -> Member:
@@ -67,6 +71,10 @@ def _flattened(a: torch.Tensor, b: torch.Tensor, keywords: Mapping[str, Any]) ->
         if key == "scale_a" and isinstance(value, torch.Tensor) and value.shape == leading:
             flat[key] = value.flatten()
         elif isinstance(value, torch.Tensor) and (value.ndim == a.ndim or (key == "addend" and value.ndim > 1)):
+            if any(size not in (1, own) for size, own in zip(value.shape[-2::-1], leading[::-1], strict=False)):
+                raise InputError(
+                    f"{key} has shape {tuple(value.shape)}, which does not broadcast to a's rows {tuple(leading)}"
+                )
             flat[key] = value.expand(*leading, -1).flatten(0, -2)
     return Member("the given tensors", slice(None), a.reshape(math.prod(leading), a.shape[-1]), b, flat)
 
@@ -78,16 +86,21 @@ def _ends(offs: Any) -> list[int]:
     return [0, *ends.tolist()]
 
 
-def _swizzled_parts(scale: torch.Tensor, grids: list[Shape]) -> list[torch.Tensor]:
+def _swizzled_parts(scale: torch.Tensor, grids: list[tuple[int, int]], layout: str | None) -> list[torch.Tensor]:
     """Each group's scales are padded and swizzled on their own, and then joined."""
-    sizes = [SWIZZLE_TILE * math.prod(swizzled_tiles(*grid)) for grid in grids]
+    sizes = [math.prod(padded_shape(*grid, layout if layout in SCALE_TILES else "swizzled")) for grid in grids]
     if scale.numel() < sum(sizes):
         raise InputError(f"these groups take {sum(sizes)} swizzled scales, got {scale.numel()}")
     return list(scale.flatten()[: sum(sizes)].split(sizes))
 
 
-def _block_length(scale: torch.Tensor) -> int:
-    return 128 if scale.element_size() > 1 else 16 if scale.dtype == torch.float8_e4m3fn else 32
+def _linear_length(scale: torch.Tensor, layout: str | None, shape_for: Callable[[int], Shape]) -> int | None:
+    """The block length under which the scales have their logical shape. None if they are swizzled."""
+    lengths = [scaling.length for scaling in scalings_of(scale.dtype)]
+    if scale.element_size() == 1 and layout in SCALE_TILES:
+        return None
+    unknown = None if scale.element_size() == 1 else lengths[0]
+    return next((length for length in lengths if scale.shape == shape_for(length)), unknown)
 
 
 def _codes_per_entry(operand: torch.Tensor) -> int:
@@ -110,19 +123,29 @@ def _by_rows(a: torch.Tensor, b: torch.Tensor, ends: list[int], keywords: Mappin
         )
     spans, scale_a, parts = [slice(*pair) for pair in pairwise(ends)], keywords.get("scale_a"), None
     if isinstance(scale_a, torch.Tensor) and scale_a.element_size() == 1:
-        blocks = ceil_div(a.shape[1] * _codes_per_entry(a), _block_length(scale_a))
-        if keywords.get("scale_layout") == "swizzled" or scale_a.shape != (len(a), blocks):
-            parts = _swizzled_parts(scale_a, [(span.stop - span.start, blocks) for span in spans])
+        k, layout = a.shape[1] * _codes_per_entry(a), keywords.get("scale_layout")
+        if not _linear_length(scale_a, layout, lambda length: (len(a), ceil_div(k, length))):
+            blocks = ceil_div(k, scalings_of(scale_a.dtype)[0].length)
+            parts = _swizzled_parts(scale_a, [(span.stop - span.start, blocks) for span in spans], layout)
+    scale_b, addend = keywords.get("scale_b"), keywords.get("addend")
     for group, rows in enumerate(spans):
         own = _of_group(keywords, group, len(b))
-        for key in filter(lambda key: _is_array(keywords.get(key)), ("scale_a", "scale_b", "addend")):
-            value = keywords[key]
-            if key == "scale_a":
-                own[key] = parts[group] if parts else value[rows]
-            elif key == "scale_b" or value.ndim > 1:
-                own[key] = value[rows] if key == "addend" and len(value) == len(a) else value[group % len(value)]
+        if _is_array(scale_a):
+            own["scale_a"] = parts[group] if parts else scale_a[rows]
+        if _is_array(scale_b):
+            own["scale_b"] = _entry("scale_b", scale_b, group, len(b))
+        if _is_array(addend) and addend.ndim > 1:
+            has_every_row = addend.ndim == 2 and len(addend) == len(a)
+            own["addend"] = addend[rows] if has_every_row else _entry("the addend", addend, group, len(b))
         if rows.stop > rows.start:
             yield Member(f"group {group}, from row {rows.start:,}", rows, a[rows], b[group], own)
+
+
+def _entry(name: str, value: torch.Tensor, index: int, count: int) -> torch.Tensor:
+    """One group's or batch's part of a tensor, whose first axis has an entry for each or one for all."""
+    if len(value) not in (1, count):
+        raise InputError(f"{name} has {len(value)} entries along its first axis, for {count} products")
+    return value[index % len(value)]
 
 
 def _by_terms(a: torch.Tensor, b: torch.Tensor, ends: list[int], keywords: Mapping[str, Any]) -> Iterator[Member]:
@@ -138,7 +161,7 @@ def _by_terms(a: torch.Tensor, b: torch.Tensor, ends: list[int], keywords: Mappi
     for group, (start, stop) in enumerate(pairwise(ends)):
         own, terms = _of_group(keywords, group, len(ends) - 1), slice(start // packing, stop // packing)
         own |= {key: parts[group] for key, parts in scales.items()} | {
-            "addend": _of_batch(keywords.get("addend"), group)
+            "addend": _of_batch("the addend", keywords.get("addend"), group, len(ends) - 1)
         }
         if start == stop:
             own |= {"scale_a": None, "scale_b": None}
@@ -148,9 +171,15 @@ def _by_terms(a: torch.Tensor, b: torch.Tensor, ends: list[int], keywords: Mappi
 def _scales_along_k(scale: torch.Tensor, rows: int, ends: list[int], turned: bool, layout: str | None) -> list[Any]:
     if scale.ndim == 1 and scale.element_size() > 1:
         return list(scale.tensor_split(len(ends) - 1))
-    counts = [ceil_div(stop - start, _block_length(scale)) for start, stop in pairwise(ends)]
-    linear = (sum(counts), rows) if turned else (rows, sum(counts))
-    if scale.element_size() == 1 and (layout == "swizzled" or scale.shape != linear):
-        return _swizzled_parts(scale, [(rows, count) for count in counts])
+
+    def counts(length: int) -> list[int]:
+        return [ceil_div(stop - start, length) for start, stop in pairwise(ends)]
+
+    def linear_shape(length: int) -> Shape:
+        return (sum(counts(length)), rows) if turned else (rows, sum(counts(length)))
+
+    length = _linear_length(scale, layout, linear_shape)
+    if length is None:
+        return _swizzled_parts(scale, [(rows, count) for count in counts(scalings_of(scale.dtype)[0].length)], layout)
     axis = 0 if turned else 1
-    return list(scale.narrow(axis, 0, sum(counts)).split(counts, axis))
+    return list(scale.narrow(axis, 0, sum(counts(length))).split(counts(length), axis))

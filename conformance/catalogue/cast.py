@@ -1,4 +1,4 @@
-"""Element-wise casts. The regions' facts are an `ops.cast.rounded.Rounded`."""
+"""Element-wise casts. The regions' facts are an `ops.shared.rounding_facts.Rounded`."""
 
 from collections.abc import Iterator
 from itertools import product

@@ -1,4 +1,4 @@
-"""Matrix products. The regions' facts are an `ops.gemm.regions.Facts`."""
+"""Matrix products. The regions' facts are an `ops.gemm.judge.regions.Facts`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -49,7 +49,13 @@ FIXED_TOLERANCE = Region(
     ("addmm-upstream/*",),
     lambda it: True,
 )
-REGIONS = (*OF_PRODUCTS, FIXED_TOLERANCE)
+EMPTY_GROUP = Region(
+    "empty-group",
+    "the result of a group with no terms, which should be zeros",
+    ("grouped-mm/*/k", "scaled-grouped-mm/*/k"),
+    lambda it: True,
+)
+REGIONS = (*OF_PRODUCTS, FIXED_TOLERANCE, EMPTY_GROUP)
 
 _BACKENDS: dict[str, tuple[str, ...]] = {"blas": (), "cublaslt": ("cublaslt",)}
 _SCALING_FEATURES = {

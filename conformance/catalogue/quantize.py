@@ -1,6 +1,6 @@
 """Quantisers and dequantisers.
 
-The facts of a region of scales are an `ops.quantize.quantized.Quantized`, and those of a region of elements its
+The facts of a region of scales are an `ops.quantize.result.Quantized`, and those of a region of elements its
 `Elements`.
 """
 
@@ -22,10 +22,10 @@ POLICIES: dict[str, tuple[str, ...]] = {
     "scale_mode": ("exact", "rceil", "floor", "even", "from-1.75", "ceil"),
     # From the strictest: where a NaN or Inf of the input must show once the output is decoded.
     "nan": ("block", "element", "dropped"),
-    "inf": ("block", "element", "dropped"),
+    "inf": ("block", "element", "saturated", "dropped"),
 }
 # These take a number, which a check measures.
-MEASURED_POLICIES = ("amax_floor", "scale_floor", "amax_cap", "zero_scale", "top")
+MEASURED_POLICIES = ("amax_floor", "scale_floor", "amax_epsilon", "amax_cap", "zero_scale", "top")
 
 _MX = ("mx-cast/*", "mx-kernel/*")
 _ULP = 2 * FP32.unit_roundoff

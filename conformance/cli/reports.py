@@ -146,7 +146,9 @@ def audit(
     if known:
         if update_baseline:
             baseline.write(known, rows)
-        counts["in_the_baseline"] = len(rows) - len(rows := baseline.new_ones(known, rows))
+        new_rows = baseline.new_ones(known, rows)
+        counts["in_the_baseline"] = len(rows) - len(new_rows)
+        rows = new_rows
     errors = sum(row["severity"] == "error" for row in rows)
     counts = {"errors": errors, "warnings": len(rows) - errors} | counts
     if as_json:

@@ -28,7 +28,9 @@ def tolerance(
     inputs: Annotated[str, typer.Option(help="normal, uniform (one-signed) or symmetric.")] = "normal",
     scale: Annotated[float, typer.Option(help="Multiplies both operands.")] = 1.0,
     tensors: Annotated[Path | None, typer.Option(metavar="FILE", help="torch.save({'a': a, 'b': b, ...}).")] = None,
-    reduced_reduction: Annotated[bool, typer.Option(help="As torch's flag, which is on by default.")] = True,
+    reduced_reduction: Annotated[
+        bool, typer.Option(help="Allow split-K partial sums in the output type, as torch does by default.")
+    ] = False,
     fp16_accumulation: bool = False,
     tf32: bool = False,
     fast_accum: bool = False,

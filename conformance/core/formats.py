@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic_core import core_schema
 
 from conformance.core.errors import InputError, unknown
 from conformance.core.sizes import ceil_div
@@ -25,6 +27,14 @@ class Format:
     mantissa_bits: int
     bias: int
     specials: Literal["ieee", "fn", "fnuz", "fnu", "none"]
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        """pydantic stores a format as its name."""
+        return core_schema.no_info_plain_validator_function(
+            lambda value: value if isinstance(value, Format) else stored_format(value),
+            serialization=core_schema.plain_serializer_function_ser_schema(lambda fmt: fmt.name),
+        )
 
     @property
     def short(self) -> str:

@@ -145,7 +145,7 @@ class CaseRecord(BaseModel):
     cast_map: str = ""
     accumulation: Accumulation = ""
     coverage: str = ""
-    sweep_digest: str = ""
+    sweep_digest: str = ""  # only in reports of version 0.1.0
     node: Text = ""
     raised: tuple[str, ...] = ()
     swallowed: tuple[Swallowed, ...] = ()
@@ -185,8 +185,9 @@ class Verdict:
 
     `checked` counts the values compared and `mismatched` those that were wrong. `diagnosis` is a sentence.
     `witness` is the smallest failing input that was found, a `conformance.Witness`, or None. `layers` names
-    the comparisons that applied, and `policies` the freedoms that the subject was found to take. `coverage` says
-    which sizes were tried and which were not, and `accumulation` names the tightest that explains a GEMM.
+    the comparisons that applied, and `policies` the legal choices that the kernel was found to make. `coverage` says
+    which sizes were tried and which were not, and `accumulation` names the most precise kind of sum that explains a
+    GEMM's results. `tolerance_used` is the share of its limit that the worst comparison used.
     """
 
     passed: bool
@@ -202,6 +203,13 @@ class Verdict:
     @property
     def coverage(self) -> str:
         return self._record.coverage
+
+    @property
+    def tolerance_used(self) -> float:
+        tolerance = self._record.tolerance
+        if tolerance is None:
+            return 0.0
+        return tolerance.used if tolerance.override_used is None else tolerance.override_used
 
     @property
     def accumulation(self) -> str:

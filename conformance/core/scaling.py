@@ -1,10 +1,8 @@
 """How a tensor is cut into blocks that each share a scale, as data."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from conformance.core.formats import E4M3, E8M0, FP32, Format, stored_format
+from conformance.core.formats import E4M3, E8M0, FP32, Format
 from conformance.core.sizes import Shape, ceil_div
 
 MX_BLOCK = 32
@@ -13,7 +11,8 @@ SCALE_MODES = ("floor", "rceil", "ceil", "even")
 MX_MODES = (*SCALE_MODES, "from-1.75")
 # In place of a rule: the check finds the MX mode, or all of the subject's rule.
 ANY_MX_MODE, FOUND = "any-mx-mode", "found"
-SCALE_LAYOUTS = ("linear", "transposed", "swizzled")
+# The (rows, blocks) of one tile of scales, in cuBLAS's layout and in FlashInfer's.
+SCALE_TILES = {"swizzled": (128, 4), "swizzled-8x4": (8, 4)}
 
 # The rules from a block's largest magnitude to its scale, beside the MX modes above.
 QUOTIENT = "quotient"  # amax / max, by which the elements are divided
@@ -58,20 +57,10 @@ class Scaling:
         """The number of blocks along each axis. The last may be partial."""
         return tuple(ceil_div(size, span) for size, span in zip(shape, self.block_in(shape), strict=True))
 
-    def options(self) -> dict[str, Any]:
-        return {
-            "block": list(self.block),
-            "scale_dtype": self.scale_format.name,
-            "rule": self.rule,
-            "layout": self.layout,
-            "outer": self.outer.options() if self.outer else None,
-        }
-
-    @staticmethod
-    def from_options(options: Mapping[str, Any]) -> "Scaling":
-        rows, cols = options["block"]
-        outer = Scaling.from_options(options["outer"]) if options["outer"] else None
-        return Scaling((rows, cols), stored_format(options["scale_dtype"]), options["rule"], options["layout"], outer)
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the scales are stored in padded tiles."""
+        return self.layout in SCALE_TILES
 
 
 TENSOR = Scaling((None, None))
@@ -93,6 +82,13 @@ GEMM_SCALINGS = {
     "row-tensor": (ROW, TENSOR),
     "tensor-row": (TENSOR, ROW),
 }
+
+
+def torch_layout(scaling: Scaling) -> str:
+    """The layout in which `torch._scaled_mm` takes the scales of an operand."""
+    if scaling.scale_format.narrow and scaling.length <= MX_BLOCK:
+        return "swizzled"
+    return "transposed" if scaling.length and scaling.block[0] == 1 else "linear"
 
 
 def mx(mode: str, axis: int = 1, layout: str = "linear") -> Scaling:

@@ -1,10 +1,8 @@
 """What a kernel declares that it takes. Every case stays inside it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
@@ -21,6 +19,7 @@ VIEWS = {
     "view offset by 3": Layout(offset=3),
     "view of padded rows": Layout(pad=3),
     "view of every second column": Layout(step=2),
+    "view with a stride of 0": Layout(broadcast=True),
 }
 _PRIMES = (8191, 2039, 509, 251, 241, 61, 13, 11, 7)
 # A flat input for a kernel of higher rank is folded into rows of this odd length.
@@ -29,64 +28,77 @@ _FOLDED_WIDTH = 257
 _LARGEST_PERIOD = 1 << 19
 
 
+# Sizes beyond these would make inputs that no machine can hold or judge.
+MOST_ELEMENTS, LARGEST_MULTIPLE, LARGEST_TILE = 1 << 31, 1 << 16, 1 << 24
+
+
 @dataclass(frozen=True)
 class Accepts:
-    """`multiple_of` is one number for every dimension, or one per dimension, which also fixes the rank.
+    """The inputs that a kernel takes, and what it promises about its calls. `api.keywords.Options` explains each field.
 
-    `shapes`, if there are any, are the only ones; None in one stands for any size. With `ragged`, sizes need not be
-    multiples of what the operation usually needs.
+    `whole` holds the multiples that make whole blocks, which a kernel may insist on by raising.
     """
 
-    multiple_of: int | Sequence[int] = 1
+    multiple_of: int | tuple[int, ...] = 1
     contiguous_only: bool = False
     finite_only: bool = False
-    shapes: Sequence[Sequence[int | None]] | None = None
-    ragged: bool = False
+    shapes: tuple[tuple[int | None, ...], ...] | None = None
+    ragged: bool | None = None
+    allow_empty: bool = True
+    out: bool = False
+    deterministic: bool = False
+    batch_invariant: bool = False
+    whole: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        given = self.multiple_of
-        numbers = tuple(given) if isinstance(given, Sequence) else (given,)
-        if not numbers or not all(isinstance(number, int) and number >= 1 for number in numbers):
-            raise InputError(f"multiple_of takes a positive integer or a tuple of them, got {given!r}")
-        object.__setattr__(self, "multiple_of", numbers if isinstance(given, Sequence) else given)
+        multiples = self.multiples(2)
+        if not multiples or min(multiples) < 1:
+            raise InputError(f"multiple_of takes a positive integer or a tuple of them, got {self.multiple_of!r}")
+        if max(multiples) > LARGEST_MULTIPLE or math.prod(sorted(multiples)[-2:]) > LARGEST_TILE:
+            raise InputError(
+                f"sizes in multiples of {self.multiple_of} are too large to check: a block or a multiple may span "
+                f"at most {LARGEST_MULTIPLE:,} along one axis, and {LARGEST_TILE:,} elements in all"
+            )
         if self.shapes is not None:
-            object.__setattr__(self, "shapes", _checked_shapes(self.shapes))
-
-    def options(self) -> dict[str, Any]:
-        multiple_of = self.multiple_of if isinstance(self.multiple_of, int) else list(self.multiple_of)
-        options: dict[str, Any] = {
-            "multiple_of": multiple_of,
-            "contiguous_only": self.contiguous_only,
-            "finite_only": self.finite_only,
-        }
-        if self.shapes or self.ragged:
-            options |= {"shapes": self.shapes and list(map(list, self.shapes)), "ragged": self.ragged}
-        return options
-
-    @staticmethod
-    def from_options(options: Mapping[str, Any]) -> "Accepts":
-        later = options.get("shapes"), options.get("ragged", False)
-        return Accepts(options["multiple_of"], options["contiguous_only"], options["finite_only"], *later)
+            _require_usable(self.shapes)
 
     def multiples(self, rank: int) -> Shape:
         return (self.multiple_of,) * rank if isinstance(self.multiple_of, int) else tuple(self.multiple_of)
 
     def also(self, *multiples: int) -> "Accepts":
-        """The same, with the rank and the multiples that the operation itself needs."""
-        if len(own := self.multiples(len(multiples))) != len(multiples):
+        """The same, with the rank and the multiples that the operation cannot do without."""
+        if len(self.multiples(len(multiples))) != len(multiples):
             raise InputError(f"multiple_of takes one number or {len(multiples)} here, got {self.multiple_of!r}")
-        return replace(self, multiple_of=tuple(map(math.lcm, own, multiples)))
-
-    def needing(self, *multiples: int) -> "Accepts":
-        """As `also`, for multiples that `ragged` lifts. Shapes that the caller gives have to keep to the rest."""
-        accepts = self.also(*((1,) * len(multiples) if self.ragged else multiples))
+        steps = tuple(map(math.lcm, self.multiples(len(multiples)), multiples))
         for shape in self.shapes or ():
-            if len(shape) != len(multiples):
-                raise InputError(f"each of shapes takes {len(multiples)} sizes here, got {shape}")
-            if any(size and size % step for size, step in zip(shape, accepts.multiples(len(shape)), strict=True)):
-                hint = "" if self.ragged else "; pass ragged=True if the kernel takes it"
-                raise InputError(f"the shape {shape} is not in multiples of {accepts.multiple_of}{hint}")
-        return accepts
+            if len(shape) != len(steps):
+                raise InputError(f"each of shapes takes {len(steps)} sizes here, got {shape}")
+            if any(size and size % step for size, step in zip(shape, steps, strict=True)):
+                hint = "; leave out ragged=False if the kernel takes it" if self.ragged is False else ""
+                raise InputError(f"the shape {shape} is not in multiples of {steps}{hint}")
+        return replace(self, multiple_of=steps)
+
+    def with_blocks(self, *multiples: int) -> "Accepts":
+        """The same, for an operation whose usual sizes are multiples of these. `ragged` says whether others run."""
+        accepts = self.also(*multiples) if self.ragged is False else self.also(*(1,) * len(multiples))
+        whole = tuple(map(math.lcm, accepts.multiples(len(multiples)), multiples))
+        Accepts(whole)  # refuses a block that is too large
+        return replace(accepts, whole=whole)
+
+    @property
+    def takes_empty(self) -> bool:
+        return self.allow_empty and not self.shapes
+
+    @property
+    def in_whole_blocks(self) -> "Accepts":
+        """The same without partial blocks, for inputs whose values matter more than their shape."""
+        return replace(self, multiple_of=self.whole or self.multiple_of)
+
+    def rounded_to_blocks(self, shape: Shape) -> Shape:
+        """The shape to retry if a kernel refuses this one. Shapes that the caller asked for stay as they are."""
+        if self.ragged or self.shapes or len(shape) != len(self.whole):
+            return shape
+        return tuple(map(round_up, shape, self.whole))
 
     def completed(self, given: Sequence[int | None], wish: Shape) -> Shape:
         """One of `shapes`, with its open sizes taken from the end of `wish`."""
@@ -127,17 +139,19 @@ class Accepts:
         return rows * next((prime for prime in primes if prime * rows * cols <= _LARGEST_PERIOD), primes[-1]), cols
 
 
-def _checked_shapes(shapes: object) -> tuple[tuple[int | None, ...], ...]:
-    def is_shape(shape: object) -> bool:
-        if not isinstance(shape, Sequence) or not shape:
-            return False
-        return all(size is None or (isinstance(size, Integral) and int(size) >= 1) for size in shape)
-
-    if not isinstance(shapes, Sequence) or not shapes or not all(map(is_shape, shapes)):
+def _require_usable(shapes: Sequence[Sequence[int | None]]) -> None:
+    if not shapes or not all(shape and all(size is None or size >= 1 for size in shape) for shape in shapes):
         raise InputError(f"shapes takes a list of tuples of positive integers or None, got {shapes!r}")
-    return tuple(tuple(size and int(size) for size in shape) for shape in shapes)
+    for shape in shapes:
+        require_holdable(sorted(size or 1 for size in shape)[-2:], shape)
+
+
+def require_holdable(sizes: Sequence[int], shape: Sequence[int | None]) -> None:
+    """Refuses a given `shape` that needs a tensor of these sizes, if that is too large."""
+    if math.prod(sizes) > MOST_ELEMENTS:
+        raise InputError(f"the shape {tuple(shape)} is too large: a tensor may have at most 2^31 elements")
 
 
 def filled(name: str, bits: Array, fmt: Format | None, shape: Shape, layout: Layout = PLAIN) -> Sample:
     """A sample whose one operand repeats `bits` until `shape` is full."""
-    return Sample(name, {"x": Operand(np.resize(bits, shape), fmt, layout)})
+    return Sample(name, {"x": Operand(np.resize(bits, shape), fmt).laid_out(layout)})

@@ -1,10 +1,11 @@
-"""Calls the subject on a device, and checks everything about the call except the values."""
+"""Calls the kernel on a device, and checks everything about the call except the values."""
 
-import math
+import re
+import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,146 +13,221 @@ import torch
 
 from conformance.arguments import tensors
 from conformance.core.errors import DeviceLost, InputError, Unsupported
-from conformance.core.formats import Format
-from conformance.core.sizes import Shape, ceil_div
-from conformance.engine.check import Check, Returned
-from conformance.engine.comparison import Outputs
+from conformance.core.sizes import Shape
+from conformance.engine import guards
+from conformance.engine.check import Call, Check
+from conformance.engine.comparison import Outputs, Terms
+from conformance.engine.guards import Guarded
+from conformance.engine.returned import CallFault, NotTensors, Returned, validated
 from conformance.engine.samples import Operand, Sample
 
-Subject = Callable[..., Any]
+Kernel = Callable[..., Any]
 
-# Fills what a kernel should neither read nor leave behind. As any float type it is finite and not small.
-_JUNK = 0x55
-# Junk follows every input, so that a read or a store past its end shows.
-_GUARD_BYTES = 4096
 # On a CPU a block this large comes as fresh pages, where a smaller one may be cut from freed memory.
 _DIRTY_LIMIT = 1 << 30
-# An input of this many bytes is summed, not copied, to see whether the subject changed it.
-_COPY_LIMIT = 1 << 18
-_SUMMED_BYTES = 4096
+# More shapes than any check tries. Past its limit, dynamo would run a compiled kernel eagerly.
+_RECOMPILES = 1 << 20
+# These errors come from a kernel that was already running, so they are never a refusal of the input.
+_DEVICE_FAULTS = re.compile("misaligned address|illegal (memory access|address|instruction)|device-side assert")
 
 
-class SubjectFault(Exception):
-    """The call itself went wrong. No expected failure excuses that."""
-
-    def __init__(self, sample: Sample, what: str, details: str = "", crashed: bool = False) -> None:
-        super().__init__(what)
-        self.sample, self.what, self.details, self.crashed = sample, what, details, crashed
+class BitsDiffer(CallFault):
+    """Two calls that should agree gave different bits."""
 
 
-def materialise(operand: Operand, device: str, repeats: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
-    """The tensor that the subject gets, and integer words that cover its whole storage."""
-    bits, layout = operand.as_stored().bits, operand.layout
-    if repeats > 1:
-        axis = bits.ndim - 1 if layout.transposed else 0
-        period = tensors.from_bits(bits.T if layout.transposed else bits, operand.dtype, device)
-        words = torch.cat([tensors.words_of(period)] * repeats, axis)
-        return (words.t() if layout.transposed else words).view(period.dtype), words
-    strides = layout.strides(bits.shape)
-    length = layout.offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(bits.shape, strides, strict=True))
-    # torch's own storage, so that it is aligned as a user's tensors are.
-    storage = torch.empty(length * bits.itemsize + _GUARD_BYTES, dtype=torch.uint8, device="cpu")
-    raw = storage.numpy()
-    raw[length * bits.itemsize if length == bits.size else 0 :] = _JUNK
-    byte_strides = [stride * bits.itemsize for stride in strides]
-    np.lib.stride_tricks.as_strided(raw.view(bits.dtype)[layout.offset :], bits.shape, byte_strides)[...] = bits
-    flat = storage.to(device).view(tensors.torch_dtype(operand.dtype))
-    return flat.as_strided(bits.shape, strides, layout.offset), tensors.words_of(flat)
+def is_refusal(fault: CallFault) -> bool:
+    return fault.crashed and not _DEVICE_FAULTS.search(fault.what)
 
 
 def tiled_outline(check: Check, sample: Sample) -> Sample:
     """A sample with the shapes of the tiled input, and no memory behind it."""
-    operands = {
-        name: operand.with_bits(np.broadcast_to(operand.bits.flat[0], (rows * sample.repeats, *rest)))
-        for name, operand in sample.operands.items()
-        if name in check.tiled_operands and operand.shape
-        for rows, *rest in [operand.shape]
-    }
+    operands = {}
+    for name, operand in sample.operands.items():
+        if _is_tiled(check, sample, name, operand):
+            shape = (operand.shape[0] * sample.repeats, *operand.shape[1:])
+            operands[name] = operand.with_bits(np.broadcast_to(operand.bits.flat[0], shape))
     return replace(sample.with_operands(**operands), repeats=1)
 
 
-def size_in_bytes(returned: Returned) -> int:
-    count = math.prod(returned.shape)
-    return returned.fmt.size_in_bytes(count) if returned.fmt else count
-
-
-def build_arguments(check: Check, sample: Sample, device: str) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    return {
-        name: materialise(operand, device, sample.repeats if name in check.tiled_operands and operand.shape else 1)
-        for name, operand in check.arguments(sample).items()
-    }
-
-
-def split_arguments(check: Check, sample: Sample, given: dict[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
-    by_keyword = {name: tensor for name, tensor in given.items() if name in check.keyword_operands}
-    in_order = [tensor for name, tensor in given.items() if name not in by_keyword]
-    return check.positional(in_order), check.keywords(sample) | by_keyword
-
-
-def call_source(check: Check, sample: Sample) -> str:
-    names: dict[str, Any] = {name: name for name in check.arguments(sample)}
-    args, kwargs = split_arguments(check, sample, names)
-    keywords = [f"{name}={name if name in names else repr(value)}" for name, value in kwargs.items()]
-    return f"fn({', '.join([*map(str, args), *keywords])})"
+def _is_tiled(check: Check, sample: Sample, name: str, operand: Operand) -> bool:
+    large = check.parts.large
+    return sample.repeats > 1 and large is not None and name in large.tiled and bool(operand.shape)
 
 
 @dataclass(frozen=True)
+class Arguments:
+    """The tensors of one call. `buffers` are those passed as `out=`."""
+
+    call: Call
+    inputs: Mapping[str, Guarded]
+    expected: Sequence[Returned]
+    buffers: Sequence[Guarded]
+
+    @staticmethod
+    def of(check: Check, sample: Sample, call: Call, device: str) -> "Arguments":
+        inputs = {}
+        for name, operand in call.operands.items():
+            if _is_tiled(check, sample, name, operand):
+                inputs[name] = guards.tiled_input(operand, device, sample.repeats)
+            else:
+                inputs[name] = guards.guarded_input(operand, device, sample.conditions.nan_guards)
+        expected = check.returns(tiled_outline(check, sample) if sample.repeats > 1 else sample)
+        strided = sample.conditions.strided_out
+        buffers = [guards.guarded_output(spec, device, strided) for spec in expected] if check.accepts.out else []
+        return Arguments(call, inputs, expected, buffers)
+
+    @property
+    def args(self) -> list[Any]:
+        return [self.inputs[name].tensor if name in self.inputs else None for name in self.call.args]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        kwargs = {
+            name: self.inputs[name].tensor if name in self.inputs else value for name, value in self.call.kwargs.items()
+        }
+        if self.buffers:
+            out = tuple(buffer.tensor for buffer in self.buffers)
+            kwargs["out"] = out if len(out) > 1 else out[0]
+        return kwargs
+
+
+def call_source(call: Call, out: bool) -> str:
+    """The call as Python source, with each tensor under its name."""
+    args = [name if operand else "None" for name, operand in call.args.items()]
+    kwargs = [f"{name}={name if isinstance(value, Operand) else repr(value)}" for name, value in call.kwargs.items()]
+    return f"fn({', '.join([*args, *kwargs, *(['out=out'] if out else [])])})"
+
+
+@dataclass
 class Caller:
+    """Runs one kernel on the samples of one check. It raises CallFault for a call that goes wrong."""
+
     check: Check
-    subject: Subject
+    kernel: Kernel
     device: str
+    terms: Terms = field(default_factory=Terms)
     # The name of the first input of each shape, in the order of the calls, for telling a fault of a first call.
     first_of_shape: dict[Shape, str] = field(default_factory=dict)
+    has_returned: bool = False
 
     def __call__(self, sample: Sample) -> Outputs:
-        return [tensors.bits_of(output) for output in self.launch(sample)]
+        outputs = [tensors.bits_of(output) for output in self.launch(sample)]
+        conditions, sweep = sample.conditions, self.check.parts.sweep
+        if conditions.twice:
+            _require_same(sample, outputs, self(sample.under(twice=False)), "in a second call on the same input")
+        if conditions.fewer_rows and sweep:
+            fewer = self(sweep.first_rows(sample, conditions.fewer_rows).under(fewer_rows=0))
+            _require_same(sample, outputs[:1], fewer[:1], f"when it gets only the first {conditions.fewer_rows:,} rows")
+        return outputs
 
     def launch(self, sample: Sample) -> list[torch.Tensor]:
+        """The kernel's outputs as integer codes, still on the device."""
         self.first_of_shape.setdefault(self.check.shape_of(sample), sample.name)
-        built = build_arguments(self.check, sample, self.device)
-        args, kwargs = split_arguments(self.check, sample, {name: pair[0] for name, pair in built.items()})
-        expected = self.check.returns(tiled_outline(self.check, sample) if sample.repeats > 1 else sample)
-        before = {name: _fingerprint(words) for name, (_, words) in built.items()}
-        self._dirty_the_allocator(expected)
+        arguments = Arguments.of(self.check, sample, self.check.call(sample, self.terms), self.device)
+        return self._run_after_another(sample, arguments) if sample.conditions.reused else self._run(sample, arguments)
+
+    def _run_after_another(self, sample: Sample, arguments: Arguments) -> list[torch.Tensor]:
+        """Calls the kernel on other values first, and then writes the sample into the very same tensors."""
+        call = arguments.call
+        other = Call(*({name: _altered(value) for name, value in part.items()} for part in (call.args, call.kwargs)))
+        earlier = Arguments.of(self.check, sample, other, self.device)
+        first_outputs = self._run(sample, earlier)
+        copies = [output.clone() for output in first_outputs]
+        for name, guarded in earlier.inputs.items():
+            guarded.memory.copy_(arguments.inputs[name].memory)
+            torch.autograd.graph.increment_version(guarded.tensor)  # as any in-place update does
+        outputs = self._run(sample, replace(arguments, inputs=earlier.inputs))
+        for spec, output, copy in zip(arguments.expected, first_outputs, copies, strict=True):
+            if not torch.equal(output, copy):
+                raise CallFault(sample, f"overwrote {spec.name} that its previous call had returned")
+        return outputs
+
+    def _run(self, sample: Sample, arguments: Arguments) -> list[torch.Tensor]:
+        before = {name: guarded.fingerprint() for name, guarded in arguments.inputs.items()}
+        filler = guards.NAN_BYTE if sample.conditions.nan_guards else guards.FINITE_BYTE
+        self._dirty_the_allocator(arguments.expected, filler)
+        allocations, args, kwargs = guards.GuardedAllocations(filler), arguments.args, arguments.kwargs
         try:
-            with torch.cuda.device(self.device if self.device != "cpu" else -1):
-                result = self.subject(*args, **kwargs)
-                synchronize(self.device)
+            with torch.cuda.device(self.device if self.device != "cpu" else -1), _unlimited_recompiles(), allocations:
+                result = self.kernel(*args, **kwargs)
+            synchronize(self.device)
         except Unsupported:
             raise
         except (Exception, SystemExit) as error:
-            if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
-                problem = str(error).partition("\n")[0]
-                call = call_source(self.check, sample)
-                raise InputError(
-                    f"the function does not take the call that this check makes, {call}: {problem}"
-                ) from None
-            require_live_device(self.device, f"{sample.name} ({sample})")
-            if sample.repeats > 1 and is_out_of_memory(error):
-                raise Unsupported(f"the subject ran out of memory on {sample}") from None
-            summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
-            details = "".join(traceback.format_exception(error, limit=-6)).rstrip()
-            raise SubjectFault(sample, f"raised {summary}", details, crashed=True) from error
-        for name, (_, words) in built.items():
-            if before[name] != _fingerprint(words):
-                raise SubjectFault(sample, f"changed its input {name}")
-        return validated(sample, result, expected)
+            raise self._fault_from(error, sample, arguments.call) from error
+        if stray := allocations.stray_writes() or _stray_writes(arguments, before):
+            raise CallFault(sample, stray if stray.startswith("changed") else f"wrote {stray}")
+        try:
+            outputs = validated(sample, kwargs.get("out", result), arguments.expected)
+        except NotTensors as fault:
+            if self.has_returned:
+                raise
+            raise InputError(f"the function {fault.what}; wrap it so that it returns what this check takes") from None
+        self.has_returned = True
+        return outputs
 
-    def _dirty_the_allocator(self, expected: Sequence[Returned]) -> None:
-        """Otherwise an output that the kernel never writes could still hold the last call's right answer."""
-        sizes = [size for size in map(size_in_bytes, expected) if size < _DIRTY_LIMIT or self.device != "cpu"]
-        junk = [torch.full((size,), _JUNK, dtype=torch.uint8, device=self.device) for size in sizes]
+    def _fault_from(self, error: BaseException, sample: Sample, call: Call) -> Exception:
+        """What to raise for an error of the kernel."""
+        if isinstance(error, TypeError) and _is_about_the_signature(error):
+            problem, source = str(error).partition("\n")[0], call_source(call, self.check.accepts.out)
+            return InputError(f"the function does not take the call that this check makes, {source}: {problem}")
+        require_live_device(self.device, f"{sample.name} ({sample})")
+        if sample.repeats > 1 and is_out_of_memory(error):
+            return Unsupported(f"the kernel ran out of memory on {sample}")
+        summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
+        details = "".join(traceback.format_exception(error, limit=-6)).rstrip()
+        return CallFault(sample, f"raised {summary}", details, crashed=True)
+
+    def _dirty_the_allocator(self, expected: Sequence[Returned], filler: int) -> None:
+        """An output that is allocated in C++ and never written could otherwise hold the last call's right answer."""
+        sizes = [spec.size_in_bytes for spec in expected if spec.size_in_bytes < _DIRTY_LIMIT or self.device != "cpu"]
+        junk = [torch.full((size,), filler, dtype=torch.uint8, device=self.device) for size in sizes]
         junk.clear()
 
 
-def _fingerprint(words: torch.Tensor) -> bytes:
-    """The bytes, or for a large storage, the wrapping sum of each 4 KiB and the bytes left over."""
-    flat = words.reshape(-1).view(torch.uint8)
-    whole = flat.numel() // _SUMMED_BYTES * _SUMMED_BYTES if flat.numel() >= _COPY_LIMIT else 0
-    pages = flat[:whole].view(torch.int64).view(-1, _SUMMED_BYTES // 8)
-    # On the host NumPy is the quicker, since torch would wake its threads for each call.
-    sums = pages.numpy().sum(1) if pages.is_cpu else pages.sum(1).cpu().numpy()
-    return bytes(sums.tobytes() + flat[whole:].cpu().numpy().tobytes())
+def _is_about_the_signature(error: BaseException) -> bool:
+    """Whether the error arose before any of the kernel's own Python code ran."""
+    return error.__traceback__ is not None and error.__traceback__.tb_next is None
+
+
+def _stray_writes(arguments: Arguments, before: Mapping[str, bytes]) -> str:
+    for name, guarded in arguments.inputs.items():
+        if before[name] != guarded.fingerprint():
+            where = guarded.stray_writes()
+            return f"{where} its input {name}" if where else f"changed its input {name}"
+    for buffer in arguments.buffers:
+        if where := buffer.stray_writes():
+            return f"{where} its `out` buffer"
+        if buffer.wrote_between_rows():
+            return "between the rows of a strided `out` buffer"
+    return ""
+
+
+def _altered(value: Any) -> Any:
+    """An operand of the same shape with other values. Anything else, integer operands included, stays as it is."""
+    if not isinstance(value, Operand) or value.fmt is None:
+        return value
+    if value.bits.size > 1:
+        return value.with_bits(np.roll(value.bits, 1)).laid_out(value.layout)
+    lowest_exponent_bit = value.bits.dtype.type(1 << value.fmt.mantissa_bits)
+    return value.with_bits(np.asarray(value.bits ^ lowest_exponent_bit))
+
+
+def _require_same(sample: Sample, outputs: Outputs, others: Outputs, when: str) -> None:
+    for output, other in zip(outputs, others, strict=True):
+        differs = output[tuple(map(slice, other.shape))] != other
+        if differs.any():
+            place = np.argwhere(differs)[0].tolist()
+            details = f"{np.count_nonzero(differs):,} of {differs.size:,} outputs differ, the first at {place}."
+            raise BitsDiffer(sample, f"gives different bits {when}", details)
+
+
+def _unlimited_recompiles() -> AbstractContextManager[Any]:
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()  # nothing is compiled, and importing dynamo takes a second
+    limits = {"recompile_limit": _RECOMPILES, "accumulated_recompile_limit": _RECOMPILES}
+    patched: AbstractContextManager[Any] = torch._dynamo.config.patch(limits)
+    return patched
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -170,54 +246,3 @@ def require_live_device(device: str, running: str) -> None:
     except RuntimeError as error:
         first_line = str(error).partition("\n")[0]
         raise DeviceLost(f"{device} is in a sticky error state after {running}: {first_line}") from error
-
-
-def _dtypes_of(fmt: Format | None) -> list[str]:
-    if fmt is None or not hasattr(torch, fmt.dtype):
-        return ["uint8"]
-    return list(dict.fromkeys([fmt.dtype, "uint8"])) if fmt.narrow else [fmt.dtype]
-
-
-def validated(sample: Sample, result: Any, expected: Sequence[Returned]) -> list[torch.Tensor]:
-    outputs = list(result) if isinstance(result, tuple | list) and len(expected) > 1 else [result]
-    if len(outputs) != len(expected) or not all(isinstance(each, torch.Tensor) for each in outputs):
-        wanted = "a tensor" if len(expected) == 1 else f"the tensors ({', '.join(each.name for each in expected)})"
-        raise SubjectFault(sample, f"returned {', '.join(type(each).__name__ for each in outputs)}, not {wanted}")
-    return [_codes(sample, output, spec) for output, spec in zip(outputs, expected, strict=True)]
-
-
-def _codes(sample: Sample, output: torch.Tensor, spec: Returned) -> torch.Tensor:
-    """As integers, one code to each."""
-    if reason := tensors.why_unreadable(output):
-        raise SubjectFault(sample, f"returned {spec.name} that is {reason}")
-    dtype, given_shape = str(output.dtype).removeprefix("torch."), list(output.shape)
-    if dtype not in (dtypes := [spec.words] if spec.words else _dtypes_of(spec.fmt)):
-        raise SubjectFault(sample, f"returned {spec.name} of dtype {dtype}, not {' or '.join(dtypes)}")
-    strides = zip(given_shape, output.stride(), spec.strides or output.stride(), strict=False)
-    if any(size > 1 and found != wanted for size, found, wanted in strides) and output.ndim == len(spec.shape):
-        raise SubjectFault(sample, f"returned {spec.name} with strides {output.stride()}, not {spec.strides}")
-    codes = tensors.words_of(output)
-    if spec.spare_rows and codes.ndim == len(spec.shape) > 1:
-        codes = codes[: spec.shape[0]]
-    if spec.words:
-        codes = codes.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
-        codes = codes.view(*given_shape[:-1], -1)
-    packed = spec.fmt is not None and spec.fmt.packed
-    if packed and codes.ndim:
-        codes = _unpacked(codes, (spec.shape, *spec.other_shapes))
-    if spec.fmt and spec.fmt.bits == 6 and bool((codes >> 6).any()):
-        raise SubjectFault(sample, f"returned {spec.name} with bits set above the six of {spec.fmt.name}")
-    if tuple(codes.shape) in (spec.shape, *spec.other_shapes):
-        return codes
-    if spec.any_shape and codes.numel() == math.prod(spec.shape):
-        return codes.reshape(spec.shape)
-    form = ", with two codes in each byte" if packed else ""
-    raise SubjectFault(sample, f"returned {spec.name} of shape {given_shape}, not {list(spec.shape)}{form}")
-
-
-def _unpacked(pairs: torch.Tensor, shapes: Sequence[Shape]) -> torch.Tensor:
-    """Along the last axis, or the first where only that gives a right shape. Empty if neither does."""
-    for shape, axis in product(shapes, (pairs.ndim - 1, 0)):
-        if tuple(pairs.shape) == tuple(ceil_div(size, 2) if i == axis else size for i, size in enumerate(shape)):
-            return torch.stack([pairs & 15, pairs >> 4], axis + 1).flatten(axis, axis + 1).narrow(axis, 0, shape[axis])
-    return pairs.new_empty(0)

@@ -1,4 +1,4 @@
-"""Outputs, judged."""
+"""The result of comparing a kernel's outputs with the right ones."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +12,19 @@ from conformance.core.records import ErrorPoint, Tolerance
 from conformance.core.sizes import Shape
 from conformance.engine.samples import Operand, Sample
 from conformance.reference.compiled import Array
+from conformance.skus.schema import Override
 
 Outputs = Sequence[Array]
+NamedOverride = tuple[str, Override] | None
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The policies and the override that a kernel is held to. `required` lists the policies that were named."""
+
+    policies: Mapping[str, str] = field(default_factory=dict)
+    required: tuple[str, ...] = ()
+    override: NamedOverride = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,8 @@ class Comparison:
     label: str = ""
     # More to say about one entry, in a listing.
     aside: Callable[[Shape], str] | None = None
-    found_policies: Mapping[str, str] = field(default_factory=dict)
+    # A whole diagnosis, for a failure that needs no search for its cause.
+    problem: str = ""
     part: Part | None = None
     excused: Array | bool = False
 
@@ -97,6 +109,10 @@ class Comparison:
                 binades_from_one = np.abs(np.log2(np.abs(values)))
             places = places[np.argsort(binades_from_one, kind="stable")]  # NaN sorts last
         return tuple(map(int, np.unravel_index(places[0], wrong.shape)))
+
+    def example(self, wrong: Array) -> str:
+        """One of these entries, with its input and its right value."""
+        return f"{self.layer} {self.show(self.plainest_miss(wrong))}"
 
     def position(self, index: Shape) -> Shape:
         index = tuple(map(int, self.in_whole(index)))

@@ -1,8 +1,9 @@
-"""The ways to a verdict: on a subject, on one saved input, or on outputs that already exist."""
+"""The ways to a verdict: on a kernel, on one saved input, or on outputs that already exist."""
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,12 +11,13 @@ import numpy as np
 from conformance.catalogue import DEPTHS, LARGE_SIZES, cases
 from conformance.core.errors import ConformanceWarning, InputError, one_of
 from conformance.core.records import Failure, Mismatch, Swallowed, Verdict
-from conformance.engine.call import Caller, Subject, SubjectFault
-from conformance.engine.check import Check, Terms
-from conformance.engine.comparison import Outputs
+from conformance.engine.call import Caller, Kernel
+from conformance.engine.check import Check
+from conformance.engine.comparison import Outputs, Terms
 from conformance.engine.diagnose.explainer import Explainer
+from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
-from conformance.engine.stages import Inspection
+from conformance.engine.stages import Stages
 from conformance.engine.tally import Tally
 from conformance.engine.witness import Witness
 from conformance.skus.context import Context
@@ -24,87 +26,87 @@ from conformance.skus.registry import Registry
 _SIZES = ["corpus", *LARGE_SIZES]
 
 
-def run(
-    check: Check,
-    subject: Subject,
-    now: Context,
-    *,
-    device: object = None,
-    depth: str | None = None,
-    sizes: Sequence[str] | None = None,
-    time_limit: float | None = None,
-    raises: bool = True,
-) -> Verdict:
+@dataclass(frozen=True)
+class RunOptions:
+    """Where and how deeply to run a check. `api.keywords.Options` explains each field."""
+
+    device: object = None
+    depth: str | None = None
+    sizes: Sequence[str] | str | None = None
+    time_limit: float | None = None
+    raises: bool = True
+
+
+def run(check: Check, kernel: Kernel, now: Context, options: RunOptions) -> Verdict:
+    """Runs every stage of a check on a kernel."""
     __tracebackhide__ = True
-    depth = one_of("depth", depth or now.depth, DEPTHS)
+    depth, sizes = one_of("depth", options.depth or now.depth, DEPTHS), options.sizes
     if sizes is None:
         sizes = _SIZES if depth == "full" else ["corpus"]
     chosen = [one_of("size", size, _SIZES) for size in ([sizes] if isinstance(sizes, str) else sizes)]
     if not chosen:
         raise InputError("sizes is empty, so nothing would be checked")
-    if time_limit is not None and not (isinstance(time_limit, int | float) and time_limit >= 0):
-        raise InputError(f"time_limit takes a number of seconds, got {time_limit!r}")
-    return _inspect(check, subject, now, device, Terms(), lambda it: it.everything(depth, chosen, time_limit), raises)
+    if options.time_limit is not None and not options.time_limit >= 0:
+        raise InputError(f"time_limit takes a number of seconds, got {options.time_limit!r}")
+    sweep = check.parts.sweep
+    if check.accepts.batch_invariant and not (sweep and sweep.rows_are_independent):
+        raise InputError("batch_invariant does not apply here, since a row's result depends on the other rows")
+    return _run(check, kernel, now, options, lambda stages: stages.everything(depth, chosen))
 
 
-def rerun(witness: Witness, subject: Subject, now: Context, device: object, raises: bool) -> Verdict:
+def rerun(witness: Witness, kernel: Kernel, now: Context, options: RunOptions) -> Verdict:
+    """Runs a kernel on one saved input."""
     __tracebackhide__ = True
-    check, terms = witness._check, witness._terms
-    return _inspect(check, subject, now, device, terms, lambda each: each.sample(witness._sample), raises, witness)
+    return _run(witness._check, kernel, now, options, lambda stages: stages.replay(witness._sample), witness)
 
 
-def _inspect(
+def _run(
     check: Check,
-    subject: Subject,
+    kernel: Kernel,
     now: Context,
-    device: object,
-    terms: Terms,
-    work: Callable[[Inspection], None],
-    raises: bool,
+    options: RunOptions,
+    work: Callable[[Stages], None],
     replaying: Witness | None = None,
 ) -> Verdict:
     __tracebackhide__ = True
-    if not callable(subject):
-        raise InputError(f"the subject must be a function, got {type(subject).__name__}")
-    call = Caller(check, subject, now.device_for(device))
+    if not callable(kernel):
+        raise InputError(f"the kernel must be a function, got {type(kernel).__name__}")
+    call = Caller(check, kernel, now.device_for(options.device))
     now = now.on(call.device)
-    inspection = Inspection(call, now, terms)
-    tally = inspection.tally
-    explainer = Explainer(tally, inspection.observations, call, now, call.device)
-    # Overflow and NaN are what the corpus is for, whatever the caller has told NumPy to do about them.
-    with check.settings(), np.errstate(all="ignore"):
+    stages = Stages(call, now, replaying._terms if replaying else Terms(), options.time_limit)
+    tally, parts, explained = stages.tally, check.parts, None
+    explainer = Explainer(tally, stages.observations, call, now, call.device, stages.deadline)
+    # Overflow and NaN are what the inputs are for, whatever the caller has told NumPy to do about them.
+    with parts.settings.applied() if parts.settings else nullcontext(), np.errstate(all="ignore"):
         try:
-            work(inspection)
-            explained = None
-            if inspection.failed:
+            work(stages)
+            if stages.failed:
                 explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
-        except SubjectFault as fault:
-            return _conclude(tally, now, explainer.fault(fault), raises, crashed=fault.crashed)
-    return _conclude(tally, now, explained, raises, cast_map=inspection.cast_map())
+        except CallFault as fault:
+            return _conclude(tally, now, explainer.fault(fault), options.raises, crashed=fault.crashed)
+    cast_map = parts.cast_map(stages.observations) if parts.cast_map else ""
+    return _conclude(tally, now, explained, options.raises, cast_map=cast_map)
 
 
-@dataclass(frozen=True)
-class Given:
-    """Outputs that the caller already has. Where the inputs can be read in several ways, each comes with a warning."""
-
-    readings: Sequence[tuple[Sample, str]]
-    outputs: Outputs
-
-
-def judge_given(check: Check, results: Sequence[Given], now: Context, device: object, raises: bool) -> Verdict:
-    """Takes the reading that fits each result best, and stops at the first result that is wrong."""
+def judge_given(
+    check: Check, results: Iterable[tuple[Sample, Outputs]], now: Context, device: object, raises: bool
+) -> Verdict:
+    """Judges outputs that the caller already has, piece by piece, and stops at the first piece that is wrong."""
     __tracebackhide__ = True
     where = now.device_for(device)
     now = now.on(where)
     tally, explained = Tally(check, Terms(override=now.claims.override), now.claims.expectations), None
+    # The pieces from which the policies were found. A later one may show a policy that the first could not.
+    evidence: list[tuple[Sample, Outputs]] = []
     with np.errstate(all="ignore"):
-        tally.find_policies([(each.readings[0][0], each.outputs) for each in results], now.claims.policies)
         for result in results:
-            judged = [(tally.judge(sample, result.outputs), warning) for sample, warning in result.readings]
-            observation, warning = min(judged, key=lambda pair: sum(miss.count for miss in pair[0].misses))
+            observation = tally.judge(*result) if evidence else None
+            if observation is None or (observation.misses and check.parts.policies):
+                evidence.append(result)
+                tally.find_policies(evidence, now.claims.policies)
+                judged = [tally.judge(*piece) for piece in evidence]
+                observation = next((piece for piece in judged if piece.misses), judged[-1])
             tally.measure(tally.count(observation))
-            if warning:
-                tally.warnings.append(warning)
             if observation.misses:
                 explained = Explainer(tally, [observation], None, now, where).mismatch()
                 break

@@ -17,9 +17,9 @@ import torch
 from conformance.arguments import tensors
 from conformance.core.errors import Unsupported
 from conformance.core.sizes import ceil_div
-from conformance.engine.call import Caller, size_in_bytes, tiled_outline
-from conformance.engine.check import GRID_LIMIT, WIDE_ROW
+from conformance.engine.call import Caller, tiled_outline
 from conformance.engine.comparison import Observation
+from conformance.engine.parts import GRID_LIMIT, WIDE_ROW
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
 
@@ -37,20 +37,24 @@ _GIB = 1 << 30
 Calls = Iterator[tuple[Sample, list[torch.Tensor]]]
 
 
-def past_grid_limit(call: Caller) -> Calls:
-    for cols, rows in call.check.large_shapes.grid:
-        period = call.check.period(cols)
-        shape = period[call.check.tiled_operands[0]].shape
-        length = rows if len(shape) > 1 else _FLAT_BLOCK * GRID_LIMIT
-        yield from _affordable(call, period, length // shape[0] + _PERIODS_PAST)
-
-
-def past_index_limit(call: Caller, asked_for_alone: bool) -> Calls:
-    check = call.check
-    if call.device == "cpu" and not check.large_shapes.index_on_cpu and not asked_for_alone:
+def calls(call: Caller, size: str, asked_for_alone: bool) -> Calls:
+    """Runs the inputs past the "grid" limit or the "index" limit. Raises Unsupported where they cannot run."""
+    large = call.check.parts.large
+    if large is None:
+        raise Unsupported("this check has no large shapes")
+    if call.check.accepts.shapes:
+        raise Unsupported("only the given shapes are tried")
+    if size == "grid":
+        for cols, rows in large.grid:
+            period = large.period(cols)
+            shape = period[large.tiled[0]].shape
+            length = rows if len(shape) > 1 else _FLAT_BLOCK * GRID_LIMIT
+            yield from _affordable(call, period, length // shape[0] + _PERIODS_PAST)
+        return
+    if call.device == "cpu" and not large.index_on_cpu and not asked_for_alone:
         raise Unsupported("2^31 outputs of this operation run only on a GPU, unless sizes asks for them alone")
-    period = check.period(WIDE_ROW)
-    yield from _affordable(call, period, ceil_div(INDEX_LIMIT, check.indexed_elements(period)) + _PERIODS_PAST)
+    period = large.period(WIDE_ROW)
+    yield from _affordable(call, period, ceil_div(INDEX_LIMIT, large.indexed(period)) + _PERIODS_PAST)
 
 
 def _affordable(call: Caller, period: Sample, repeats: int) -> Calls:
@@ -58,7 +62,7 @@ def _affordable(call: Caller, period: Sample, repeats: int) -> Calls:
     sample = replace(period, repeats=repeats)
     outline = tiled_outline(call.check, sample)
     needed = sum(each.bits.nbytes for each in outline.operands.values())
-    needed += sum(map(size_in_bytes, call.check.returns(outline)))
+    needed += sum(spec.size_in_bytes for spec in call.check.returns(outline))
     if _GIB < needed < available_bytes(call.device):
         trial = replace(period, name=_TRIAL, repeats=max(repeats // _TRIAL_SHARE, 2))
         outputs: list[torch.Tensor] = []

@@ -8,9 +8,9 @@ from random import Random
 import hypothesis
 from hypothesis.errors import Flaky, NoSuchExample
 
-from conformance.engine.call import SubjectFault
-from conformance.engine.check import Check
+from conformance.engine.check import Check, options_of
 from conformance.engine.comparison import Observation, Observe
+from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
 
@@ -22,19 +22,19 @@ class _Abort(BaseException):
 
 
 def seed_of(check: Check) -> int:
-    return zlib.crc32(json.dumps([check.kind, check.options()], sort_keys=True).encode())
+    return zlib.crc32(json.dumps([check.kind, options_of(check)], sort_keys=True).encode())
 
 
 def smallest_failure(tally: Tally, observe: Observe, depth: str) -> Observation | None:
     """The examples that pass on the way are counted."""
-    if (strategy := tally.check.generated()) is None:
+    if (strategy := tally.check.inputs.generated()) is None:
         return None
-    failures: list[Observation | SubjectFault] = []
+    failures: list[Observation | CallFault] = []
 
     def fails(sample: Sample) -> bool:
         try:
-            observation = observe(next(iter(tally.check.fitted(sample))))
-        except SubjectFault as fault:
+            observation = observe(next(iter(tally.check.inputs.fitted(sample))))
+        except CallFault as fault:
             failures.append(fault)
             return True
         except BaseException as error:
@@ -51,7 +51,7 @@ def smallest_failure(tally: Tally, observe: Observe, depth: str) -> Observation 
     except _Abort as abort:
         raise abort.args[0] from None
     smallest = failures[-1] if failures else None
-    if isinstance(smallest, SubjectFault):
+    if isinstance(smallest, CallFault):
         raise smallest
     return smallest
 

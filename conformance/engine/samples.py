@@ -1,11 +1,13 @@
 """One call's inputs, as bit patterns with a memory layout."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,7 +29,8 @@ def seeded(*key: object) -> np.random.Generator:
 class Layout:
     """How an array sits in its storage. `pad` widens the leading dimension and `step` the inner stride.
 
-    With `batched`, transposing leaves the first axis where it is.
+    With `batched`, transposing leaves the first axis where it is. With `broadcast`, all rows are equal and share
+    their memory, so the stride between them is 0.
     """
 
     transposed: bool = False
@@ -35,6 +38,7 @@ class Layout:
     pad: int = 0
     step: int = 1
     batched: bool = False
+    broadcast: bool = False
 
     def strides(self, shape: Shape) -> Shape:
         order = list(range(len(shape)) if self.transposed else reversed(range(len(shape))))
@@ -44,6 +48,8 @@ class Layout:
         for axis in order:
             strides[axis] = stride
             stride, pad = stride * max(shape[axis], 1) + pad, 0
+        if self.broadcast:
+            strides[max(len(shape) - 2, 0)] = 0
         return tuple(strides)
 
     def is_contiguous(self, shape: Shape) -> bool:
@@ -53,6 +59,7 @@ class Layout:
     @property
     def traits(self) -> list[str]:
         traits = {"transposed": self.transposed, "offset": self.offset, "strided": self.pad or self.step > 1}
+        traits["broadcast"] = self.broadcast
         return [name for name, present in traits.items() if present]
 
     def __str__(self) -> str:
@@ -122,7 +129,16 @@ class Operand:
         return replace(self, bits=bits)
 
     def laid_out(self, layout: Layout) -> "Operand":
-        return replace(self, layout=layout)
+        """The same values in another layout. A broadcast layout can hold only the first row, so it repeats that."""
+        bits = self.bits
+        if layout.broadcast and bits.size:
+            bits = np.broadcast_to(bits.take([0], max(bits.ndim - 2, 0)), bits.shape)
+        return replace(self, bits=bits, layout=layout)
+
+    def turned(self) -> "Operand":
+        """The same memory with its last two axes swapped."""
+        layout = replace(self.layout, transposed=not self.layout.transposed)
+        return replace(self, bits=self.bits.swapaxes(-1, -2), layout=layout)
 
 
 class Data(Enum):
@@ -169,15 +185,32 @@ def picks(count: int, pool: int, group: int = 1, salt: int = 0) -> Array:
     return np.asarray(np.minimum(chosen[:, None] * group + np.arange(group), pool - 1).ravel()[:count])
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """What surrounds a call, apart from its values. None of it may change the result."""
+
+    # The memory around each tensor holds NaN. Otherwise it holds finite numbers, which a hardware maximum cannot skip.
+    nan_guards: bool = False
+    # The rows of the `out=` buffer are padded.
+    strided_out: bool = False
+    # The input tensors were just used for another call, with other contents.
+    reused: bool = False
+    # The call is made a second time, and must give the same bits.
+    twice: bool = False
+    # The call is made again on only this many rows, which must give the same bits.
+    fewer_rows: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """With `repeats`, the rows are tiled that many times."""
+    """The inputs of one call of a kernel. With `repeats`, the rows are tiled that many times."""
 
     name: str
     operands: Mapping[str, Operand]
     scalars: Mapping[str, float] = field(default_factory=dict)
     data: Data = Data.DIRECTED
     repeats: int = 1
+    conditions: Conditions = Conditions()
     pool: Pool | None = None
     # The samples that this one joins, where it was made of such. They keep their pools.
     members: tuple["Sample", ...] = ()
@@ -196,14 +229,22 @@ class Sample:
     @property
     def digest(self) -> bytes:
         if self.members:
-            return b"".join(each.digest for each in self.members)
+            return b"".join(member.digest for member in self.members)
         if self.pool:
-            return repr([str(self), *(each.checksum for each in self.pool.sample.operands.values())]).encode()
+            return repr([str(self), *(operand.checksum for operand in self.pool.sample.operands.values())]).encode()
         scalars = repr((sorted(self.scalars.items()), self.repeats)).encode()
         return b"".join([scalars, *(operand.digest for operand in self.operands.values())])
 
     def with_operands(self, **operands: Operand) -> "Sample":
         return replace(self, operands={**self.operands, **operands}, pool=None, members=())
+
+    def named_for(self, shape: Shape) -> "Sample":
+        """The same, with any sizes in its name replaced by these."""
+        name = re.sub(r"\d+(x\d+)+", "x".join(map(str, shape)), self.name)
+        return replace(self, name=re.sub(r"\[[\d, ]+\]", str(list(shape)), name))
+
+    def under(self, **conditions: Any) -> "Sample":
+        return replace(self, conditions=replace(self.conditions, **conditions))
 
     def __str__(self) -> str:
         operands = [

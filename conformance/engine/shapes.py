@@ -23,9 +23,11 @@ class Axis:
         groups: list[tuple[int, ...]] = []
         for below, top in zip((0, *self.tops), self.tops, strict=False):
             groups.append((top,))
-            # Odd, and then aligned for vector loads but with a partial tile of 32 or of 128.
             start = top if top == self.tops[-1] else top * 5 // 8
-            ragged = [start + start // 50 | 3, start // 32 * 32 + 16, start // 128 * 128 + 64]
+            odd = (start + start // 50) | 3
+            # These suit vector loads, but end in half a tile of 32 or of 128.
+            half_tiles = [start // tile * tile + tile // 2 for tile in (32, 128)]
+            ragged = [odd, *half_tiles]
             inside = [size for size in ragged if below < size < top or (top == self.tops[-1] and size > top)]
             if inside:
                 groups.append(tuple(dict.fromkeys(inside)))
@@ -48,13 +50,15 @@ DEPTH = Axis("K", (1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 16_384, 32_768))
 class Space:
     """The shapes of one operation. `landmarks` are those of real models, and `work` is what a call costs us.
 
-    `most_work` leaves out the combinations of large classes, for which the landmarks stand.
+    `most_work` leaves out the combinations of large classes, for which the landmarks stand. `batch` is the shape at
+    which a kernel is watched for batch invariance when the caller does not require that.
     """
 
     axes: tuple[Axis, ...]
     landmarks: tuple[Shape, ...]
     work: Callable[[Shape], int]
     most_work: int
+    batch: Shape = (256, 4096)
 
 
 def drawn(axes: Sequence[Axis], most: int) -> st.SearchStrategy[Shape]:
@@ -72,12 +76,11 @@ def drawn(axes: Sequence[Axis], most: int) -> st.SearchStrategy[Shape]:
 
 @lru_cache(maxsize=64)
 def covering(space: Space, strength: int, multiples: Shape) -> list[Shape]:
-    """Shapes in which every `strength` axes meet in every combination of members. The most telling come first."""
+    """Shapes in which every `strength` axes meet in every combination of members. The cheapest come first."""
     members = [axis.members() for axis in space.axes]
     shapes = [_at(members, choice) for choice in _choices(space, members, min(strength, len(members)))]
-    shapes = sorted(shapes, key=space.work)
-    fitted = [tuple(map(round_up, shape, multiples)) for shape in [*space.landmarks, *_novel_first(shapes)]]
-    return list(dict.fromkeys(fitted))
+    fitted = (tuple(map(round_up, shape, multiples)) for shape in [*shapes, *space.landmarks])
+    return sorted(dict.fromkeys(fitted), key=space.work)
 
 
 Members = list[list[tuple[int, ...]]]
@@ -115,14 +118,3 @@ def _choices(space: Space, members: Members, strength: int) -> Iterator[Shape]:
             best = max(cheap, key=lambda choice: (len(parts(choice) - closed), min(choice)))
             closed |= parts(best)
             yield best
-
-
-def _novel_first(shapes: list[Shape]) -> list[Shape]:
-    """Those that bring a size not seen before go ahead, so that a sweep that is cut short has tried every class."""
-    seen: set[tuple[int, int]] = set()
-    novel: list[Shape] = []
-    others: list[Shape] = []
-    for shape in shapes:
-        (others if set(enumerate(shape)) <= seen else novel).append(shape)
-        seen |= set(enumerate(shape))
-    return novel + others

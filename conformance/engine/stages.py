@@ -1,111 +1,254 @@
-"""The order of one check: policies, corpus, the registry's witnesses, Hypothesis, the sweep, then large shapes."""
+"""The stages of one check, in order: policies, fixed inputs, Hypothesis, the sweep, call history and large shapes."""
 
-from collections.abc import Sequence
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import partial
+from itertools import chain, count
 
 from conformance.catalogue import LARGE_SIZES
-from conformance.core.errors import Unsupported, unknown
-from conformance.engine import large_shapes, random_search, sweep
-from conformance.engine.call import Caller, SubjectFault
-from conformance.engine.check import Terms
-from conformance.engine.comparison import Observation
+from conformance.core.errors import Unsupported
+from conformance.core.sizes import Shape
+from conformance.engine import call_history, large_shapes, random_search, sweep
+from conformance.engine.call import BitsDiffer, Caller, is_refusal
+from conformance.engine.comparison import Observation, Outputs, Terms
 from conformance.engine.diagnose.registry_entry import witness_samples
+from conformance.engine.parts import BulkRunner, Sweep
+from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
 from conformance.skus.context import Context
 from conformance.skus.expectations import Expectation
 
-# Passing calls are kept as evidence for a diagnosis. At a caller's own shapes, larger ones than this would fill memory.
+# Passing calls are kept as evidence for a diagnosis. Larger ones than this would fill memory.
 _LARGEST_KEPT = 1 << 21
+# A check that is over within this many seconds prints nothing.
+_PROGRESS_EVERY = 10.0
+# A replay calls the kernel this often, so that a race or an unwritten byte is unlikely to pass by luck.
+_REPLAYS = 16
+# cuBLAS has no kernel for some shapes. That is a gap in coverage, unless it takes more than this share of a stage.
+_NOT_SUPPORTED, _MOST_UNSUPPORTED = re.compile("not.supported", re.IGNORECASE), 0.25
 
 
-class Inspection:
-    def __init__(self, call: Caller, now: Context, terms: Terms) -> None:
+class OutOfTime(Exception):
+    """The caller's `time_limit` has passed."""
+
+
+class Stages:
+    """Runs one check on one kernel. `observations` keeps the calls that a diagnosis may use."""
+
+    def __init__(self, call: Caller, now: Context, terms: Terms, time_limit: float | None = None) -> None:
         self.check, self.call, self.now = call.check, call, now
         self.tally = Tally(self.check, replace(terms, override=now.claims.override), now.claims.expectations)
         self.observations: list[Observation] = []
+        call.terms = self.tally.terms
+        self._time_limit, self._shown = time_limit, time.monotonic()
+        self.deadline = math.inf if time_limit is None else self._shown + time_limit
+        self._calls = count()
+        self._unsupported: list[CallFault] = []
+        self._left_out: list[str] = []
 
     @property
     def failed(self) -> bool:
-        return any(each.misses for each in self.observations)
+        return any(observation.misses for observation in self.observations)
 
-    def everything(self, depth: str, sizes: Sequence[str], time_limit: float | None) -> None:
+    def everything(self, depth: str, sizes: Sequence[str]) -> None:
         self._find_policies()
-        if "corpus" in sizes:
-            self._corpus(depth)
+        usual, swept = "corpus" in sizes, self.check.parts.sweep
+        if usual:
+            self._stage("the fixed inputs", partial(self._fixed, depth), after_a_failure=True)
         for expectation in self.now.claims.expectations:
             self._witness(expectation)
-        if "corpus" in sizes and not self.failed:
-            self._search(depth)
-        if "corpus" in sizes and not self.failed:
-            self._sweep(depth, sweep.TIME_LIMITS[depth] if time_limit is None else time_limit)
+        if usual:
+            self._stage("the random inputs", partial(self._search, depth))
+        if usual and swept:
+            self._stage("the sweep of shapes", partial(self._sweep, swept, self.now.sweep_depth(depth)))
+            self._stage("the repeated calls", partial(self._history, swept, self.now.sweep_depth(depth)))
+        if usual and depth == "exhaustive":
+            self._stage("the exhaustive pass", self._exhaust)
         for size in LARGE_SIZES:
-            if size in sizes and not self.failed:
-                self._large(size, alone=len(sizes) == 1)
+            if size in sizes:
+                self._stage("the large shapes", partial(self._large, size, len(sizes) == 1))
+        if self._left_out:
+            gap = f"The time limit of {self._time_limit:g} s left out {'; '.join(dict.fromkeys(self._left_out))}."
+            self.tally.coverage.append(gap)
+            self.tally.warnings.append(gap)
 
-    def sample(self, sample: Sample) -> None:
+    def replay(self, sample: Sample) -> None:
+        """Repeats one saved input until it fails. Only the last call is counted."""
         if sample.repeats > 1:
             self.observations += large_shapes.judge(self.call, self.tally, sample, self.call.launch(sample))
-        else:
-            self.observations.append(self.tally.measure(self.tally.count(self.observe(sample))))
+            return
+        for attempt in range(_REPLAYS):
+            nan_guards = sample.conditions.nan_guards != bool(attempt % 2)
+            varied = sample.under(nan_guards=nan_guards)
+            observation = self.tally.judge(varied, self.call(varied))
+            if observation.misses or sample.size > _LARGEST_KEPT * (_REPLAYS - attempt):
+                break
+        self.observations.append(self.tally.measure(self.tally.count(observation)))
+
+    def _stage(self, name: str, run: Callable[[], None], after_a_failure: bool = False) -> None:
+        if self.failed and not after_a_failure:
+            return
+        try:
+            self._watch_the_clock(name)
+            run()
+        except OutOfTime as stop:
+            self._left_out.append(str(stop))
+
+    def _watch_the_clock(self, remaining: str) -> None:
+        """Shows progress now and then, and stops at the time limit. No check stops before it has judged something."""
+        clock = time.monotonic()
+        if clock > self.deadline and self.tally.checked.total():
+            raise OutOfTime(remaining)
+        if clock - self._shown > _PROGRESS_EVERY:
+            self._shown = clock
+            with self.now.uncaptured():
+                print(f"conformance: still to run: {remaining}", file=sys.stderr)
+
+    def _varied(self, sample: Sample) -> Sample:
+        """Changes the memory around the tensors from call to call, in a pattern that lines up with no other."""
+        number = next(self._calls)
+        accepts = self.check.accepts
+        strided_out = accepts.out and not accepts.contiguous_only and number % 5 >= 3
+        return sample.under(nan_guards=number.bit_count() % 2 == 0, strided_out=strided_out)
+
+    def _accepted(self, sample: Sample) -> tuple[Sample, Outputs]:
+        """Calls the kernel. If it refuses an unusual form of input, the same values go in a plainer one."""
+        refused = None
+        while True:
+            try:
+                outputs = self.call(sample)
+            except CallFault as fault:
+                refused = next(self.check.inputs.forms(sample), None)
+                if not is_refusal(fault) or refused is None:
+                    raise
+                if refused.plain:
+                    sample = refused.plain()
+                    continue
+                outputs = ()
+            if refused:
+                self.tally.refused.add(refused.name)
+            return sample, outputs
 
     def observe(self, sample: Sample) -> Observation:
-        """A refusal that the check allows gives an observation with nothing in it."""
+        """An input that is empty, or whose shape a library does not support, gives an observation with no outputs."""
         try:
-            return self.tally.judge(sample, self.call(sample))
-        except SubjectFault as fault:
-            if not fault.crashed or not (kind := self.check.may_refuse(sample)):
+            sample, outputs = self._accepted(sample)
+        except CallFault as fault:
+            if not is_refusal(fault) or not _NOT_SUPPORTED.search(fault.what) or self.check.accepts.shapes:
                 raise
-        self.tally.refused.add(kind)
-        return Observation(sample, (), [])
+            self._unsupported.append(fault)
+            outputs = ()
+        if not any(output.size for output in outputs):
+            return Observation(sample, (), [])
+        return self.tally.judge(sample, outputs)
 
-    def cast_map(self) -> str:
-        return self.check.cast_map(self.observations)
+    def _observed(self, samples: Iterable[Sample]) -> Iterator[Observation]:
+        """Runs and counts the inputs of one stage."""
+        before, tried = len(self._unsupported), 0
+        for sample in samples:
+            tried += 1
+            observation = self.tally.count(self.observe(self._varied(sample)))
+            if observation.outputs:
+                yield observation
+        if len(self._unsupported) - before > _MOST_UNSUPPORTED * tried:
+            raise self._unsupported[before]
+        self.tally.unsupported = list(dict.fromkeys(self.check.shape_of(fault.sample) for fault in self._unsupported))
 
-    def _corpus(self, depth: str) -> None:
-        for samples, measured in ((self.check.directed(depth), True), (self.check.supplement(depth), False)):
-            for sample in chain.from_iterable(map(self.check.fitted, samples)):
-                observation = self.tally.count(self.observe(sample))
-                if not observation.outputs:
-                    continue
-                if measured:
-                    self.tally.measure(observation)
-                costly = self.check.accepts.shapes and sample.size + observation.outputs[0].size > _LARGEST_KEPT
-                if observation.misses or not costly:
-                    self.observations.append(observation)
-                if observation.misses and costly:
-                    return
+    def _until_one_fails(self, samples: Iterable[Sample]) -> None:
+        failure = next((observation for observation in self._observed(samples) if observation.misses), None)
+        if failure:
+            self.observations.append(failure)
 
-    def _sweep(self, depth: str, time_limit: float) -> None:
-        reach = sweep.extent(self.now, depth)
-        if (space := self.check.space(reach)) is None:
-            return
-        shapes = sweep.Sweep(space, sweep.shapes_of(self.check, space, reach), time_limit, self.now)
-        for turn, shape in enumerate(shapes):
-            for sample in self.check.at_shape(shape, turn):
-                if (observation := self.tally.swept(self.observe(sample))).misses:
-                    self.observations.append(observation)
-                    return
-        self.tally.coverage = shapes.coverage(self.check.accepts, self.check.coverage_hint())
-        if shapes.left_out:
-            self.tally.warnings.append(shapes.left_out)
+    def _fitted(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        return chain.from_iterable(map(self.check.inputs.fitted, samples))
+
+    def _find_policies(self) -> None:
+        policies = self.check.parts.policies
+        samples = self._fitted(policies.samples()) if policies else ()
+        calls = [self._accepted(sample) for sample in samples]
+        self.tally.find_policies(calls, self.now.claims.policies)
+        self.call.terms = self.tally.terms
+        for call in calls:
+            self.observations.append(self.tally.measure(self.tally.count(self.tally.judge(*call))))
+
+    def _fixed(self, depth: str) -> None:
+        for observation in self._observed(self._fitted(self.check.inputs.fixed(depth))):
+            self.tally.measure(observation)
+            is_large = observation.sample.size + observation.outputs[0].size > _LARGEST_KEPT
+            if observation.misses or not is_large:
+                self.observations.append(observation)
+            if observation.misses and is_large:
+                return
+            self._watch_the_clock("some of the fixed inputs")
 
     def _search(self, depth: str) -> None:
-        if smallest := random_search.smallest_failure(self.tally, self.observe, depth):
+        def observe(sample: Sample) -> Observation:
+            self._watch_the_clock("some of the random inputs")
+            return self.observe(sample.under(nan_guards=sample.size % 2 == 0))
+
+        if smallest := random_search.smallest_failure(self.tally, observe, depth):
             self.observations.append(self.tally.count(smallest))
-        elif depth == "exhaustive":
-            self.observations += self.check.exhaust(self)
+
+    def _sweep(self, part: Sweep, depth: str) -> None:
+        space, shapes = sweep.planned(part, self.check.accepts, depth)
+        done: list[Shape] = []
+
+        def samples() -> Iterator[Sample]:
+            for turn, shape in enumerate(shapes):
+                self._watch_the_clock(
+                    f"{len(shapes) - turn:,} of {len(shapes):,} shapes, from {sweep.spelled([shape])} on"
+                )
+                yield from part.at_shape(shape, turn)
+                done.append(shape)
+
+        try:
+            self._until_one_fails(samples())
+        finally:
+            self.tally.coverage += [sweep.coverage(space, self.check.accepts, done), part.coverage_note]
+
+    def _history(self, part: Sweep, depth: str) -> None:
+        accepts = self.check.accepts
+        self._until_one_fails(self._timed(call_history.reused(part, accepts, depth)))
+        for policy, required, samples in call_history.properties(part, accepts, depth):
+            if self.failed:
+                return
+            try:
+                self._until_one_fails(self._timed(samples))
+                self.tally.properties[policy] = "yes"
+            except BitsDiffer:
+                self.tally.properties[policy] = "no"
+                if required:
+                    raise
+
+    def _timed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            self._watch_the_clock("some of the repeated calls")
+            yield sample
+
+    def _exhaust(self) -> None:
+        def credit(layer: str, values: int) -> None:
+            self.tally.checked[layer] += values
+            if time.monotonic() > self.deadline:
+                raise OutOfTime("some of the exhaustive pass")
+
+        def judge(sample: Sample, outputs: Outputs | None) -> Observation:
+            return self.tally.count(self.tally.judge(sample, outputs or self.call(sample)))
+
+        if exhaust := self.check.parts.exhaust:
+            call = self.call
+            runner = BulkRunner(call.kernel, call.device, self.tally.terms, self.now.uncaptured, credit, judge)
+            self.observations += exhaust(runner)
 
     def _large(self, size: str, alone: bool) -> None:
+        if not alone and (self.check.accepts.shapes or not self.check.parts.large):
+            return  # the coverage already says that larger sizes were not tried
         try:
-            if self.check.accepts.shapes:
-                raise Unsupported("only the given shapes are tried")
-            for sample, outputs in (
-                large_shapes.past_grid_limit(self.call)
-                if size == "grid"
-                else large_shapes.past_index_limit(self.call, alone)
-            ):
+            for sample, outputs in large_shapes.calls(self.call, size, alone):
                 self.observations += large_shapes.judge(self.call, self.tally, sample, outputs)
                 outputs.clear()
                 if self.failed:
@@ -113,27 +256,20 @@ class Inspection:
         except Unsupported as reason:
             if alone:
                 raise
-            if not self.check.accepts.shapes:
-                self.tally.warnings.append(f"not run {LARGE_SIZES[size].replace('-', ' ')}: {reason}")
-
-    def _find_policies(self) -> None:
-        samples = chain.from_iterable(map(self.check.fitted, self.check.policy_samples()))
-        calls = [(sample, self.call(sample)) for sample in samples]
-        self.tally.find_policies(calls, self.now.claims.policies)
-        # The first call is where an autotuner or a fresh workspace goes wrong.
-        for call in calls:
-            if (observation := self.tally.judge(*call)).misses:
-                self.observations.append(self.tally.count(observation))
+            self.tally.warnings.append(f"not run {LARGE_SIZES[size].replace('-', ' ')}: {reason}")
 
     def _witness(self, expectation: Expectation) -> None:
-        if (entry := expectation.entry.witness) is None:
+        """Runs the input on which an expected failure is said to show."""
+        entry, result = expectation.entry.witness, self.tally.results[expectation.id]
+        if entry is None:
             return
-        if not (samples := witness_samples(self.check, entry)):
-            names = [each.name for each in self.check.directed("quick")]
-            problem = unknown("sample", entry.sample, names) if entry.sample else "it needs a `sample` here"
+        samples = witness_samples(self.check, entry)
+        if not samples:
+            problem = "it needs a `sample` here"
+            if entry.sample:
+                problem = f"this version has no input named {entry.sample!r}; remove the witness to get a new one"
             self.tally.warnings.append(f"the witness of {expectation.id} did not run: {problem}")
             return
-        result = self.tally.results[expectation.id]
         result.witness = "passed"
         for sample in samples:
             observation = self.observe(replace(sample, name=f"witness of {expectation.id}"))
@@ -141,8 +277,5 @@ class Inspection:
                 self.observations.append(self.tally.count(observation))
             if excused := self.tally.excused_by(expectation.id, observation):
                 comparison, mask = excused[0]
-                result.witness, result.example = (
-                    "failed",
-                    f"{comparison.layer} {comparison.show(comparison.plainest_miss(mask))}",
-                )
+                result.witness, result.example = "failed", comparison.example(mask)
                 return

@@ -10,9 +10,11 @@ import numpy as np
 
 from conformance.catalogue import REGIONS
 from conformance.core.records import ACCUMULATIONS, Accumulation, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
-from conformance.engine.check import Check, Terms
-from conformance.engine.comparison import Comparison, Observation, Outputs
+from conformance.core.sizes import Shape
+from conformance.engine.check import Check
+from conformance.engine.comparison import Comparison, Observation, Outputs, Terms
 from conformance.engine.samples import Operand, Sample
+from conformance.engine.sweep import spelled
 from conformance.reference.compiled import Array, c_ordered
 from conformance.skus.conditions import meets
 from conformance.skus.expectations import Expectation
@@ -39,6 +41,8 @@ def loosest(accumulations: Iterable[str]) -> Accumulation:
 
 
 class Tally:
+    """Judges the calls of one check, and keeps the running totals from which its record is made."""
+
     def __init__(self, check: Check, terms: Terms, expectations: Sequence[Expectation]) -> None:
         self.check, self.terms = check, terms
         self._regions = {each.id: each.entry.region for each in expectations}
@@ -49,20 +53,24 @@ class Tally:
             for each in expectations
         }
         self.checked, self.mismatched = Counter[str](), Counter[str]()
-        self.warnings = check.caveats()
-        self.coverage = ""
+        self.warnings: list[str] = []
+        self.coverage: list[str] = []
+        # The forms of input that the kernel refused, and the shapes that it called unsupported.
         self.refused: set[str] = set()
+        self.unsupported: list[Shape] = []
+        # Whether the kernel was seen to be deterministic, and batch-invariant.
+        self.properties: dict[str, str] = {}
         self._accumulation: Accumulation = ""
-        self._found_policies: dict[str, str] = {}
-        self._swept: list[bytes] = []
         self._tolerances: list[Tolerance | None] = []
         self._points: list[ErrorPoint] = []
         self._inputs, self._outputs = hashlib.sha256(), hashlib.sha256()
 
     def find_policies(self, calls: Sequence[tuple[Sample, Outputs]], claimed: Mapping[str, str]) -> None:
         """Of the policies that nobody named, takes those with the fewest misses on these calls."""
-        freedoms, named = self.check.freedoms(), {**claimed, **self.check.policies}
-        measured = self.check.measured_policies(calls, named)
+        finder, named = self.check.parts.policies, {**claimed, **self.check.policies}
+        if finder is None:
+            return
+        freedoms, measured = finder.candidates, finder.measure(calls, named)
         options = [[named[key]] if key in named else candidates for key, candidates in freedoms.items()]
         required = tuple(key for key in (*freedoms, *measured) if key in named)
         candidates = [
@@ -75,11 +83,8 @@ class Tally:
             return sum(each.count for call in calls for each in self.judge(*call).misses)
 
         self.terms = min(candidates, key=misses) if len(candidates) > 1 else candidates[0]
-        self.warnings += self.check.losses(self.terms)
 
     def judge(self, sample: Sample, outputs: Outputs) -> Observation:
-        if sample.pool and (cleared := self.check.screen(sample.pool, sample, outputs, self.terms)):
-            return Observation(sample, outputs, cleared)
         comparisons = []
         for each in self.check.compare(sample, outputs, self.terms):
             comparisons.append(each)
@@ -121,13 +126,10 @@ class Tally:
             if each.warning:
                 self.warnings.append(each.warning)
             self._accumulation = loosest([self._accumulation, each.accumulation])
-            self._found_policies |= each.found_policies
         for name, result in self.results.items():
             for comparison, mask in self.excused_by(name, observation):
                 result.excused += times * int(np.count_nonzero(mask))
-                result.example = (
-                    result.example or f"{comparison.layer} {comparison.show(comparison.plainest_miss(mask))}"
-                )
+                result.example = result.example or comparison.example(mask)
         return observation
 
     def measure(self, observation: Observation) -> Observation:
@@ -143,9 +145,13 @@ class Tally:
                     self._points.append(each.point)
         return observation
 
-    def swept(self, observation: Observation) -> Observation:
-        self._swept.append(observation.sample.digest)
-        return self.count(observation)
+    def _coverage(self) -> str:
+        sentences = list(filter(None, self.coverage))
+        if self.refused:
+            sentences.append(f"The kernel refuses {' and '.join(f'some {form}' for form in sorted(self.refused))}.")
+        if self.unsupported:
+            sentences.append(f"Not checked, because the kernel calls them unsupported: {spelled(self.unsupported)}.")
+        return " ".join(sentences)
 
     def record(self) -> CaseRecord:
         return CaseRecord(
@@ -154,7 +160,7 @@ class Tally:
             checked=self.checked.total(),
             mismatched=self.mismatched.total(),
             layers=tuple(self.checked),
-            policies={**self.terms.policies, **self._found_policies} or None,
+            policies={**self.terms.policies, **self.properties} or None,
             tolerance=merged_tolerance(self._tolerances),
             errors=tuple(self._points),
             expectations=tuple(self.results.values()),
@@ -162,8 +168,7 @@ class Tally:
             inputs_digest=self._inputs.hexdigest()[:16],
             outputs_digest=self._outputs.hexdigest()[:16],
             accumulation=self._accumulation,
-            coverage=self.coverage + "".join(f" The subject refuses {kind}." for kind in sorted(self.refused)),
-            sweep_digest=hashlib.sha256(b"".join(self._swept)).hexdigest()[:16] if self._swept else "",
+            coverage=self._coverage(),
         )
 
 

@@ -6,8 +6,8 @@ import math
 import re
 import tempfile
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
@@ -18,20 +18,22 @@ import numpy as np
 from conformance.core.errors import InputError
 from conformance.core.formats import stored_format
 from conformance.core.records import Environment
-from conformance.engine.call import build_arguments, split_arguments
-from conformance.engine.check import KINDS, Check, Terms
-from conformance.engine.comparison import Outputs
-from conformance.engine.samples import Data, Layout, Operand, Sample
+from conformance.engine.call import Arguments
+from conformance.engine.check import Check, check_from, options_of
+from conformance.engine.comparison import Outputs, Terms
+from conformance.engine.samples import Conditions, Data, Layout, Operand, Sample
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import code_dtype
 from conformance.skus.expectations import Claims, Expectation
 from conformance.skus.schema import ExpectedFailure, Override
 
-WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 2
+WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 3
 MAX_WITNESS_BYTES = 2 << 30
 # No check makes a view with a larger offset, padding or step.
 _FURTHEST_VIEW = 1024
 _SEARCH_DEPTH = 5
+# For each earlier version, what turns its header into that of the next. `ops.stored_witnesses` fills this in.
+UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 
 @dataclass(frozen=True)
@@ -86,21 +88,20 @@ class Witness:
 
     @property
     def environment(self) -> dict[str, Any] | None:
-        """The device and the versions on which it failed, as in a report. None in a file from release 0.1.0."""
+        """The device and the versions on which it failed, as in a report. None in a witness of format 1."""
         return self._recording.environment.model_dump() if self._recording else None
 
     @cached_property
-    def _call(self) -> tuple[list[Any], dict[str, Any]]:
-        built = build_arguments(self._check, self._sample, self._device)
-        return split_arguments(self._check, self._sample, {name: pair[0] for name, pair in built.items()})
+    def _arguments(self) -> Arguments:
+        return Arguments.of(self._check, self._sample, self._check.call(self._sample, self._terms), self._device)
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return tuple(self._call[0])
+        return tuple(self._arguments.args)
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return self._call[1]
+        return self._arguments.kwargs
 
     def __repr__(self) -> str:
         small = [
@@ -114,13 +115,14 @@ class Witness:
             "format": WITNESS_FORMAT,
             "schema_version": WITNESS_VERSION,
             "check": self._check.kind,
-            "options": self._check.options(),
+            "options": options_of(self._check),
             "policies": dict(self._terms.policies),
             "required_policies": self._terms.required,
             "name": sample.name,
             "scalars": sample.scalars,
             "data": sample.data.value,
             "repeats": sample.repeats,
+            "conditions": asdict(sample.conditions),
             "operands": {name: _operand_header(operand) for name, operand in sample.operands.items()},
         }
         if self._recording:
@@ -147,11 +149,12 @@ class Witness:
                 header, arrays = json.loads(str(archive["header"])), dict(archive)
             if header["format"] == WITNESS_FORMAT and header["schema_version"] > WITNESS_VERSION:
                 raise InputError(f"{path}: witness schema {header['schema_version']} is newer than this release reads")
-            if header["schema_version"] == 1:
-                header = _from_version_1(header)
+            for version in range(header["schema_version"], WITNESS_VERSION):
+                header = UPGRADES[version](header)
             operands = {name: _operand(arrays[name], each) for name, each in header["operands"].items()}
-            sample = Sample(header["name"], operands, header["scalars"], Data(header["data"]), header["repeats"])
-            check = KINDS[header["check"]].from_options(header["options"])
+            data, conditions = Data(header["data"]), Conditions(**header["conditions"])
+            sample = Sample(header["name"], operands, header["scalars"], data, header["repeats"], conditions)
+            check = check_from(header["check"], header["options"])
             terms = Terms(header["policies"], tuple(header["required_policies"]))
             recording = Recording.read(header["recording"], arrays) if "recording" in header else None
             _require_whole(check, sample, header)
@@ -183,52 +186,19 @@ def _require_whole(check: Check, sample: Sample, header: Mapping[str, Any]) -> N
             raise ValueError(name)
         if header["operands"][name].get("shape", list(operand.shape)) != list(operand.shape):
             raise ValueError(name)
-    if not 0 < sample.size <= 4 * MAX_WITNESS_BYTES or not all(math.prod(each.shape) for each in check.returns(sample)):
+    # A call that went wrong on an empty input has no outputs. Any other empty input would pass without being judged.
+    call_went_wrong = header.get("recording", {}).get("outputs") == 0
+    has_results = all(math.prod(spec.shape) for spec in check.returns(sample))
+    if sample.size > 4 * MAX_WITNESS_BYTES or not (has_results or call_went_wrong):
         raise ValueError("nothing to check")
 
 
 def _operand_header(operand: Operand) -> dict[str, Any]:
-    layout = operand.layout
-    return {
-        "format": operand.fmt.name if operand.fmt else None,
-        "shape": list(operand.shape),
-        "layout": {
-            "transposed": layout.transposed,
-            "offset": layout.offset,
-            "pad": layout.pad,
-            "step": layout.step,
-            "batched": layout.batched,
-        },
-    }
+    return {"format": operand.fmt and operand.fmt.name, "shape": list(operand.shape), "layout": asdict(operand.layout)}
 
 
 def _operand(bits: Array, header: Mapping[str, Any]) -> Operand:
-    fmt, layout = header["format"], header["layout"]
-    layout = Layout(layout["transposed"], layout["offset"], layout["pad"], layout["step"], layout.get("batched", False))
-    return Operand(bits, stored_format(fmt) if fmt else None, layout)
-
-
-def _from_version_1(header: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 stored a check's fields, with each format in full and the policies among them."""
-
-    def by_name(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(by_name, value))
-        return value["name"] if isinstance(value, dict) and "mantissa_bits" in value else value
-
-    old = header["options"]
-    options = {key: by_name(value) for key, value in old.items()} | old["accepts"]
-    check = KINDS[header["check"]].from_version_1(header["check"], options)
-    data = Data(header["kind"] or "directed")
-    return {
-        **header,
-        "check": check.kind,
-        "options": check.options(),
-        "policies": old["policies"],
-        "required_policies": old.get("required_policies", ()),
-        # It did not say which probes survive being cut.
-        "data": (Data.EXACT_IF_WHOLE if data.is_exact else data).value,
-    }
+    return Operand(bits, stored_format(header["format"]) if header["format"] else None, Layout(**header["layout"]))
 
 
 @cache

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, product
-from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance.core.formats import FP32, Format, hfp8, stored_format
-from conformance.engine.check import Check, Options, Returned, Terms
-from conformance.engine.comparison import Comparison, Outputs, exactly
+from conformance.core.formats import FP32, Format, hfp8
+from conformance.engine.check import Call, Check
+from conformance.engine.comparison import Comparison, Outputs, Terms, exactly
+from conformance.engine.parts import Diagnoser, Inputs, Parts
+from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Sample, seeded
 from conformance.reference.hfp8 import embedding_bags, embedding_output
 from conformance.reference.rounding import values_of
@@ -22,22 +23,7 @@ _ROWS = 67
 _POOLINGS = {"sum": (False, False), "mean": (False, True), "weighted sum": (True, False), "weighted mean": (True, True)}
 
 
-@dataclass(kw_only=True)
-class EmbeddingBagCheck(Check):
-    """fn(table, indices, offsets, *, weights=None, mean, exponent_bits, bias) returns one row per bag."""
-
-    kind = "embedding-bag"
-    keyword_operands = ("weights",)
-
-    out: Format
-
-    def options(self) -> dict[str, Any]:
-        return {"out": self.out.name}
-
-    @classmethod
-    def from_options(cls, options: Options) -> "EmbeddingBagCheck":
-        return cls(out=stored_format(options["out"]))
-
+class BagInputs(Inputs):
     @staticmethod
     def _sample(width: int, lengths: list[int], pooling: str, fmt: tuple[int, int], seed: int = 0) -> Sample:
         rng = seeded("embedding", width, lengths, seed)
@@ -52,7 +38,7 @@ class EmbeddingBagCheck(Check):
         scalars = {"mean": mean, "exponent_bits": fmt[0], "bias": fmt[1]}
         return Sample(f"{pooling} of width {width}", operands, scalars)
 
-    def directed(self, depth: str) -> Iterator[Sample]:
+    def fixed(self, depth: str) -> Iterator[Sample]:
         for (width, pooling), fmt in zip(product((1, 4, 7, 33, 64, 516), _POOLINGS), cycle(_FORMATS)):
             yield self._sample(width, [0, 1, 2, 3, 0, 7, 19, 0], pooling, fmt)
 
@@ -60,6 +46,28 @@ class EmbeddingBagCheck(Check):
         lengths = st.lists(st.integers(0, 12), min_size=1, max_size=6).map(lambda each: [*each, 1])
         choices = st.sampled_from(list(_POOLINGS)), st.sampled_from(_FORMATS)
         return st.builds(self._sample, st.integers(1, 140), lengths, *choices, st.integers(0, 2**16))
+
+
+@dataclass(kw_only=True)
+class EmbeddingBagCheck(Check):
+    """`fn(table, indices, offsets, *, weights=None, mean, exponent_bits, bias)` must return one row per bag."""
+
+    kind = "embedding-bag"
+
+    out: Format
+
+    @property
+    def inputs(self) -> BagInputs:
+        return BagInputs()
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(sweep=None, large=None, policies=None, diagnoser=Diagnoser())
+
+    def call(self, sample: Sample, terms: Terms) -> Call:
+        args = dict(sample.operands)
+        weights = {"weights": args.pop("weights")} if "weights" in args else {}
+        return Call(args, {**sample.scalars, **weights})
 
     def returns(self, sample: Sample) -> list[Returned]:
         return [Returned("pooled rows", self.out, (sample["offsets"].shape[0] - 1, sample["table"].shape[1]))]

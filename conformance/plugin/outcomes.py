@@ -29,7 +29,6 @@ def combined(case_id: str, records: Sequence[CaseRecord]) -> CaseRecord:
         cast_map=records[0].cast_map if len(records) == 1 else "",
         accumulation=loosest(each.accumulation for each in records),
         coverage=" ".join(dict.fromkeys(each.coverage for each in records if each.coverage)),
-        sweep_digest=_digest([each.sweep_digest for each in records if each.sweep_digest]),
     )
 
 

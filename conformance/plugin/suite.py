@@ -6,7 +6,7 @@ import pytest
 
 from conformance.catalogue import Case, cases
 from conformance.engine import driver
-from conformance.engine.call import Subject
+from conformance.engine.call import Kernel
 from conformance.engine.check import Check
 from conformance.skus import context
 from conformance.subjects.torch_ops import compiled
@@ -19,20 +19,21 @@ def each_case(operation: str) -> pytest.MarkDecorator:
     )
 
 
-def subject(case: Case, eager: Subject) -> Subject:
+def subject(case: Case, eager: Kernel) -> Kernel:
     return compiled(eager) if case.compiled else eager
 
 
 def scope(case: Case) -> dict[str, Any]:
     """Keywords for a public check.
 
-    A large shape is a case of its own, so that it can be unsupported on its own. Each new layout costs a
-    compiled subject a new compile, so those take the quick corpus, contiguous.
+    A large shape is a case of its own, so that it can be unsupported on its own. The libraries document whole blocks
+    only. Each new layout costs a compiled kernel a new compile, so those take the quick inputs, contiguous.
     """
-    return {"sizes": [case.size]} | ({"depth": "quick", "contiguous_only": True} if case.compiled else {})
+    options = {"sizes": [case.size], "ragged": False}
+    return options | ({"depth": "quick", "contiguous_only": True, "allow_empty": False} if case.compiled else {})
 
 
-def run(case: Case, check: Check, fn: Subject) -> None:
+def run(case: Case, check: Check, fn: Kernel) -> None:
     """For the operations that have no public check."""
     __tracebackhide__ = True
-    driver.run(check, fn, context.current(), sizes=[case.size])
+    driver.run(check, fn, context.current(), driver.RunOptions(sizes=[case.size]))

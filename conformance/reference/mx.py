@@ -8,12 +8,10 @@ from numpy.typing import ArrayLike
 from conformance.core.errors import InputError, one_of
 from conformance.core.formats import E8M0, MX_ELEMENTS, Format, format_of
 from conformance.core.scaling import MX_BLOCK, MX_MODES
-from conformance.core.sizes import ceil_div
 from conformance.reference.compiled import Array, bitcast, in_parallel, inlined, kernel
 from conformance.reference.rounding import as_floats, encode_one, encoder, values_of
 
 _NAN_SCALE, _MAX_SCALE, _SCALE_BIAS = E8M0.nan_code, E8M0.max_code, E8M0.bias
-SWIZZLE_TILE = 512
 
 
 def mx_cast(x: ArrayLike, element: object, scale_mode: str = "rceil", axis: int = -1) -> tuple[Array, Array]:
@@ -98,30 +96,3 @@ def _encode_blocks(blocks: Array, scales: Array, spec: Any, codes: Array) -> Non
         factor, values, out = blocks.dtype.type(_reciprocal(scales[block])), blocks[block], codes[block]
         for lane in range(len(values)):
             out[lane] = encode_one(values[lane] * factor, spec)
-
-
-def swizzled_tiles(rows: int, cols: int) -> tuple[int, int]:
-    return ceil_div(rows, 128), ceil_div(cols, 4)
-
-
-def padded_for_swizzling(matrix: Array, filler: float = 0) -> Array:
-    down, across = swizzled_tiles(*matrix.shape)
-    return np.pad(matrix, ((0, down * 128 - len(matrix)), (0, across * 4 - matrix.shape[1])), constant_values=filler)
-
-
-def swizzle_scales(scales: ArrayLike) -> Array:
-    """A (rows, blocks) scale matrix in cuBLAS's flat 32x4x4 layout, zero-padded to multiples of (128, 4)."""
-    matrix = np.asarray(scales)
-    if matrix.ndim != 2:
-        raise InputError(f"scales to swizzle must be 2-D, got shape {matrix.shape}")
-    down, across = swizzled_tiles(*matrix.shape)
-    return padded_for_swizzling(matrix).reshape(down, 4, 32, across, 4).transpose(0, 3, 2, 1, 4).reshape(-1)
-
-
-def unswizzle_scales(flat: ArrayLike, rows: int, cols: int) -> Array:
-    """The inverse of `swizzle_scales`, without the padding."""
-    flat, (down, across) = np.asarray(flat), swizzled_tiles(rows, cols)
-    if flat.size != (needed := down * across * SWIZZLE_TILE):
-        raise InputError(f"{rows} x {cols} swizzled scales take {needed} entries, got {flat.size}")
-    tiles = flat.reshape(down, across, 32, 4, 4).transpose(0, 3, 2, 1, 4)
-    return tiles.reshape(down * 128, across * 4)[:rows, :cols]

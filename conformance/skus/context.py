@@ -6,15 +6,21 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 
+from conformance.catalogue import cases
 from conformance.core.records import CaseRecord, Environment, Swallowed
 from conformance.skus.detection import detect, resolve_device
 from conformance.skus.expectations import Claims, claims_for
 from conformance.skus.loading import shipped_registry
 from conformance.skus.registry import Registry, Sku
 
+# The depth of a sweep that takes only a few small shapes.
+BRIEF = "brief"
+
 
 @dataclass
 class Context:
+    """The registry, device and case under which a check runs, and the records that it leaves."""
+
     registry: Registry
     environment: Environment | None = None
     case_id: str = ""
@@ -45,6 +51,16 @@ class Context:
             return self
         self.ran_on[device] = self.environment_of(device)
         return replace(self, environment=self.ran_on[device])
+
+    def sweep_depth(self, depth: str) -> str:
+        """How far to sweep. A user's check sweeps as deep as it runs, but the built-in cases have to share the time."""
+        case = cases().get(self.case_id)
+        if case is None:
+            return depth
+        emulated = self.environment is not None and self.environment.origin == "emulated"
+        if case.compiled or emulated or self.device_for(None) == "cpu":
+            return BRIEF
+        return depth if case.sweeps_deep else "quick"
 
     def sku(self, name: object) -> Sku:
         return name if isinstance(name, Sku) else self.registry.sku(name)

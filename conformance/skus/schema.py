@@ -1,9 +1,11 @@
 """The format of `skus.yaml` and of users' overlays. docs/registry.md explains it."""
 
+import math
 import re
 from datetime import date
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
+import yaml
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import (
     AfterValidator,
@@ -186,6 +188,12 @@ class WitnessEntry(Entry):
         return self
 
 
+def inline_yaml(value: object) -> str:
+    """A value as YAML on one line."""
+    in_a_list: str = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=math.inf)
+    return in_a_list.strip()[1:-1]
+
+
 class InlineRegion(Entry):
     """Every condition that is given must hold. `magnitude` is that of the input, or of a product's right result."""
 
@@ -201,13 +209,7 @@ class InlineRegion(Entry):
 
     def __str__(self) -> str:
         """As it is written in a file."""
-        sizes = ", ".join(f'{name}: "{self.shape[name]}"' for name in get_args(SizeName) if name in self.shape)
-        parts = {
-            "layer": self.layer,
-            "magnitude": self.magnitude and f'"{self.magnitude}"',
-            "shape": sizes and f"{{{sizes}}}",
-        }
-        return "{" + ", ".join(f"{key}: {value}" for key, value in parts.items() if value) + "}"
+        return inline_yaml(self.model_dump(exclude_defaults=True))
 
 
 AnyRegion = Annotated[

@@ -11,33 +11,33 @@ import torch
 
 from conformance.arguments import tensors
 from conformance.core.formats import BF16, FP16, Format
-from conformance.engine.call import Subject
+from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import with_source
 from conformance.reference.compiled import Array
 
 _KERNEL_SWITCHES = {"reference": "FBGEMM_NO_AUTOVEC", "autovec": "FBGEMM_FORCE_AUTOVEC"}
 
 
-def _operator(name: str, *arguments: object) -> Subject:
+def _operator(name: str, *arguments: object) -> Kernel:
     import_module("fbgemm_gpu")
     operator = getattr(torch.ops.fbgemm, name)
     source = f"import fbgemm_gpu\nfn = lambda x, **rest: torch.ops.fbgemm.{name}(x, *{arguments}, **rest)"
     return with_source(lambda x, **rest: operator(x, *arguments, **rest), source)
 
 
-def hfp8_encode(exponent_bits: int, bias: int) -> Subject:
+def hfp8_encode(exponent_bits: int, bias: int) -> Kernel:
     return _operator("FloatToHFP8Quantized", exponent_bits, bias)
 
 
-def hfp8_decode(exponent_bits: int, bias: int) -> Subject:
+def hfp8_decode(exponent_bits: int, bias: int) -> Kernel:
     return _operator("HFP8QuantizedToFloat", exponent_bits, bias)
 
 
-def rowwise_quantize(forward: bool) -> Subject:
+def rowwise_quantize(forward: bool) -> Kernel:
     return _operator("FloatToFP8RowwiseQuantized", forward)
 
 
-def rowwise_dequantize(forward: bool) -> Subject:
+def rowwise_dequantize(forward: bool) -> Kernel:
     return _operator("FP8RowwiseQuantizedToFloat", forward)
 
 
@@ -54,7 +54,7 @@ class EmbeddingKernels:
             self._pools[name].submit(int)
         return self._pools[kernel]
 
-    def subject(self, kernel: str, out: Format) -> Subject:
+    def subject(self, kernel: str, out: Format) -> Kernel:
         def pooled(table: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor, **options: Any) -> torch.Tensor:
             weights = options.pop("weights", None)
             arrays: list[Any] = [each if each is None else each.numpy() for each in (table, indices, offsets, weights)]

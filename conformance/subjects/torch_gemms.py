@@ -8,7 +8,7 @@ import torch
 
 from conformance import emulate
 from conformance.arguments import grouped
-from conformance.engine.call import Subject
+from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import with_source
 from conformance.subjects.torch_ops import emulated_addmm, emulated_sku
 
@@ -54,28 +54,28 @@ def call_scaled_grouped_mm(scaling: str, a: Any, b: Any, scale_a: Any, scale_b: 
     return _functional.scaled_grouped_mm(a, b, **keywords, offs=offs)
 
 
-def _bound(function: Any, scaling: str) -> Subject:
+def _bound(function: Any, scaling: str) -> Kernel:
     source = f"from functools import partial\nfrom {__name__} import {function.__name__}"
     return with_source(partial(function, scaling), f"{source}\nfn = partial({function.__name__}, {scaling!r})")
 
 
-def functional_scaled_mm(scaling: str) -> Subject:
+def functional_scaled_mm(scaling: str) -> Kernel:
     sku = emulated_sku()
     return partial(emulate.scaled_mm, sku=sku) if sku else _bound(call_scaled_mm, scaling)
 
 
-def bmm() -> Subject:
+def bmm() -> Kernel:
     sku = emulated_sku()
     return partial(_emulated, sku) if sku else with_source(lambda a, b: torch.bmm(a, b), "fn = torch.bmm")
 
 
-def grouped_mm() -> Subject:
+def grouped_mm() -> Kernel:
     if sku := emulated_sku():
         return partial(_emulated, sku)
     return with_source(lambda a, b, offs: torch._grouped_mm(a, b, offs), "fn = torch._grouped_mm")
 
 
-def scaled_grouped_mm(scaling: str) -> Subject:
+def scaled_grouped_mm(scaling: str) -> Kernel:
     if not (sku := emulated_sku()):
         return _bound(call_scaled_grouped_mm, scaling)
     layout = None if scaling == "row" else "swizzled"

@@ -10,7 +10,7 @@ import torch
 from conformance import emulate
 from conformance.arguments.tensors import torch_dtype
 from conformance.core.formats import Format
-from conformance.engine.call import Subject
+from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import source_of, with_source
 from conformance.skus import context
 
@@ -20,12 +20,12 @@ def emulated_sku() -> str | None:
     return environment.sku if environment and environment.origin == "emulated" else None
 
 
-def cast(target: Format) -> Subject:
+def cast(target: Format) -> Kernel:
     dtype = torch_dtype(target.name)
     return with_source(lambda x: x.to(dtype), f"fn = lambda x: x.to({dtype})")
 
 
-def addmm(backend: str = "blas", reduced_reduction: object = False, **flags: bool) -> Subject:
+def addmm(backend: str = "blas", reduced_reduction: object = False, **flags: bool) -> Kernel:
     """The flags matter only to the model; torch reads its own."""
     if sku := emulated_sku():
         return partial(emulated_addmm, sku, reduced_reduction is True, flags)
@@ -48,7 +48,7 @@ def emulated_addmm(sku: str, reduced: bool, flags: dict[str, Any], c: Any, a: An
     return emulate.addmm(c, a, b, sku=sku, **scalars, **flags, **plan)
 
 
-def scaled_mm() -> Subject:
+def scaled_mm() -> Kernel:
     if sku := emulated_sku():
         return partial(emulate.scaled_mm, sku=sku)
     return with_source(lambda *args, **kwargs: torch._scaled_mm(*args, **kwargs), "fn = torch._scaled_mm")
@@ -74,13 +74,9 @@ def blas_backend(name: str, device: torch.device) -> Iterator[None]:
         torch.backends.cuda.preferred_blas_library(before)
 
 
-def compiled(subject: Subject) -> Subject:
+def compiled(subject: Kernel) -> Kernel:
     """Under `fullgraph`, a graph break or too many recompiles is an error, not a silent return to eager."""
     torch.compiler.reset()
-    inner = torch.compile(subject, fullgraph=True)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=256):
-            return inner(*args, **kwargs)
-
-    return with_source(call, f"{source_of(subject)}\nfn = torch.compile(fn, fullgraph=True)")
+    return with_source(
+        torch.compile(subject, fullgraph=True), f"{source_of(subject)}\nfn = torch.compile(fn, fullgraph=True)"
+    )

@@ -11,7 +11,7 @@ import torch
 from conformance.arguments.tensors import torch_dtype
 from conformance.core.formats import Format
 from conformance.core.scaling import MX_BLOCK
-from conformance.engine.call import Subject
+from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import source_of, with_source
 from conformance.subjects.torch_ops import compiled
 
@@ -33,7 +33,7 @@ def _mx_element(element: Format) -> object:
     return f"fp6_{element.short.removesuffix('fn')}" if element.bits == 6 else torch_dtype(element.dtype)
 
 
-def to_mx(element: Format, scale_mode: str, swizzled: bool = False) -> Subject:
+def to_mx(element: Format, scale_mode: str, swizzled: bool = False) -> Kernel:
     from torchao.prototype.mx_formats import mx_tensor
 
     dtype, mode = _mx_element(element), mx_tensor.ScaleCalculationMode[scale_mode.upper()]
@@ -49,7 +49,7 @@ def to_mx(element: Format, scale_mode: str, swizzled: bool = False) -> Subject:
     )
 
 
-def nvfp4(two_levels: bool) -> Subject:
+def nvfp4(two_levels: bool) -> Kernel:
     from torchao.prototype.mx_formats import nvfp4_tensor
 
     def quantize(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -62,7 +62,7 @@ def nvfp4(two_levels: bool) -> Subject:
     return with_source(quantize, f"{imports}\nfn = lambda x: nvfp4_quantize(x, 16, {outer})[::-1]")
 
 
-def blockwise(block: tuple[int, int]) -> Subject:
+def blockwise(block: tuple[int, int]) -> Kernel:
     """The eager casts of blockwise fp8 training."""
     from torchao.prototype.blockwise_fp8_training import kernels
 
@@ -71,7 +71,7 @@ def blockwise(block: tuple[int, int]) -> Subject:
     return with_source(lambda x: quantize(x), f"from {kernels.__name__} import {name} as fn")
 
 
-def compiled_to_mx(element: Format, scale_mode: str) -> Subject:
+def compiled_to_mx(element: Format, scale_mode: str) -> Kernel:
     """Inductor has no e8m0 on a CPU, so the compiled elements are judged against the eager scales."""
     eager = to_mx(element, scale_mode)
     elements = compiled(lambda x: eager(x)[0])
@@ -79,7 +79,7 @@ def compiled_to_mx(element: Format, scale_mode: str) -> Subject:
     return with_source(lambda x: (elements(x), eager(x)[1]), source)
 
 
-def to_dtype(element: Format, target: Format) -> Subject:
+def to_dtype(element: Format, target: Format) -> Kernel:
     from torchao.prototype.mx_formats import mx_tensor
 
     arguments = torch_dtype(element.name), MX_BLOCK, torch_dtype(target.name)
@@ -87,7 +87,7 @@ def to_dtype(element: Format, target: Format) -> Subject:
     return with_source(lambda x, scales: mx_tensor.to_dtype(x, scales, *arguments), source)
 
 
-def mx_kernel(kernel: str, element: Format, scale_mode: str) -> Subject:
+def mx_kernel(kernel: str, element: Format, scale_mode: str) -> Kernel:
     from torchao.prototype.mx_formats import kernels
 
     if kernel == "to-mx-transposed":
@@ -135,7 +135,7 @@ def opcheck_mxfp8_quantize(x: torch.Tensor, scale_mode: str) -> dict[str, str]:
     return torch.library.opcheck(torch.ops.torchao.mxfp8_quantize.default, arguments)
 
 
-def dynamic_cast(target: Format, axis: int | None, power_of_two: bool) -> Subject:
+def dynamic_cast(target: Format, axis: int | None, power_of_two: bool) -> Kernel:
     from torchao.float8 import ScalingGranularity
     from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
     from torchao.float8.float8_training_tensor import LinearMMConfig
@@ -156,11 +156,13 @@ def dynamic_cast(target: Format, axis: int | None, power_of_two: bool) -> Subjec
     return with_source(quantize, source)
 
 
-def float8_tensor() -> Subject:
+def float8_tensor() -> Kernel:
     from torchao.quantization import Float8Tensor
     from torchao.quantization.quantize_.common import KernelPreference
 
     def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if x.shape[-1] == 1:
+            raise NotImplementedError("a single column is not supported")  # torchao 0.18 fails an assertion there
         result = Float8Tensor.from_hp(x, kernel_preference=KernelPreference.TORCH)
         return result.qdata, result.scale
 
@@ -169,7 +171,7 @@ def float8_tensor() -> Subject:
     )
 
 
-def linear(recipe: str, dtypes: tuple[Format, ...] | None, emulate: bool) -> Subject:
+def linear(recipe: str, dtypes: tuple[Format, ...] | None, emulate: bool) -> Kernel:
     from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
 
     if dtypes:

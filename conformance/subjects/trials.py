@@ -1,21 +1,20 @@
 """Small trial calls, for features and GEMM variants whose support only the installed stack can tell."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 
+from conformance.api.gemm import scaled_spec
 from conformance.core.errors import Unsupported
-from conformance.core.formats import E2M1, E4M3, E5M2, FP16
+from conformance.core.formats import BF16, E2M1, E4M3, E5M2, FP16
 from conformance.engine.accepts import Accepts
 from conformance.engine.call import require_live_device, synchronize
 from conformance.engine.witness import Witness
 from conformance.ops.gemm import flags
-from conformance.ops.gemm.grouped import StackedCheck
-from conformance.ops.gemm.scaled_mm import ScaledMmCheck
-from conformance.skus.loading import shipped_registry
+from conformance.ops.gemm.check import GemmCheck
+from conformance.ops.gemm.grouped import GroupedCheck
 from conformance.subjects import fbgemm_ops, torch_gemms, torch_ops, torchao_ops
 
 
@@ -29,33 +28,38 @@ def _why_it_fails(trial: Callable[[str], object], device: str) -> str | None:
     return None
 
 
-def _scaled_mm(
-    device: str, scaling: str = "tensor", a_dtype: object = E4M3, b_dtype: object = E4M3, **options: Any
-) -> None:
-    out, fast, sku = (
-        options.get("out_dtype", "bfloat16"),
-        options.get("fast_accum", False),
-        shipped_registry().sku("cpu"),
+def _arguments(device: str, split: Any = None, **params: Any) -> Witness:
+    """One small call of a scaled GEMM with the parameters of a case, in groups if there is a `split`."""
+    dtypes = (
+        params.get("a_dtype", params.get("dtype")),
+        params.get("b_dtype", params.get("dtype")),
+        params.get("out_dtype", BF16),
     )
-    check = ScaledMmCheck.of(a_dtype, b_dtype, out, scaling, fast, sku, Accepts((128, 128, 512)))
-    check.bias = options.get("bias", False)
-    call = Witness(check, check.inputs.sample("sparse", (256, 256, 512)), device)
+    spec = scaled_spec(
+        {"sku": "cpu", "fast_accum": params.get("fast_accum", False)},
+        dtypes,
+        params.get("scaling", "tensor"),
+        global_scale=params.get("global_scale", False),
+        addend_ranks=(1,) if params.get("bias") else (),
+    )
+    accepts = Accepts((128, 128, 512), contiguous_only=True)
+    check = GroupedCheck(spec=spec, split=split, accepts=accepts) if split else GemmCheck(spec=spec, accepts=accepts)
+    return Witness(check, next(check.inputs.at_shape((256, 256, 1024 if split == "k" else 512), 1)), device)
+
+
+def _scaled_mm(device: str, **params: Any) -> None:
+    call = _arguments(device, **params)
     torch._scaled_mm(*call.args, **call.kwargs)
 
 
-def _functional_scaled_mm(device: str, scaling: str, a_dtype: object = E4M3, **options: Any) -> None:
-    out, sku = options.get("out_dtype", "bfloat16"), shipped_registry().sku("cpu")
-    check = ScaledMmCheck.of(a_dtype, a_dtype, out, scaling, False, sku, Accepts((128, 128, 512)))
-    check.global_scale = options.get("global_scale", False)
-    call = Witness(check, check.sample("sparse", (256, 256, 512)), device)
-    torch_gemms.call_scaled_mm(scaling, *call.args, **call.kwargs)
+def _functional_scaled_mm(device: str, **params: Any) -> None:
+    call = _arguments(device, **params)
+    torch_gemms.call_scaled_mm(params["scaling"], *call.args, **call.kwargs)
 
 
-def _scaled_grouped_mm(device: str, scaling: str, dtype: object = E4M3, split: str = "m", **options: Any) -> None:
-    one = ScaledMmCheck.of(dtype, dtype, "bfloat16", scaling, False, shipped_registry().sku("cpu"), Accepts())
-    check = StackedCheck(one=replace(one, global_scale=options.get("global_scale", False)), split=split)
-    call = Witness(check, next(check.at_shape((256, 256, 512), 1)), device)
-    torch_gemms.call_scaled_grouped_mm(scaling, *call.args, **call.kwargs)
+def _scaled_grouped_mm(device: str, split: str = "m", **params: Any) -> None:
+    call = _arguments(device, split, **params)
+    torch_gemms.call_scaled_grouped_mm(params["scaling"], *call.args, **call.kwargs)
 
 
 def _grouped_mm(device: str) -> None:
@@ -103,7 +107,7 @@ _TRIALS: dict[str, Callable[[str], object]] = {
     "fp8_block_gemm": partial(_scaled_mm, scaling="1x128"),
     "mxfp8_gemm": partial(_scaled_mm, scaling="mx"),
     "nvfp4_gemm": partial(_scaled_mm, scaling="nvfp4", a_dtype=E2M1, b_dtype=E2M1),
-    "mxfp4_gemm": partial(_functional_scaled_mm, scaling="mx", a_dtype=E2M1),
+    "mxfp4_gemm": partial(_functional_scaled_mm, scaling="mx", dtype=E2M1),
     "functional_gemms": partial(_functional_scaled_mm, scaling="tensor"),
     "grouped_gemm": _grouped_mm,
     "fp8_grouped_gemm": partial(_scaled_grouped_mm, scaling="row"),

@@ -1,8 +1,7 @@
 """What a SKU and the precision flags allow a GEMM to do. cuBLAS's choice among these plans is not public."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from conformance.core.errors import Unsupported
 from conformance.core.formats import BF16, E2M1, FP16, FP32, MX_ELEMENTS, Format
@@ -21,7 +20,14 @@ _NARROW_STEP = Arithmetic(block_length=32, alignment_bits=25, result_bits=23)
 # Equal parts round the same way many times over, by an amount that jumps from one count of parts to the next.
 _NEIGHBOURING_COUNTS = 8
 # (tile, parts). A tile of 1 is the lanes of a vector, and the others are dealt to blocks of threads.
-INTERLEAVINGS = ((1, 16), *((tile, parts) for tile in (32, 64, 128) for parts in (2, 4, 16, 32)))
+INTERLEAVINGS = (
+    (1, 16),
+    (1, 2),
+    (1, 4),
+    (1, 8),
+    (1, 32),
+    *((tile, parts) for tile in (32, 64, 128) for parts in (2, 4, 16, 32)),
+)
 
 
 def _adder_kind(sku: Sku, operand: Format, other: Format, scaling: Scaling, tf32: bool) -> str | None:
@@ -53,6 +59,7 @@ class Allowance:
     rounds_product: bool = False  # the product passes through the output type before the addend joins
     widens: bool = False  # narrow weights may be scaled first, and rounded to the activations' type
     flushes: bool = False  # subnormal operands, sums and results may count as zero, as in a CPU's bf16 instructions
+    saturates: bool = False  # an fp8 result that overflows must be the largest finite value, as from cuBLASLt
     # Set where a GPU's entry names no adder for these operands, so that IEEE float32 stands in.
     caveat: str = field(default="", compare=False)
 
@@ -79,45 +86,17 @@ class Allowance:
             promotion = scaling.length  # software applies block scales between chains
         missing = kind is not None and arithmetic is None and sku.id != "cpu"
         return Allowance(
-            arithmetic,
+            arithmetic and arithmetic.model_copy(update={"evidence": ""}),  # rewording it must not change a seed
             sku.max_splits if split_k else 1,
             promotion,
             kind in _BLOCK_SCALED,
             tf32,
-            output_partials=reduced_reduction and operand == out and out in (BF16, FP16),
+            output_partials=reduced_reduction and out in (BF16, FP16),
             fp16_accumulation=fp16_accumulation and operand == out == FP16,
             widens=other is not None and other.narrow and not operand.narrow,
             flushes=sku.id == "cpu" and operand == BF16,
+            saturates=sku.id != "cpu",
             caveat=f"SKU {sku.id} names no {kind} adder, so IEEE float32 is assumed" if missing else "",
-        )
-
-    def options(self) -> dict[str, Any]:
-        return {
-            "arithmetic": self.arithmetic.model_dump(exclude={"evidence"}) if self.arithmetic else None,
-            "max_splits": self.max_splits,
-            "promotion": self.promotion,
-            "native_mx": self.native_mx,
-            "tf32": self.tf32,
-            "output_partials": self.output_partials,
-            "fp16_accumulation": self.fp16_accumulation,
-            "rounds_twice": self.rounds_twice,
-            "widens": self.widens,
-            "flushes": self.flushes,
-        }
-
-    @staticmethod
-    def from_options(options: Mapping[str, Any]) -> "Allowance":
-        return Allowance(
-            Arithmetic.model_validate(options["arithmetic"]) if options["arithmetic"] else None,
-            options["max_splits"],
-            options["promotion"],
-            options["native_mx"],
-            options["tf32"],
-            options["output_partials"],
-            options["fp16_accumulation"],
-            options["rounds_twice"],
-            widens=options.get("widens", False),
-            flushes=options.get("flushes", False),
         )
 
     def ladder(self) -> dict[str, "Allowance"]:

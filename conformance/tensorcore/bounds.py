@@ -124,4 +124,4 @@ def _unscaled(gemm: Gemm) -> tuple[Array | float, Array | float]:
     if gemm.scale_a is None or gemm.scale_b is None:
         return 1.0, gemm.product_magnitude
     largest = np.outer(np.abs(gemm.scale_a).max(axis=1, initial=0), np.abs(gemm.scale_b).max(axis=0, initial=0))
-    return largest, gemm.k * gemm.a_format.max * gemm.b_format.max
+    return largest, np.outer(np.abs(gemm.a).sum(axis=1), np.abs(gemm.b).max(axis=0, initial=0))

@@ -1,5 +1,6 @@
 """Probes each of a device's GEMM paths, and holds the result against its registry entry."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,9 +15,9 @@ from conformance import emulate
 from conformance.arguments.tensors import torch_dtype
 from conformance.core.formats import BF16, E4M3, E8M0, FP16, FP32, Format
 from conformance.core.records import Environment
-from conformance.engine.call import Subject, require_live_device
+from conformance.engine.call import Kernel, require_live_device
 from conformance.ops.gemm.flags import Flags
-from conformance.reference.mx import swizzled_tiles
+from conformance.reference.tiles import padded_shape
 from conformance.skus.registry import Registry
 from conformance.skus.schema import Arithmetic
 from conformance.subjects import torch_ops
@@ -35,17 +36,15 @@ class _Agreement(Enum):
 class _Path:
     kind: str
     fmt: Format
-    call: Subject
+    call: Kernel
     settings: AbstractContextManager[object]
 
 
 def _unit_scaled(mx: bool, a: torch.Tensor, b: torch.Tensor) -> Any:
     scales = [torch.ones((), device=a.device)] * 2
     if mx:
-        tiles = [swizzled_tiles(rows, a.shape[1] // 32) for rows in (a.shape[0], b.shape[1])]
-        codes = [
-            torch.full((down * across * 512,), E8M0.bias, dtype=torch.uint8, device=a.device) for down, across in tiles
-        ]
+        sizes = [math.prod(padded_shape(rows, a.shape[1] // 32)) for rows in (a.shape[0], b.shape[1])]
+        codes = [torch.full((size,), E8M0.bias, dtype=torch.uint8, device=a.device) for size in sizes]
         scales = [each.view(torch_dtype(E8M0.name)) for each in codes]
     return torch_ops.scaled_mm()(a, b, *scales, out_dtype=torch.float32, use_fast_accum=False)
 

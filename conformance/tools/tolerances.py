@@ -18,7 +18,7 @@ from conformance.tensorcore.allowance import Allowance
 from conformance.tools import advice
 
 _LONGEST_K = 1 << 18
-_OPERANDS = {"addmm": GEMM_FLOATS, "scaled-mm": MX_ELEMENTS}
+_OPERANDS = {"addmm": GEMM_FLOATS, "matmul": GEMM_FLOATS, "scaled-mm": MX_ELEMENTS}
 # A flag is worth a word where it makes atol this many times what it would be.
 _COSTLY = 4
 
@@ -116,7 +116,7 @@ def tolerance(
     inputs: str = "normal",
     scale: float = 1.0,
     tensors: str | PathLike[str] | None = None,
-    reduced_reduction: bool = True,
+    reduced_reduction: bool = False,
     fp16_accumulation: bool = False,
     tf32: bool = False,
     fast_accum: bool = False,

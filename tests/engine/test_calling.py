@@ -6,7 +6,7 @@ import torch
 
 import conformance as cf
 from conformance.core.formats import FP32
-from conformance.engine.call import Caller, SubjectFault
+from conformance.engine.call import Caller, CallFault
 from conformance.engine.samples import Operand, Sample
 from tests.helpers import check_of
 from tests.kernels.casts import e4m3
@@ -34,5 +34,5 @@ def test_a_change_to_one_input_is_seen_on_either_side_of_16_mib(count, place):
         x[place] += 2**-23
         return e4m3(x)
 
-    with pytest.raises(SubjectFault, match="changed its input x"):
+    with pytest.raises(CallFault, match="changed its input x"):
         Caller(CAST, changes_one, "cpu")(ones(count))

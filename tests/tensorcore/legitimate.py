@@ -6,15 +6,15 @@ benchmarks/false_alarms.py runs many more of these than the tests do.
 from dataclasses import replace
 
 import numpy as np
+from conformance.ops.gemm.addmm import AddmmCheck
+from conformance.ops.gemm.scaled_mm import ScaledMmCheck
 
 from conformance.core.scaling import GEMM_SCALINGS
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import Data
-from conformance.ops.gemm.addmm import AddmmCheck
 from conformance.ops.gemm.flags import Flags
 from conformance.ops.gemm.judge.compare import judge
 from conformance.ops.gemm.judge.result import Result
-from conformance.ops.gemm.scaled_mm import ScaledMmCheck
 from conformance.reference.rounding import encode
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import PARTIALS, SPLITS, compute

@@ -1,14 +1,15 @@
 """Calls the subject again, on fresh inputs of any shape, to measure a fault."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from conformance.core.sizes import Shape, round_up
-from conformance.engine.check import Check, Terms
-from conformance.engine.comparison import Observation, Outputs
+from conformance.engine.accepts import Accepts
+from conformance.engine.comparison import Observation, Outputs, Terms
 from conformance.engine.samples import Sample
 from conformance.engine.shapes import Space
 from conformance.skus.conditions import meets
@@ -34,15 +35,24 @@ class Description:
 
 @dataclass
 class Laboratory:
-    """`base` is a shape that fails, and `trigger` holds a condition for each axis on which the fault depends."""
+    """Runs experiments on a kernel that has failed. `make_trials` takes a shape, a turn and a seed.
 
-    check: Check
+    `base` is a shape that fails, and `trigger` holds a condition for each axis on which the fault depends.
+    """
+
+    accepts: Accepts
+    shape_of: Callable[[Sample], Shape]
+    make_trials: Callable[[Shape, int, int], Iterable[Sample]]
+    # The operands whose layout may vary.
+    free_layouts: Collection[str]
     space: Space
     terms: Terms
     caller: Callable[[Sample], Outputs]
     judge: Callable[[Sample, Outputs], Observation]
     failing: Sequence[Observation]
     base: Shape
+    # The end of the caller's time limit, on the monotonic clock.
+    time_limit: float = math.inf
     turn: int = 0
     trigger: Mapping[int, str] = field(default_factory=dict)
     # Without a confirmed trigger, only `base` is known to fail.
@@ -55,7 +65,7 @@ class Laboratory:
         self._deadline = max(self._deadline, time.monotonic() + SECONDS / 2)
 
     def call(self, sample: Sample) -> Outputs:
-        if time.monotonic() > self._deadline:
+        if time.monotonic() > min(self._deadline, self.time_limit):
             raise OutOfTime
         return self.caller(sample)
 
@@ -64,21 +74,23 @@ class Laboratory:
 
     @property
     def steps(self) -> Shape:
-        return self.check.accepts.multiples(len(self.base))
+        return self.accepts.multiples(len(self.base))
 
     def affords(self, shape: Shape) -> bool:
-        accepted = self.check.accepts.nearest(shape) == shape
+        accepted = self.accepts.nearest(shape) == shape
         return accepted and self.space.work(shape) <= max(self.space.most_work, 2 * self.space.work(self.base))
 
     def trials(self, shape: Shape, seed: int = 0) -> Iterator[Sample]:
-        """In the layouts of the smallest failing input."""
+        """Fresh inputs of one shape, in the layouts and under the conditions of the smallest failing input."""
         like = self.failing[-1].sample
-        for sample in self.check.trials(shape, self.turn, seed, self.failing):
+        for sample in self.make_trials(shape, self.turn, seed):
             operands = dict(sample.operands)
-            for name in self.check.free_layouts:
-                if len(operands[name].shape) == len(like[name].shape):
+            for name in self.free_layouts:
+                if name in operands and len(operands[name].shape) == len(like[name].shape):
                     operands[name] = operands[name].laid_out(like[name].layout)
-            yield replace(sample, operands=operands)
+            trial = replace(sample, operands=operands, conditions=like.conditions)
+            # A broadcast layout changes the values, so that the sample's pool no longer matches.
+            yield trial.with_operands() if any(operand.layout.broadcast for operand in operands.values()) else trial
 
     def fails(self, shape: Shape, seed: int = 0) -> bool:
         return any(self.observe(sample).misses for sample in self.trials(shape, seed))
@@ -94,13 +106,15 @@ class Laboratory:
             return self.base[axis]
         if self.steps[axis] > least // 4:
             # Sizes come in whole blocks here, and it takes several to tell one reading of them from another.
-            least, most = self.steps[axis] * min(1 + least // 32, 9), max(most, 16 * self.steps[axis])
+            fewest_blocks = min(1 + least // 32, 9)
+            least = fewest_blocks * self.steps[axis]
+            most = max(most, 16 * self.steps[axis])
         sizes = sizes[sizes >= min(least, sizes[len(sizes) // 2])]
         sizes = sizes[sizes <= max(most, 2 * sizes[0])]
         return int(self._rng.choice(sizes, p=1 / sizes / (1 / sizes).sum()))
 
     def shapes(self, count: int, most: int = 300, least: int = 24) -> list[Shape]:
-        """Fresh ones at which the fault shows."""
+        """Fresh shapes at which the fault shows, with sizes from about `least` to `most`."""
         if not self.knows_when:
             return [self.base] * count
         drawn = [tuple(self.size_inside(axis, most, least) for axis in range(len(self.base))) for _ in range(count)]

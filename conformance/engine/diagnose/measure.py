@@ -1,13 +1,17 @@
 """The diagnosis of a fault that no list holds: when it shows and what it does, from further calls of the subject."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from conformance.engine.call import Caller, SubjectFault
+from conformance.core.sizes import Shape
+from conformance.engine.call import Caller
+from conformance.engine.check import Check
 from conformance.engine.comparison import Observation
 from conformance.engine.diagnose import when
 from conformance.engine.diagnose.experiments import MOST_VALUES, Laboratory, OutOfTime
+from conformance.engine.returned import CallFault
+from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
 
 _REPEATS = 6
@@ -53,35 +57,47 @@ def _keeps_its_places(call: Caller, tally: Tally, failing: Sequence[Observation]
     return True
 
 
-def measure(call: Caller, tally: Tally, observations: Sequence[Observation], smallest: Observation) -> Measured:
+def measure(
+    call: Caller, tally: Tally, observations: Sequence[Observation], smallest: Observation, deadline: float
+) -> Measured:
+    """Finds at which sizes the kernel is wrong, and what it does there."""
     check, found = tally.check, Measured()
     failing = [*(each for each in observations if each.misses and each is not smallest), smallest]
-    space, base = check.space("quick"), check.shape_of(smallest.sample)
-    if space is None or not all(base):
+    sweep, base = check.parts.sweep, check.shape_of(smallest.sample)
+    if sweep is None or not all(base):
         return found
+    space = sweep.space(full=False)
     # A flat input is one row.
     base = (1,) * (len(space.axes) - len(base)) + base
     if len(base) != len(space.axes) or base != check.accepts.fit(*base):
         return found
-    lab = Laboratory(check, space, tally.terms, call, tally.judge, failing, base)
-    with suppress(OutOfTime, SubjectFault, MemoryError):
+    # A kernel that refuses partial blocks is measured on whole ones.
+    accepts = check.accepts.in_whole_blocks if check.accepts.rounded_to_blocks(base) == base else check.accepts
+
+    def trials(shape: Shape, turn: int, seed: int) -> Iterable[Sample]:
+        return check.parts.diagnoser.trials(shape, turn, seed, lab.failing) or sweep.at_shape(shape, turn)
+
+    layouts = check.inputs.plain_layouts
+    lab = Laboratory(accepts, check.shape_of, trials, layouts, space, tally.terms, call, tally.judge, failing, base)
+    lab.time_limit = deadline
+    with suppress(OutOfTime, CallFault, MemoryError):
         if not when.reproduce(lab):
             return found
         edges = ""
-        with suppress(OutOfTime, SubjectFault):
+        with suppress(OutOfTime, CallFault):
             if space.work(base) > space.most_work:
                 edges = _edges(lab)
             when.find(lab)
         if not lab.knows_when:
             lab.trigger, found.sentences = {}, [edges] if edges else []
-        _say_when(lab, found)
+        _say_when(check, lab, found)
         lab.more_time()
-        _say_what(lab, observations, found)
+        _say_what(check, lab, observations, found)
     return found
 
 
 def _padded(lab: Laboratory, observation: Observation) -> tuple[int, ...]:
-    shape = lab.check.shape_of(observation.sample)
+    shape = lab.shape_of(observation.sample)
     return (1,) * (len(lab.base) - len(shape)) + shape
 
 
@@ -93,21 +109,21 @@ def _edges(lab: Laboratory) -> str:
     return f"It is wrong at {wrong}, and was right with {right}." if right else ""
 
 
-def _say_when(lab: Laboratory, found: Measured) -> None:
+def _say_when(check: Check, lab: Laboratory, found: Measured) -> None:
     if not lab.trigger:
         return
     names = {axis: lab.space.axes[axis].name for axis in lab.trigger}
-    when = " and ".join(when.in_words(names[axis], condition) for axis, condition in lab.trigger.items())
+    sizes = " and ".join(when.in_words(names[axis], condition) for axis, condition in lab.trigger.items())
     if outside := sum(not lab.is_triggered(_padded(lab, each)) for each in lab.failing):
-        found.sentences.append(f"It is wrong when {when}, and on {outside} inputs of other sizes too.")
+        found.sentences.append(f"It is wrong when {sizes}, and on {outside} inputs of other sizes too.")
         lab.failing = [each for each in lab.failing if lab.is_triggered(_padded(lab, each))] or lab.failing
         return
-    found.sentences.append(f"It is wrong only when {when}.")
+    found.sentences.append(f"It is wrong only when {sizes}.")
     regional = {names[axis].lower().replace("length", "columns"): each for axis, each in lab.trigger.items()}
-    found.trigger = regional if regional.keys() <= lab.check.sizes_of(lab.failing[-1].sample).keys() else {}
+    found.trigger = regional if regional.keys() <= check.sizes_of(lab.failing[-1].sample).keys() else {}
 
 
-def _say_what(lab: Laboratory, observations: Sequence[Observation], found: Measured) -> None:
+def _say_what(check: Check, lab: Laboratory, observations: Sequence[Observation], found: Measured) -> None:
     """A known fault may explain all the calls inside the trigger."""
     if lab.trigger:
         shapes = [*lab.shapes(2), *lab.shapes(1, 300, 256)]
@@ -116,10 +132,10 @@ def _say_what(lab: Laboratory, observations: Sequence[Observation], found: Measu
             shapes = [lab.base]
         fresh = [lab.observe(each) for seed, shape in enumerate(shapes) for each in lab.trials(shape, 30 + seed)]
         inside = [each for each in observations if not each.misses and lab.is_triggered(_padded(lab, each))]
-        if cause := lab.check.cause([*lab.failing, *fresh, *inside], None, lab.terms):
+        if cause := check.parts.diagnoser.cause([*lab.failing, *fresh, *inside], None, lab.terms):
             found.sentences.append(f"There it {cause}.")
             return
-    description = lab.check.describe(lab)
+    description = check.parts.diagnoser.describe(lab)
     if description and (description.explained or not description.failing):
         found.sentences.insert(0, f"Measured on fresh inputs: {description.clause}.")
         if description.explained < description.failing:

@@ -1,9 +1,9 @@
 """The narrowest registry entry that covers a failure, ready to paste."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from conformance.engine.samples import Sample
 from conformance.skus.conditions import parse_number
 from conformance.skus.context import Context
 from conformance.skus.schema import InlineRegion, WitnessEntry
-from conformance.skus.suggesting import suggested_entry
+from conformance.skus.suggesting import entries_text, suggested_entry
 
 # The sweep's layouts repeat after this many turns.
 _TURNS = 3
@@ -24,24 +24,28 @@ _EVERYWHERE = "everywhere"
 
 def witness_samples(check: Check, witness: WitnessEntry) -> list[Sample]:
     if witness.shape:
-        space = check.space("quick")
-        if space is None or len(space.axes) != len(witness.shape):
+        sweep = check.parts.sweep
+        if sweep is None or len(sweep.space(full=False).axes) != len(witness.shape):
             return []
         shape = check.accepts.nearest(check.accepts.fit(*witness.shape))
-        return [sample for turn in range(_TURNS) for sample in check.at_shape(shape, turn)]
+        return [sample for turn in range(_TURNS) for sample in sweep.at_shape(shape, turn)]
+    inputs, policies = check.inputs, check.parts.policies
     if witness.values:
-        sample = check.from_values([parse_number(text) for text in witness.values])
-    else:
-        named = chain(check.directed("quick"), check.supplement("quick"))
-        sample = next((each for each in named if each.name == witness.sample), None)
-    return list(check.fitted(sample)) if sample else []
+        sample = inputs.from_values([parse_number(text) for text in witness.values])
+        return list(inputs.fitted(sample)) if sample else []
+    for sample in chain(policies.samples() if policies else (), inputs.fixed("quick")):
+        # Fitting to the caller's shapes may rename a sample.
+        fitted = list(inputs.fitted(sample))
+        if witness.sample in (sample.name, *(each.name for each in fitted)):
+            return fitted
+    return []
 
 
 def covering_regions(failing: Sequence[Observation]) -> list[str]:
     return [name for name, region in REGIONS.items() if all(each.misses_only_in(region) for each in failing)]
 
 
-def narrowest_region(observations: Sequence[Observation], trigger: Mapping[str, str]) -> str:
+def narrowest_region(observations: Sequence[Observation], trigger: Mapping[str, str]) -> str | InlineRegion:
     """Of the named regions and the one written in place, whichever holds the fewest outputs that were right."""
     failing = [each for each in observations if each.misses]
     layers = {miss.layer for each in failing for miss in each.misses}
@@ -51,8 +55,8 @@ def narrowest_region(observations: Sequence[Observation], trigger: Mapping[str, 
         return named[-1] if named else _EVERYWHERE
     if trigger or not named:
         is_staged = any(each.inputs is not None and each.layer not in layers for each in failing[0].comparisons)
-        return str(
-            InlineRegion.model_validate(written | {"layer": layers.pop() if is_staged and len(layers) == 1 else None})
+        return InlineRegion.model_validate(
+            written | {"layer": layers.pop() if is_staged and len(layers) == 1 else None}
         )
     return min(reversed(named), key=lambda name: _outputs_inside(name, failing))
 
@@ -110,17 +114,16 @@ def witness_for(
     return next((each for each in candidates if any(map(fails, witness_samples(check, each)))), None)
 
 
-def entry_text(now: Context, environment: Environment, region: str, witness: WitnessEntry | None) -> str:
+def entry_text(now: Context, environment: Environment, region: str | InlineRegion, witness: WitnessEntry | None) -> str:
     """Only a case that pytest runs has an id for an entry to name."""
     if not now.case_id or environment.origin == "emulated":
         return ""
-    keys = [
-        f"cases: {json.dumps([now.case_id])}",
-        f"region: {region}",
-        f"evidence: {'measured' if witness else 'reported'}",
-    ]
+    keys: dict[str, Any] = {
+        "cases": [now.case_id],
+        "region": region if isinstance(region, str) else region.model_dump(exclude_defaults=True),
+        "evidence": "measured" if witness else "reported",
+    }
     if witness:
-        ((form, value),) = witness.model_dump(exclude_defaults=True).items()
-        keys.append(f"witness: {{{form}: {json.dumps(value)}}}")
+        keys["witness"] = witness.model_dump(exclude_defaults=True)
     advice = "# To expect this failure, add this to your registry file, and fill in the reason and the link:"
-    return f"{advice}\n{suggested_entry(now.case_id, environment, environment.sku, keys)}"
+    return f"{advice}\n{entries_text(suggested_entry(now.case_id, environment, [environment.sku], keys))}"

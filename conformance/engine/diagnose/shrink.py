@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance.core.sizes import Shape
-from conformance.engine.samples import PLAIN, Sample
+from conformance.engine.samples import Sample
 
 
 def windows(size: int, at: int, multiple: int) -> Iterator[slice]:
@@ -19,15 +19,8 @@ def windows(size: int, at: int, multiple: int) -> Iterator[slice]:
     yield from (slice(*part) for part in dict.fromkeys(parts) if part[1] - part[0] < size)
 
 
-def plain_layouts(sample: Sample) -> Iterator[Sample]:
-    for name, operand in sample.operands.items():
-        if operand.layout != PLAIN:
-            yield sample.with_operands(**{name: operand.laid_out(PLAIN)})
-
-
 def smaller_arrays(sample: Sample, name: str, position: Shape, multiples: Shape) -> Iterator[Sample]:
     x = sample[name]
-    yield from plain_layouts(sample)
     for axis, (size, at, multiple) in enumerate(zip(x.shape, position, multiples, strict=True)):
         for window in windows(size, at, multiple):
             yield sample.with_operands(**{name: x.with_bits(x.bits[(slice(None),) * axis + (window,)].copy())})
@@ -40,4 +33,4 @@ def smaller_arrays(sample: Sample, name: str, position: Shape, multiples: Shape)
         for group in np.array_split(others, groups):
             bits = x.bits.copy()
             bits.flat[group] = 0
-            yield sample.with_operands(**{name: x.with_bits(bits)})
+            yield sample.with_operands(**{name: x.with_bits(bits).laid_out(x.layout)})

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from conformance.core.records import Environment
-from conformance.engine.call import Caller, Subject, call_source
+from conformance.engine.call import Caller, Kernel, call_source
 from conformance.engine.check import Check
 from conformance.engine.samples import Operand, Sample
 
 _INLINE_LIMIT = 128
 
 
-def with_source(subject: Subject, source: str) -> Subject:
+def with_source(subject: Kernel, source: str) -> Kernel:
     """Attaches source code that binds `fn` to the same operation, for snippets to show."""
     subject.conformance_source = source  # type: ignore[attr-defined]
     return subject
@@ -31,13 +31,19 @@ def reproduction(
     if call is None:
         return saved
     where = " ".join(f"{environment.name}, with {environment.version_line}".split())
-    lines = ["# To reproduce:", f"# on {where}", "import torch", source_of(call.subject), *check.settings_source()]
-    operands = check.arguments(sample)
-    if sample.size <= _INLINE_LIMIT and all(
-        each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values()
-    ):
+    lines = [
+        "# To reproduce:",
+        f"# on {where}",
+        "import torch",
+        source_of(call.kernel),
+    ]
+    lines += check.parts.settings.source() if check.parts.settings else []
+    arguments = check.call(sample, call.terms)
+    operands = arguments.operands
+    is_plain = all(each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values())
+    if sample.size <= _INLINE_LIMIT and is_plain and not check.accepts.out:
         lines += [f"{name} = {_literal(operand.as_stored(), call.device)}" for name, operand in operands.items()]
-        lines.append(f"print({call_source(check, sample)})")
+        lines.append(f"print({call_source(arguments, out=False)})")
     elif path:
         lines += ["import conformance", f"witness = conformance.Witness.load({str(path)!r}, device={call.device!r})"]
         lines.append("print(fn(*witness.args, **witness.kwargs))")

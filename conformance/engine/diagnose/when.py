@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conformance.core.sizes import round_up
 from conformance.engine.diagnose.experiments import Laboratory
 from conformance.reference.compiled import Array
 from conformance.skus.conditions import meets
@@ -19,7 +20,7 @@ _TURNS = 3
 
 
 def reproduce(lab: Laboratory) -> bool:
-    """Whether fresh inputs of the failing shape fail too. It leaves the laboratory on a turn at which they do."""
+    """Whether fresh inputs of the failing shape fail too. `lab.turn` is left at the layouts and scalars that do."""
     for turn in range(_TURNS):
         lab.turn = turn
         if lab.fails(lab.base):
@@ -129,7 +130,7 @@ class _Sizes:
             questions = questions[:-1] if questions and questions[-1] > high else questions
         # An odd multiple of each tile, near each end, tells the residues apart.
         for tile in (1, *_TILES):
-            first = (low + tile - 1) // (2 * tile) * 2 * tile + tile
+            first = round_up(low - tile, 2 * tile) + tile
             questions += [size for size in (first, first + 2 * tile) if low - tile < size < high + 2 * tile]
         return questions
 

@@ -14,8 +14,9 @@ _GAP_IN_BINADES = 8
 
 
 def first_wrong_row(check: Check, observation: Observation) -> str:
-    sample = observation.sample
-    period = sample[check.tiled_operands[0]].shape
+    sample, large = observation.sample, check.parts.large
+    assert large
+    period = sample[large.tiled[0]].shape
     within = min(miss.position(tuple(np.argwhere(miss.wrong)[0]))[0] for miss in observation.misses)
     return f"wrong only from {'row' if len(period) > 1 else 'element'} {(sample.repeats - 1) * period[0] + within:,} on"
 
@@ -24,8 +25,8 @@ def describe(check: Check, observations: Sequence[Observation]) -> str:
     failing = [each for each in observations if each.misses]
     misses = [miss for each in failing for miss in each.misses]
     layers = ", ".join(dict.fromkeys(miss.layer for miss in misses))
-    facts = [f"in {len(failing)} of {len(observations)} samples ({layers})", *_values(misses)]
-    facts += check.whereabouts([each.sample for each in failing])
+    facts = [f"in {len(failing)} of {len(observations)} inputs ({layers})", *_values(misses)]
+    facts += check.parts.diagnoser.whereabouts([each.sample for each in failing])
     return f"The failures lie {', '.join([*facts, *places_of(misses)])}."
 
 

@@ -10,10 +10,11 @@ from rich.progress import track
 
 from conformance.arguments import tensors
 from conformance.core.formats import FP32
+from conformance.engine.accepts import Accepts
 from conformance.engine.call import synchronize
 from conformance.engine.comparison import Observation
+from conformance.engine.parts import BulkRunner
 from conformance.engine.samples import Operand, Sample
-from conformance.engine.stages import Inspection
 from conformance.ops.cast.rule import CastRule
 from conformance.reference.compiled import Array, kernel
 from conformance.reference.rounding import code_dtype, value_table
@@ -43,19 +44,18 @@ def chunk_starts(finite_only: bool) -> list[int]:
     return [start for start in range(0, 1 << 32, CHUNK) if not finite_only or (start >> 23) & 0xFF != 0xFF]
 
 
-def every_float32(inspection: Inspection, rule: CastRule) -> Iterator[Observation]:
+def every_float32(runner: BulkRunner, accepts: Accepts, rule: CastRule) -> Iterator[Observation]:
     """Yields the first chunk that is wrong."""
-    check, call, tally = inspection.check, inspection.call, inspection.tally
-    shape = check.accepts.fit(CHUNK)
-    offsets = (torch.arange(math.prod(shape), dtype=torch.int32, device=call.device) % CHUNK).view(shape)
+    shape = accepts.fit(CHUNK)
+    offsets = (torch.arange(math.prod(shape), dtype=torch.int32, device=runner.device) % CHUNK).view(shape)
     patterns, heads = torch.empty_like(offsets), np.arange(0, CHUNK, _RUN, dtype=np.uint32)[:, None] + _FIRST_TWO
     is_nan = np.isnan(value_table(rule.target))
 
     def quick_call(start: int) -> Array | None:
         torch.add(offsets, int(np.uint32(start).view(np.int32)), out=patterns)
         try:
-            output = call.subject(patterns.view(torch.float32))
-            synchronize(call.device)
+            output = runner.kernel(patterns.view(torch.float32))
+            synchronize(runner.device)
             codes = tensors.shared_bits(output).reshape(shape)
         except Exception:
             return None  # the full path repeats the call and reports it
@@ -65,15 +65,15 @@ def every_float32(inspection: Inspection, rule: CastRule) -> Iterator[Observatio
         expected = rule.expected(Operand(heads + np.uint32(start), FP32)).bits
         return _runs_match(codes.reshape(-1)[:CHUNK].reshape(-1, _RUN), expected, is_nan)
 
-    with inspection.now.uncaptured(), torch.cuda.device(call.device if call.device != "cpu" else -1):
+    with runner.uncaptured(), torch.cuda.device(runner.device if runner.device != "cpu" else -1):
         title = f"float32 to {rule.target.name}"
-        for start in track(chunk_starts(check.accepts.finite_only), title, console=Console(stderr=True)):
+        for start in track(chunk_starts(accepts.finite_only), title, console=Console(stderr=True)):
             if (codes := quick_call(start)) is not None and quickly_right(start, codes):
-                tally.checked["codes"] += CHUNK
+                runner.credit("codes", CHUNK)
                 continue
             bits = np.resize(np.arange(CHUNK, dtype=np.uint32) + np.uint32(start), shape)
             sample = Sample(f"float32 patterns from 0x{start:08x}", {"x": Operand(bits, FP32)})
-            outputs = call(sample) if codes is None else [codes.copy()]
-            if (observation := tally.count(tally.judge(sample, outputs))).misses:
+            observation = runner.judge(sample, None if codes is None else [codes.copy()])
+            if observation.misses:
                 yield observation
                 return

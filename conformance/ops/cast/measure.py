@@ -36,7 +36,7 @@ def _poured(lab: Laboratory, codes: Array, shape: Shape, copies: int = 1) -> lis
     room, count = size * min(_MOST_CALLS, max(MOST_VALUES // size, 1)), len(codes) * copies
     codes = codes[seeded("poured").choice(count, min(count, room), replace=False) % len(codes)]
     pieces = (np.resize(codes[start : start + size], shape) for start in range(0, len(codes), size))
-    return [lab.observe(Sample("measuring", {"x": Operand(piece, like.fmt, like.layout)})) for piece in pieces]
+    return [lab.observe(Sample("measuring", {"x": Operand(piece, like.fmt).laid_out(like.layout)})) for piece in pieces]
 
 
 def _table(rule: CastRule, observations: Sequence[Observation], where: Rectangle) -> tuple[Table, bool]:
@@ -57,7 +57,7 @@ def describe(lab: Laboratory, rule: CastRule) -> Description | None:
     if math.prod(lab.base) > MOST_VALUES:
         return None
     shape = lab.shapes(1, 400, 150)[0]
-    every, wrong = inputs.corpus(rule.source, rule.target, lab.check.accepts.finite_only), wrong_inputs(lab.failing)
+    every, wrong = inputs.corpus(rule.source, rule.target, lab.accepts.finite_only), wrong_inputs(lab.failing)
     places = _as_matrix(lab.observe(next(lab.trials(shape))).comparisons[0].wrong)
     for where in rectangles(places):
         # Each value must meet the place, so it fills as many neighbours as that takes.

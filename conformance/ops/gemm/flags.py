@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,28 +35,19 @@ def _tf32_flag() -> str:
 
 @dataclass(frozen=True)
 class Flags:
-    """For one dtype. None leaves torch's current setting."""
+    """What a caller allows a GEMM to do. A flag that is None follows torch's current setting."""
 
     reduced_reduction: Reduction | None = None
     fp16_accumulation: bool | None = None
     tf32: bool | None = None
+    # What an fp8 result gives when it overflows. None takes that of the SKU.
+    overflow: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.reduced_reduction, list):
             object.__setattr__(self, "reduced_reduction", tuple(self.reduced_reduction))
         if self.reduced_reduction not in (None, True, False, (True, True), (False, True), (False, False)):
             raise InputError(f"reduced_reduction takes True, False or (False, False), got {self.reduced_reduction!r}")
-
-    def options(self) -> dict[str, Any]:
-        return {
-            "reduced_reduction": self.reduced_reduction,
-            "fp16_accumulation": self.fp16_accumulation,
-            "tf32": self.tf32,
-        }
-
-    @staticmethod
-    def from_options(options: Mapping[str, Any]) -> "Flags":
-        return Flags(options["reduced_reduction"], options["fp16_accumulation"], options["tf32"])
 
     def resolved(self, dtype: Format) -> "Flags":
         reduction = _read(_REDUCTION_FLAGS[dtype]) if dtype in _REDUCTION_FLAGS else False
@@ -79,7 +70,7 @@ class Flags:
         flags = self if sku.id == "cpu" else self.resolved(operand)
         reduction = flags.reduced_reduction
         reduced, split_k = reduction if isinstance(reduction, tuple) else (reduction, True)
-        return Allowance.of(
+        allowance = Allowance.of(
             sku,
             operand,
             out,
@@ -91,6 +82,7 @@ class Flags:
             fp16_accumulation=bool(flags.fp16_accumulation),
             tf32=bool(flags.tf32),
         )
+        return replace(allowance, saturates=self.overflow == "saturate") if self.overflow else allowance
 
     def assignments(self, dtype: Format) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -123,6 +115,24 @@ class Flags:
             f"torch.backends.cuda.matmul.{name} = {value!r}"
             for name, value in self.resolved(dtype).assignments(dtype).items()
         ]
+
+
+@dataclass(frozen=True)
+class FlagSettings:
+    """The flags as the settings of a check, for GEMMs of these dtypes."""
+
+    flags: Flags
+    dtypes: tuple[Format, ...]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for dtype in self.dtypes:
+                stack.enter_context(self.flags.applied(dtype))
+            yield
+
+    def source(self) -> list[str]:
+        return [line for dtype in self.dtypes for line in self.flags.source(dtype)]
 
 
 # The flags are the whole process's, and checks in several threads may end in any order.

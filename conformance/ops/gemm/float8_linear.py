@@ -1,32 +1,55 @@
 """A float8 training `Linear`: the forward product and both gradients, each from its own dynamic casts."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance.core.formats import BF16, E4M3, E5M2, FP32, Format, stored_format
+from conformance.core.formats import BF16, E4M3, E5M2, FP32, Format
 from conformance.core.scaling import dynamic
-from conformance.engine.check import Check, Options, Returned, Terms
-from conformance.engine.comparison import Comparison, Outputs
+from conformance.engine.check import Check
+from conformance.engine.comparison import Comparison, Outputs, Terms
+from conformance.engine.parts import Diagnoser, Inputs, Parts
+from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Operand, Sample, seeded
-from conformance.ops.gemm.flags import Flags
+from conformance.ops.gemm.flags import Flags, FlagSettings
 from conformance.ops.gemm.judge.compare import judge
 from conformance.ops.gemm.judge.result import Result
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import encode, values_of
 from conformance.reference.scales import quantize
-from conformance.skus.loading import shipped_registry
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 
 _FULL_PRECISION = Flags(reduced_reduction=False, fp16_accumulation=False, tf32=False)
 # The recipe that leaves the weight's gradient in high precision, and scales the weight per tensor for the input's.
 _HIGH_PRECISION = "rowwise_with_gw_hp"
+
+
+@dataclass(frozen=True)
+class LinearInputs(Inputs):
+    dtype: Format
+
+    def _sample(self, m: int, k: int, n: int, seed: int = 0, one_signed: bool = False) -> Sample:
+        rng = seeded("linear", m, k, n, seed)
+        operands = {}
+        for name, shape, size in (("x", (m, k), 1), ("weight", (n, k), 0.05), ("grad_output", (m, n), 0.003)):
+            values = rng.random(shape) if one_signed else rng.standard_normal(shape)
+            # Uneven rows and columns, so that a scale taken along the wrong axis shows.
+            spread = np.exp2(rng.uniform(-1, 1, (shape[0], 1)) + rng.uniform(-1, 1, shape[1]))
+            operands[name] = Operand.of(values * spread * size, self.dtype)
+        return Sample(f"M={m}, K={k}, N={n}", operands, data=Data.GIVEN)
+
+    def fixed(self, depth: str) -> Iterator[Sample]:
+        yield from (self._sample(16, 32, 48), self._sample(80, 64, 96), self._sample(48, 272, 32, one_signed=True))
+
+    def generated(self) -> st.SearchStrategy[Sample]:
+        size = st.integers(1, 3).map(lambda count: 16 * count)
+        return st.builds(self._sample, size, size, size, st.integers(0, 2**16)).map(
+            lambda each: replace(each, data=Data.DIRECTED)
+        )
 
 
 @dataclass(kw_only=True)
@@ -56,57 +79,14 @@ class LinearCheck(Check):
         dtypes = dtypes or (E4M3, E4M3, E5M2 if recipe == "tensorwise" else E4M3)
         return LinearCheck(dtype=dtype, recipe=recipe, emulate=emulate, dtypes=dtypes, allowances=allowances)
 
-    def options(self) -> dict[str, Any]:
-        return {
-            "dtype": self.dtype.name,
-            "recipe": self.recipe,
-            "emulate": self.emulate,
-            "dtypes": [each.name for each in self.dtypes],
-            "allowances": [each.options() for each in self.allowances],
-        }
+    @property
+    def inputs(self) -> LinearInputs:
+        return LinearInputs(self.dtype)
 
-    @classmethod
-    def from_options(cls, options: Options) -> "LinearCheck":
-        return cls(
-            dtype=stored_format(options["dtype"]),
-            recipe=options["recipe"],
-            emulate=options["emulate"],
-            dtypes=tuple(map(stored_format, options["dtypes"])),
-            allowances=tuple(map(Allowance.from_options, options["allowances"])),
-        )
-
-    @classmethod
-    def from_version_1(cls, kind: str, options: Options) -> "LinearCheck":
-        """It stored only the SKU's name. One from an overlay gets the loosest arithmetic known."""
-        registry, dtypes = shipped_registry(), tuple(map(stored_format, options["dtypes"] or ()))
-        sku = registry.sku(options["sku"] if options["sku"] in registry.file.skus else "unknown")
-        return cls.of(sku, stored_format(options["dtype"]), options["recipe"], options["emulate"], dtypes)
-
-    @contextmanager
-    def settings(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for dtype in (self.dtype, FP32):
-                stack.enter_context(_FULL_PRECISION.applied(dtype))
-            yield
-
-    def _sample(self, m: int, k: int, n: int, seed: int = 0, one_signed: bool = False) -> Sample:
-        rng = seeded("linear", m, k, n, seed)
-        operands = {}
-        for name, shape, size in (("x", (m, k), 1), ("weight", (n, k), 0.05), ("grad_output", (m, n), 0.003)):
-            values = rng.random(shape) if one_signed else rng.standard_normal(shape)
-            # Uneven rows and columns, so that a scale taken along the wrong axis shows.
-            spread = np.exp2(rng.uniform(-1, 1, (shape[0], 1)) + rng.uniform(-1, 1, shape[1]))
-            operands[name] = Operand.of(values * spread * size, self.dtype)
-        return Sample(f"M={m}, K={k}, N={n}", operands, data=Data.GIVEN)
-
-    def directed(self, depth: str) -> Iterator[Sample]:
-        yield from (self._sample(16, 32, 48), self._sample(80, 64, 96), self._sample(48, 272, 32, one_signed=True))
-
-    def generated(self) -> st.SearchStrategy[Sample]:
-        size = st.integers(1, 3).map(lambda count: 16 * count)
-        return st.builds(self._sample, size, size, size, st.integers(0, 2**16)).map(
-            lambda each: replace(each, data=Data.DIRECTED)
-        )
+    @property
+    def parts(self) -> Parts:
+        settings = FlagSettings(_FULL_PRECISION, (self.dtype, FP32))
+        return Parts(sweep=None, large=None, policies=None, diagnoser=Diagnoser(), settings=settings)
 
     def returns(self, sample: Sample) -> list[Returned]:
         like = {"y": "grad_output", "grad_input": "x", "grad_weight": "weight"}

@@ -1,197 +1,137 @@
 """A batched or grouped product. It is a list of plain ones, and the check of a plain one judges each."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
-from hypothesis import strategies as st
 
-from conformance.core.scaling import GEMM_SCALINGS
-from conformance.core.sizes import Shape, ceil_div, round_up
-from conformance.engine.check import KINDS, Check, Options, Returned, Terms
-from conformance.engine.comparison import Comparison, Observation, Observe, Outputs
-from conformance.engine.samples import Operand, Sample, seeded
-from conformance.engine.shapes import Space, drawn
-from conformance.ops.gemm.check import turned
-from conformance.ops.gemm.inputs import distributions, sweep
+from conformance.catalogue.gemm import EMPTY_GROUP
+from conformance.core.sizes import Shape, round_up
+from conformance.engine.check import Call, Check
+from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, Terms
+from conformance.engine.parts import GRID_LIMIT, Diagnoser, LargeInputs, Parts
+from conformance.engine.returned import Returned
+from conformance.engine.samples import PLAIN, TRANSPOSED, Operand, Sample
+from conformance.ops.gemm.check import GemmCheck
+from conformance.ops.gemm.diagnose.diagnoser import GemmDiagnoser
+from conformance.ops.gemm.inputs import distributions
+from conformance.ops.gemm.inputs.groups import GroupInputs
 from conformance.ops.gemm.inputs.joining import Stacking
-from conformance.ops.gemm.matmul import MatmulCheck
-from conformance.ops.gemm.scaled_inputs import GLOBAL_SCALES
-from conformance.ops.gemm.scaled_mm import ScaledMmCheck
-
-# The sizes of the groups, in steps of their multiple.
-_PATTERNS = {
-    "one group": [7],
-    "empty groups first, last and in a row": [0, 5, 0, 0, 1, 33, 0],
-    "groups of one": [1, 1, 1, 1],
-    "uneven groups": [130, 3, 64, 17],
-    "many groups": [int(size) for size in seeded("many groups").integers(0, 5, 67)],
-}
-# The sweep splits its size in these shares, and has a batch of as many. Each takes its own weights, so it keeps small.
-_SWEPT_SHARES: tuple[Shape, ...] = ((1,), (3, 1), (2, 0, 1))
-_QUICK = replace(sweep.QUICK, landmarks=((8, 1536, 2048), (256, 1024, 1024), (17, 25, 32_771)), most_work=3 << 19)
-_FULL = replace(sweep.FULL, most_work=12 << 20)
+from conformance.ops.gemm.spec import GemmSpec, K, M, N, shape_of
+from conformance.reference.tiles import padded_shape
 
 
 @dataclass(kw_only=True)
-class StackedCheck(Check):
-    """`accepts` is for (M, N, K). Along the axis that is split, a given shape is the total over the groups."""
+class GroupedCheck(Check):
+    """The kernel must return one product for each batch, each group of rows ("m") or each group of terms ("k")."""
 
-    kind = "stacked-mm"
-    keyword_operands = ("bias", *GLOBAL_SCALES)
-    takes_plain_copies = False
+    kind = "grouped-gemm"
 
-    one: MatmulCheck | ScaledMmCheck
-    split: str
+    spec: GemmSpec
+    split: Literal["batch", "m", "k"]
     group_multiple: int = 1
 
     def __post_init__(self) -> None:
-        self.accepts = self.one.accepts
-        # The plain check makes each group at its own size, and the groups are fitted to given shapes here.
-        self._free = replace(self.one, accepts=replace(self.accepts, shapes=None))
-        block = GEMM_SCALINGS[self.one.scaling][0].length if isinstance(self.one, ScaledMmCheck) else 0
-        self._stacking, self._axis = Stacking(self.split, block), 2 if self.split == "k" else 0
-        self._step = math.lcm(self.group_multiple, self.accepts.multiples(3)[self._axis])
-        if self.split == "k":
-            self._step = math.lcm(self._step, block or 1)
-
-    def options(self) -> dict[str, Any]:
-        return {"one": [self.one.kind, self.one.options()], "split": self.split, "group_multiple": self.group_multiple}
-
-    @classmethod
-    def from_options(cls, options: Options) -> "StackedCheck":
-        one = KINDS[options["one"][0]].from_options(options["one"][1])
-        assert isinstance(one, MatmulCheck | ScaledMmCheck)
-        return cls(one=one, split=options["split"], group_multiple=options["group_multiple"])
-
-    def _sizes(self, shape: Shape, shares: Sequence[int]) -> list[int]:
-        """Of the groups, which together have the size of `shape` along the axis that is split."""
-        if self.split == "batch":
-            return [shape[0]] * len(shares)
-        ends = np.cumsum(shares) * ceil_div(shape[self._axis], self._step) // max(sum(shares), 1) * self._step
-        return [int(size) for size in np.diff(np.minimum(ends, round_up(shape[self._axis], self._step)), prepend=0)]
-
-    def _stacked(
-        self, name: str, fill: str, shape: Shape, shares: Sequence[int], seed: int = 0, spare: bool = False
-    ) -> Sample:
-        shape = self.accepts.nearest(self.accepts.fit(*shape))
-        if self.accepts.shapes:
-            return replace(self._pooled(fill, shape, shares, seed), name=name)
-
-        def member(size: int, number: int) -> Sample:
-            sizes = tuple(size or self._step if axis == self._axis else each for axis, each in enumerate(shape))
-            # The seed's parity picks the layout, which all must share.
-            sample = self._free.sample(fill, sizes, seed + 2 * number)
-            return sample if size else self._stacking.emptied(sample)
-
-        members = [member(size, number) for number, size in enumerate(self._sizes(shape, shares))]
-        has_spare = spare and (self.split == "m" or (self.split == "k" and isinstance(self.one, MatmulCheck)))
-        return self._stacking.joined(name, members, member(self._step, len(members)) if has_spare else None)
-
-    def _patterned(self, name: str, fill: str, shares: Sequence[int], seed: int, spare: bool) -> Sample:
-        shape = [40, 72, 288]
+        # torch's grouped kernels need strides of 16 bytes.
+        aligned = (1, 1, 1) if self.split == "batch" else (1, 8, 8)
+        accepts = GemmCheck(spec=self.spec, accepts=self.accepts.with_blocks(*aligned)).accepts
         if self.split != "batch":
-            shape[self._axis] = sum(shares) * self._step // (4 if self._step > 16 and sum(shares) > 100 else 1)
-        if len(shares) > 8:
-            shape[1], shape[2 - self._axis] = 24, 40
-        return self._stacked(f"{name}, {fill}", fill, tuple(shape), shares, seed, spare)
+            # A kernel cannot refuse a group's size by raising, since the offsets are on the device.
+            axis = K if self.split == "k" else M
+            block = self.spec.blocks.length if self.split == "k" else self.spec.rows_per_scale("scale_a")
+            step = math.lcm(self.group_multiple, block or 1, 1 if accepts.ragged else accepts.whole[axis])
+            accepts = accepts.also(*(step if each == axis else 1 for each in (M, N, K))).with_blocks(*accepts.whole)
+        self.accepts = accepts
 
-    def directed(self, depth: str) -> Iterator[Sample]:
-        for seed, (name, shares) in enumerate(_PATTERNS.items()):
-            name = f"a batch of {len(shares)}" if self.split == "batch" else name
-            yield self._patterned(name, "sparse", shares, seed, spare=seed % 2 == 1)
-            yield self._patterned(name, "normal", shares, seed + 1, spare=False)
-        for fill, k in distributions.random_sizes(depth)[2:]:
-            yield self._stacked(f"two of {fill} K = {k}", fill, (128 if self.split == "m" else 64, 64, k), (1, 1))
-        if not self.accepts.finite_only and (isinstance(self.one, MatmulCheck) or self.one.a.has_nan):
-            yield self._one_poisoned()
+    @cached_property
+    def one(self) -> GemmCheck:
+        return GemmCheck(spec=self.spec, accepts=replace(self.accepts, shapes=None))
 
-    def _one_poisoned(self) -> Sample:
-        """A kernel that masks by multiplying lets a neighbour's NaN through."""
-        sample = self._patterned("NaN in the middle group", "normal", (3, 2, 3), 0, spare=False)
-        members = list(sample.members)
-        a = members[1]["a"]
-        assert a.fmt
-        members[1] = members[1].with_operands(a=a.with_bits(np.full_like(a.bits, a.fmt.nan_code)))
-        return self._stacking.joined(sample.name, members)
+    @cached_property
+    def stacking(self) -> Stacking:
+        return Stacking(self.split, self.spec.blocks.length)
 
-    def generated(self) -> st.SearchStrategy[Sample]:
-        shapes = drawn(sweep.AXES, distributions.MOST_GENERATED_TERMS // 16)
-        shares = st.lists(st.integers(0, 9), min_size=1, max_size=5).filter(any)
-        fill = st.sampled_from(["sparse", "normal"])
-        return st.builds(
-            self._stacked, st.just("generated"), fill, shapes, shares, st.integers(0, 2**16), st.booleans()
+    @cached_property
+    def inputs(self) -> GroupInputs:
+        return GroupInputs(self.spec, self.accepts, self.stacking)
+
+    @cached_property
+    def parts(self) -> Parts:
+        def outputs(period: Sample) -> int:
+            return math.prod(self.returns(period)[0].shape)
+
+        # The offsets of groups cannot be tiled, so only a batch has large inputs.
+        tiled = ("a", "b", "bias", "scale_a", "scale_b", "scale_result", "global_scale_a", "global_scale_b")
+        large = LargeInputs(self.inputs.period, tiled, outputs, ((16, GRID_LIMIT),), index_on_cpu=False)
+        return Parts(
+            sweep=self.inputs,
+            large=large if self.split == "batch" else None,
+            policies=None,
+            diagnoser=GroupDiagnoser(self),
+            settings=self.one.parts.settings,
         )
-
-    def space(self, depth: str) -> Space:
-        return _QUICK if depth in ("brief", "quick") else _FULL
-
-    def coverage_hint(self) -> str:
-        groups = (
-            f" Every group's size was a multiple of {self._step}." if self._step > 1 and self.split != "batch" else ""
-        )
-        return groups + self.one.coverage_hint()
-
-    def _pooled(self, fill: str, shape: Shape, shares: Sequence[int], turn: int) -> Sample:
-        m, n, k = shape
-        members = []
-        for salt, size in enumerate(self._sizes(shape, shares)):
-            # Only a batch takes the unaligned variant: torch's grouped kernels refuse it.
-            variant = turn if self.split == "batch" else turn % 2
-            pool = self._free.kept_pool(fill, (size or self._step) if self.split == "k" else k, variant)
-            member = self._free.repeated(pool, m if self.split == "k" else size or self._step, n, salt)
-            members.append(member if size else self._stacking.emptied(member))
-        return self._stacking.joined(f"{fill} {m}x{n}x{k} in {len(members)}, from the sweep", members)
-
-    def at_shape(self, shape: Shape, turn: int) -> Iterator[Sample]:
-        # Along K each new size of a group needs a new pool, so only equal groups are swept there.
-        shares = _SWEPT_SHARES[turn % len(_SWEPT_SHARES)]
-        shares = tuple(min(share, 1) for share in shares) if self.split == "k" else shares
-        for number, fill in enumerate(("normal", "sparse")):
-            yield self._pooled(fill, shape, shares, turn // len(_SWEPT_SHARES) + number)
-
-    def sizes_of(self, sample: Sample) -> dict[str, int]:
-        return dict(zip("mnk", self.shape_of(sample), strict=True))
 
     def shape_of(self, sample: Sample) -> Shape:
-        return sample["a"].shape[-2], sample["b"].shape[-1], sample["a"].shape[-1]
+        return shape_of(sample)
 
-    def settings(self) -> AbstractContextManager[object]:
-        return self.one.settings()
+    def sizes_of(self, sample: Sample) -> dict[str, int]:
+        return self.one.sizes_of(sample)
 
-    def settings_source(self) -> list[str]:
-        return self.one.settings_source()
+    def call(self, sample: Sample, terms: Terms) -> Call:
+        spec = self.spec
+        rest: dict[str, Any] = dict(sample.operands)
+        a, b = rest.pop("a"), rest.pop("b")
+        args = {"a": a, "b": b.turned() if spec.weights == "nk" else b}
+        for name in ("scale_a", "scale_b") if spec.scaling_b else ():
+            args[name] = self._scale_as_passed(sample, name) if rest.pop(name, None) else None
+        if self.split != "batch":
+            return Call(args | {"offs": rest.pop("offs")}, rest)
+        if "bias" in rest:
+            rest["bias"] = Operand(sample["bias"].bits[:, None], sample["bias"].fmt)
+        return Call(args, {**spec.call(self.stacking.members(sample)[0]).kwargs, **rest})
 
-    def caveats(self) -> list[str]:
-        return self.one.caveats()
+    def _scale_as_passed(self, sample: Sample, name: str) -> Operand:
+        """A batch has one product's scales under a leading axis. Groups have those of `torch._scaled_grouped_mm`."""
+        spec, scale, scaling = self.spec, sample[name], self.spec.scalings[name]
+        if self.split == "batch" or scaling.is_tiled:
+            passed = [spec.scale_as_passed(name, member[name]) for member in self.stacking.members(sample)]
+            if self.split == "batch":
+                return Operand(
+                    np.stack([each.bits for each in passed]), scale.fmt, replace(passed[0].layout, batched=True)
+                )
+            return self._joined_tiles(sample, name, passed)
+        if not scaling.length:
+            by_group = scale.bits.T if name == "scale_a" else scale.bits
+            return Operand(by_group[:, 0] if by_group.ndim == 3 else by_group.ravel(), scale.fmt)
+        if name == "scale_b" and spec.weights == "nk":
+            return scale.laid_out(replace(TRANSPOSED, batched=self.split == "m")).turned()
+        return scale.laid_out(PLAIN)
 
-    def arguments(self, sample: Sample) -> Mapping[str, Operand]:
-        operands = dict(sample.operands)
-        if self.one.weights == "nk":
-            operands["b"] = turned(sample["b"])
-        if "bias" in operands:
-            operands["bias"] = Operand(sample["bias"].bits[:, None], sample["bias"].fmt)
-        if isinstance(self.one, ScaledMmCheck):
-            operands |= self._stacking.scales_as_passed(sample, self.one.swizzles, self.one.weights)
-        return operands
-
-    def may_refuse(self, sample: Sample) -> str:
-        given = self.arguments(sample)
-        strided = isinstance(self.one, MatmulCheck) and any(
-            not given[name].layout.is_contiguous(given[name].shape) for name in "ab"
-        )
-        return "views that are not contiguous" if strided else ""
+    def _joined_tiles(self, sample: Sample, name: str, tiles: list[Operand]) -> Operand:
+        """Each group's scales are padded and swizzled on their own, and so are those of rows past the last group."""
+        scale, layout = sample[name], self.spec.scalings[name].layout
+        if self.split == "k":
+            rows = padded_shape(scale.shape[0 if name == "scale_a" else 1], 1, layout)[0]
+            shape = (rows, -1)
+        elif name == "scale_b":
+            shape = (len(tiles), -1)
+        else:
+            spare = scale.bits[int(sample["offs"].bits[-1]) :]
+            tiles = [*tiles, self.spec.scale_as_passed(name, scale.with_bits(spare))]
+            shape = (-1, padded_shape(1, scale.shape[1], layout)[1])
+        return Operand(np.concatenate([each.bits for each in tiles]).reshape(shape), scale.fmt)
 
     def returns(self, sample: Sample) -> list[Returned]:
-        m, n, _ = self.shape_of(sample)
-        shape = (m, n) if self.split == "m" else (len(self._stacking.spans(sample)), m, n)
-        return [Returned("a result", self.one.out, shape)]
+        m, n, _ = shape_of(sample)
+        shape = (m, n) if self.split == "m" else (len(self.stacking.spans(sample)), m, n)
+        return [Returned("a result", self.spec.out, shape)]
 
-    def _products(self, sample: Sample, outputs: Outputs) -> Iterator[tuple[str, Sample, Outputs]]:
-        pairs = zip(self._stacking.members(sample), self._stacking.spans(sample), strict=True)
+    def products(self, sample: Sample, outputs: Outputs) -> Iterator[tuple[str, Sample, Outputs]]:
+        """Each member with a label for listings, and its own outputs. A group with no rows has none."""
+        pairs = zip(self.stacking.members(sample), self.stacking.spans(sample), strict=True)
         for number, (member, span) in enumerate(pairs):
             if self.split != "m":
                 yield f" of {'batch' if self.split == 'batch' else 'group'} {number}", member, [outputs[0][number]]
@@ -199,52 +139,72 @@ class StackedCheck(Check):
                 yield f" of group {number}, which starts at row {span.start:,}", member, [outputs[0][span]]
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
-        for label, member, own in self._products(sample, outputs):
-            if not member["a"].shape[1]:
-                got, note = Operand(own[0], self.one.out), "an empty group gives zeros"
-                yield Comparison("probes", got.values != 0, got, distributions.zeros_like(got), note=note, label=label)
+        for label, member, own in self.products(sample, outputs):
+            if shape_of(member)[K]:
+                yield from (replace(each, label=label) for each in self.one.compare(member, own, terms))
                 continue
-            cleared = member.pool and self.one.screen(member.pool, member, own, terms)
-            yield from (replace(each, label=label) for each in cleared or self.one.compare(member, own, terms))
+            got, note = Operand(own[0], self.spec.out), "an empty group gives zeros"
+            zeros = distributions.zeros_like(got)
+            yield Comparison("probes", got.values != 0, got, zeros, regions=[EMPTY_GROUP], note=note, label=label)
 
-    def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
-        members = list(self._stacking.members(sample))
-        half = len(members) // 2
-        fewer = [members[:half], members[half:], members[1:], members[:-1]] if half else []
-        for kept in fewer:
-            if any(each["a"].bits.size for each in kept):
-                yield self._stacking.joined(sample.name, kept)
-        for axis, (size, step) in enumerate(zip(self.shape_of(sample), self.accepts.multiples(3), strict=True)):
-            if (self.split == "batch" or axis != self._axis) and size > step:
-                for kept_size in dict.fromkeys((step, round_up(size // 2, step))):
-                    crop = [slice(0, kept_size) if each == axis else slice(None) for each in range(3)]
-                    cropped = [self.one.cropped(member, *crop) for member in members]
-                    if all(cropped):
-                        yield self._stacking.joined(sample.name, [each for each in cropped if each])
+
+@dataclass(frozen=True)
+class GroupDiagnoser(Diagnoser):
+    check: GroupedCheck
+
+    @property
+    def _of_one(self) -> GemmDiagnoser:
+        return GemmDiagnoser(self.check.spec, self.check.one.inputs)
+
+    def _by_member(self, observations: Sequence[Observation]) -> list[Observation]:
+        """The same calls as if each member had been one. Members that were only screened are left out."""
+        members = []
+        for observation in observations:
+            by_label: dict[str, list[Comparison]] = {}
+            for comparison in observation.comparisons:
+                if comparison.facts:
+                    by_label.setdefault(comparison.label, []).append(comparison)
+            products = self.check.products(observation.sample, observation.outputs)
+            members += [
+                Observation(member, own, by_label[label]) for label, member, own in products if label in by_label
+            ]
+        return members
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
-        plain, misses = [], [miss for each in observations for miss in each.misses]
-        if all(miss.facts is None for miss in misses):
+        in_an_empty_group = [miss.facts is None for observation in observations for miss in observation.misses]
+        if all(in_an_empty_group):
             return "does not write zeros for an empty group"
-        for observation in observations:
-            for label, member, own in self._products(observation.sample, observation.outputs):
-                plain.append(
-                    Observation(member, own, [each for each in observation.comparisons if each.label == label])
-                )
-        if any(miss.facts is None for miss in misses):
+        if any(in_an_empty_group):
             return None
-        if self._takes_the_first_weights(observations, terms):
+        if self.check.split != "k" and all(self._has_the_first_weights(each, terms) for each in observations):
             return "multiplies every group by the first one's weights"
-        return self.one.cause([each for each in plain if each.comparisons], None, terms)
+        return self._of_one.cause(self._by_member(observations), None, terms)
 
-    def _takes_the_first_weights(self, observations: Sequence[Observation], terms: Terms) -> bool:
-        for observation in observations if self.split != "k" else ():
-            first = self._stacking.members(observation.sample)[0]
-            for _, member, own in self._products(observation.sample, observation.outputs):
-                if any(each.wrong.any() for each in self.one.compare(member.with_operands(b=first["b"]), own, terms)):
-                    return False
-        return self.split != "k"
+    def _has_the_first_weights(self, observation: Observation, terms: Terms) -> bool:
+        check = self.check
+        first = check.stacking.members(observation.sample)[0]["b"]
+        for _, member, own in check.products(observation.sample, observation.outputs):
+            if any(each.wrong.any() for each in check.one.compare(member.with_operands(b=first), own, terms)):
+                return False
+        return True
+
+    def accepting_keyword(self, observations: Sequence[Observation], terms: Terms) -> str:
+        return self._of_one.accepting_keyword(observations, terms)
+
+    def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
+        check, stacking = self.check, self.check.stacking
+        members = list(stacking.members(sample))
+        half = len(members) // 2
+        for kept in [members[:half], members[half:], members[1:], members[:-1]] if half else []:
+            if any(member["a"].bits.size for member in kept):
+                yield stacking.joined(sample.name, kept)
+        split_axis = {"m": M, "k": K}.get(check.split)
+        for axis, (size, step) in enumerate(zip(shape_of(sample), check.accepts.whole, strict=True)):
+            if axis != split_axis and size > step:
+                for kept_size in dict.fromkeys((step, round_up(size // 2, step))):
+                    cropped = [self._of_one.cropped(member, axis, slice(0, min(kept_size, size))) for member in members]
+                    yield stacking.joined(sample.name, [member for member in cropped if member])
 
     def whereabouts(self, failing: Sequence[Sample]) -> list[str]:
-        counts = sorted({len(self._stacking.spans(sample)) for sample in failing})
-        return [f"with {counts[0]} or more {'in a batch' if self.split == 'batch' else 'groups'}"]
+        fewest = min(len(self.check.stacking.spans(sample)) for sample in failing)
+        return [f"with {fewest} or more {'in a batch' if self.check.split == 'batch' else 'groups'}"]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.core.formats import E4M3, FP32, Format
-from conformance.core.scaling import FOUND, TENSOR, Scaling
-from conformance.core.sizes import Shape, ceil_div, round_up
-from conformance.engine.check import Returned
+from conformance.core.scaling import SCALE_TILES, Scaling
+from conformance.core.sizes import Shape, round_up
 from conformance.engine.comparison import Comparison, Outputs, exactly
+from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand
+from conformance.reference import tiles
 from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
-from conformance.reference.mx import SWIZZLE_TILE, swizzle_scales, swizzled_tiles, unswizzle_scales
 
 IN_ROWS = "in-rows"
 PADDING = "padding"
@@ -43,8 +43,11 @@ class Linear:
             got, fmt = Operand(rows, self.scaling.scale_format), self.scaling.scale_format
             first = Operand(rows[np.arange(len(rows)) // self._repeats * self._repeats], fmt)
             yield exactly("scales", got, first, note="every row of a block has the block's scale", counted=False)
-        if (padding := self._padding(shape)).any():
-            yield from _judged_padding(Operand(outputs[1].reshape(padding.shape), None), padding, policies)
+        padding = self._padding(shape)
+        if padding.any() and policies.get("padding") != "any":
+            stored = Operand(outputs[1].reshape(padding.shape), None)
+            zeros = stored.with_bits(np.zeros_like(stored.bits))
+            yield Comparison(PADDING, padding & (stored.bits != 0), stored, zeros, counted=False)
 
     @property
     def _repeats(self) -> int:
@@ -58,10 +61,10 @@ class Linear:
         return np.zeros(0, bool)
 
     def _scales(self, shape: Shape) -> Returned:
-        grid, lone = self.scaling.grid(shape), self.scaling.block == TENSOR.block
+        grid = self.scaling.grid(shape)
         repeated = ((shape[0], grid[1]),) if self._repeats > 1 else ()
         # One scale for each row or column may come as a vector.
-        any_shape = lone or (None in self.scaling.block and self.scaling.rule == FOUND)
+        any_shape = None in self.scaling.block
         return Returned("scales", self.scaling.scale_format, grid, self._strides(1, grid), any_shape, repeated)
 
     def _strides(self, output: int, shape: Shape) -> Shape | None:
@@ -101,44 +104,30 @@ class PackedInt32(Linear):
 
 
 class Swizzled(Linear):
-    """cuBLAS's tiles of 128 x 4, in any shape."""
+    """Padded tiles, of 128 x 4 scales for cuBLAS or of 8 x 4 for FlashInfer, in a tensor of any shape."""
 
     def returns(self, shape: Shape) -> list[Returned]:
         return [Returned("data", self.element, shape), self._scales(shape)]
 
     def _scales(self, shape: Shape) -> Returned:
-        tiles = swizzled_tiles(*self._along_rows(shape))
-        return Returned("scales", self.scaling.scale_format, (*tiles, SWIZZLE_TILE), any_shape=True)
+        rows, cols = tiles.padded_shape(*self._along_rows(shape), layout=self.scaling.layout)
+        height, width = SCALE_TILES[self.scaling.layout]
+        return Returned(
+            "scales", self.scaling.scale_format, (rows // height, cols // width, height * width), any_shape=True
+        )
 
     def _by_row(self, shape: Shape, stored: Array) -> Array:
-        scales = unswizzle_scales(stored, *self._along_rows(shape))
+        scales = tiles.from_tiles(stored, *self._along_rows(shape), self.scaling.layout)
         return scales.T if self.scaling.runs_down else scales
 
     def _padding(self, shape: Shape) -> Array:
-        return ~swizzle_scales(np.ones(self._along_rows(shape), bool))
+        return ~tiles.to_tiles(np.ones(self._along_rows(shape), bool), self.scaling.layout)
 
-    def _along_rows(self, shape: Shape) -> Shape:
-        grid = self.scaling.grid(shape)
+    def _along_rows(self, shape: Shape) -> tuple[int, int]:
+        down, across = self.scaling.grid(shape)
         if self.scaling.runs_down:
-            return grid[::-1]
-        return (shape[0], grid[1]) if self._repeats > 1 else grid
-
-
-class Swizzled8x4(Swizzled):
-    """FlashInfer's row-major tiles of 8 x 4, in any shape."""
-
-    def _scales(self, shape: Shape) -> Returned:
-        return Returned("scales", self.scaling.scale_format, self._padding(shape).shape, any_shape=True)
-
-    def _by_row(self, shape: Shape, stored: Array) -> Array:
-        rows, cols = self._along_rows(shape)
-        scales = stored.transpose(0, 2, 1, 3).reshape(8 * len(stored), -1)[:rows, :cols]
-        return scales.T if self.scaling.runs_down else scales
-
-    def _padding(self, shape: Shape) -> Array:
-        rows, cols = self._along_rows(shape)
-        padding = np.pad(np.zeros((rows, cols), bool), ((0, -rows % 8), (0, -cols % 4)), constant_values=True)
-        return padding.reshape(ceil_div(rows, 8), 8, -1, 4).transpose(0, 2, 1, 3)
+            return across, down
+        return shape[0] if self._repeats > 1 else down, across
 
 
 class InRows(Linear):
@@ -156,24 +145,11 @@ class InRows(Linear):
         yield exactly("zero words", Operand(words, FP32), Operand(np.zeros_like(words), FP32))
 
 
-def _judged_padding(stored: Operand, padding: Array, policies: Mapping[str, str]) -> Iterator[Comparison]:
-    stale, zeros = padding & (stored.bits != 0), stored.with_bits(np.zeros_like(stored.bits))
-    if policies.get("padding") == "zero":
-        yield Comparison(PADDING, stale, stored, zeros, counted=False)
-    elif stale.any() and "padding" not in policies:
-        warning = (
-            'the padding of its scales is not all zeros, which cuBLAS requires; padding="zero" makes that a failure, '
-            'and padding="any" accepts it'
-        )
-        nothing, found = np.zeros_like(stale), {"padding": "any"}
-        yield Comparison("scales", nothing, stored, zeros, warning=warning, counted=False, found_policies=found)
-
-
 PUBLIC: dict[str, type[Linear]] = {
     "linear": Linear,
     "transposed": Transposed,
     "swizzled": Swizzled,
-    "swizzled-8x4": Swizzled8x4,
+    "swizzled-8x4": Swizzled,
     "tma-aligned": TmaAligned,
     "packed-int32": PackedInt32,
 }

@@ -15,10 +15,13 @@ from conformance.reference import scales
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import rounded, spacing
 
+# The layers in which a quantiser is judged.
+SCALES, GLOBAL_SCALE, ELEMENTS = "scales", "global scale", "elements"
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """`scales` has one entry per block, whatever layout they came in.
+    """The input and the outputs of one call. `scales` has one entry per block, whatever layout they came in.
 
     `outer` is the global scale as it was returned. `slack` is the relative error that `x` itself may have.
     """
@@ -32,6 +35,8 @@ class Quantized:
     policies: Mapping[str, str]
     outer: float | None = None
     slack: float = 0.0
+    # Where `x` is one piece of a larger tensor, the maximum of that whole tensor.
+    whole_amax: float | None = None
 
     @property
     def mode(self) -> str:
@@ -59,13 +64,15 @@ class Quantized:
             return ""
         corner = np.multiply(block, spans := self.scaling.block_in(self.x.shape))
         values = self.x[corner[0] : corner[0] + spans[0], corner[1] : corner[1] + spans[1]]
+        if np.isfinite(values).all():
+            return ""
         place = tuple(map(int, corner + np.argwhere(~np.isfinite(values))[0]))
         return f"; its block holds {self.x[place]} at x{list(place)}"
 
-    def spoiler_of_element(self, index: Shape) -> str:
-        return self.spoiler(
-            tuple(at // span for at, span in zip(index, self.scaling.block_in(self.x.shape), strict=True))
-        )
+    def about_element(self, index: Shape) -> str:
+        """For a listing: the scale of an element's block, and any input that spoils that block."""
+        block = tuple(at // span for at, span in zip(index, self.scaling.block_in(self.x.shape), strict=True))
+        return f", under the scale {self.scales.show(block)}{self.spoiler(block)}"
 
     def along_rows(self, per_block: Array) -> Array:
         """To and from the orientation in which blocks lie along rows."""
@@ -73,7 +80,13 @@ class Quantized:
 
     @cached_property
     def amax(self) -> Array:
+        if self.whole_amax is not None and self.scaling.block == (None, None):
+            return np.full((1, 1), self.whole_amax)
         return self.per_block(np.abs(self.x))
+
+    @property
+    def tensor_maximum(self) -> float:
+        return float(self.finite_amax.max()) if self.whole_amax is None else self.whole_amax
 
     @cached_property
     def finite_amax(self) -> Array:

@@ -1,13 +1,14 @@
 """What the audit says."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from conformance.reporting.document import Block, Grid, Listing
 from conformance.skus.registry import Registry
 from conformance.skus.schema import FindingKind
 from conformance.skus.source import Place
+from conformance.skus.suggesting import Entries, entries_text
 
 Row = dict[str, Any]
 
@@ -20,6 +21,7 @@ class Finding:
     message: str
     fix: str
     cases: tuple[str, ...] = ()  # where the subject only counts them
+    entries: Entries = field(default_factory=dict)  # expected failures to add
 
 
 def graded(findings: Iterable[Finding], registry: Registry) -> list[Row]:
@@ -35,6 +37,7 @@ def graded(findings: Iterable[Finding], registry: Registry) -> list[Row]:
             "message": each.message,
             "fix": each.fix,
             **({"cases": list(each.cases)} if each.cases else {}),
+            **({"entries": each.entries} if each.entries else {}),
         }
         for each in findings
         if (severity := severities.get(each.kind, "warning")) != "ignore"
@@ -49,13 +52,14 @@ def blocks(rows: list[Row], summary: str) -> Iterator[Block]:
             str(row["kind"]),
             f"{row['file']}:{row['line']}",
             f"{row['subject']}: {row['message']}",
-            str(row["fix"]).partition("\nexpected_failures:")[0].replace("or add:", "or add the entry below"),
+            str(row["fix"]),
         )
         for row in rows
     ]
     if cells:
         yield Grid(["", "kind", "where", "finding", "edit"], cells)
     # Outside the table, which would fold their lines.
-    if entries := [entry for row in rows if (entry := str(row["fix"]).partition("\nexpected_failures:")[2])]:
-        yield Listing("expected_failures:" + "".join(entries))
+    entries = {name: entry for row in rows for name, entry in row.get("entries", {}).items()}
+    if entries:
+        yield Listing(entries_text(entries))
     yield Listing(summary)

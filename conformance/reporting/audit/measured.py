@@ -1,10 +1,11 @@
 """Findings from the registry held against measured reports."""
 
-import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from conformance import catalogue
 from conformance.reporting.audit.evidence import Evidence, Sighting, Sightings, Uncovered
@@ -14,7 +15,7 @@ from conformance.reporting.summary import percent, some
 from conformance.skus.registry import Registry
 from conformance.skus.schema import ExpectedFailure, FindingKind
 from conformance.skus.source import Place
-from conformance.skus.suggesting import suggested_entry
+from conformance.skus.suggesting import Entries, suggested_entry
 
 
 def audit_reports(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
@@ -89,31 +90,37 @@ def _untried(registry: Registry, entry: ExpectedFailure, passed: set[Sighting]) 
 def _uncovered(evidence: Evidence) -> Iterator[Finding]:
     for case, each in evidence.uncovered.items():
         record, skus = each.record, ", ".join(sorted(each.skus))
-        fix = _entry_for(each)
+        entries = _entry_for(each)
+        fix = "fix the kernel; no entry can excuse a crash or a fault that no check located"
+        if entries:
+            fix = "fix the kernel, or add the entry below"
         what = "failed under an entry that no longer applies" if record.outcome == "xfailed" else record.outcome
         place = Place(each.stored_path, _line_of(Path(each.stored_path), case))
-        yield Finding("uncovered-failure", case, place, f"{what} on {skus}: {record.explanation}", fix)
+        yield Finding("uncovered-failure", case, place, f"{what} on {skus}: {record.explanation}", fix, entries=entries)
 
 
-def _entry_for(uncovered: Uncovered) -> str:
-    """One that loads as it stands, and lacks only its reason and its link."""
-    record, skus = uncovered.record, ", ".join(sorted(uncovered.skus))
+def _entry_for(uncovered: Uncovered) -> Entries:
+    """An expected failure that covers the case. Empty if none can."""
+    record, skus = uncovered.record, sorted(uncovered.skus)
     if record.failure and record.failure.entry:
-        entry = re.sub(r"skus: \[[^]]*\]", f"skus: [{skus}]", record.failure.entry.partition("\n")[2])
-        return f"mend the kernel, or add:\n{entry}"
+        entries: Entries = yaml.safe_load(record.failure.entry)["expected_failures"]
+        for entry in entries.values():
+            entry["when"]["skus"] = skus
+        return entries
     regions = [
         *(record.failure.regions if record.failure else ()),
         *(one.region for one in record.expectations if one.confirmed),
     ]
     raised = record.raised[0] if record.outcome == "crashed" and record.raised else "AssertionError"
+    keys: dict[str, Any]
     if record.node and (record.raised or (regions and regions[-1].startswith("raises "))):
         raised = raised if record.raised else regions[-1].removeprefix("raises ")
-        keys = [f"tests: {json.dumps([record.node])}", f"raises: {raised}", "evidence: measured"]
+        keys = {"tests": [record.node], "raises": raised, "evidence": "measured"}
     elif regions and record.outcome != "crashed":
-        keys = [f"cases: {json.dumps([record.id])}", f"region: {regions[-1]}", "evidence: reported"]
+        keys = {"cases": [record.id], "region": yaml.safe_load(regions[-1]), "evidence": "reported"}
     else:
-        return "mend the kernel; no entry can excuse a crash or a fault that no check located"
-    return f"mend the kernel, or add:\n{suggested_entry(record.id, uncovered.environment, skus, keys)}"
+        return {}
+    return suggested_entry(record.id, uncovered.environment, skus, keys)
 
 
 def _line_of(path: Path, case: str) -> int:

@@ -1,6 +1,5 @@
 """The smallest edit that keeps an entry wherever it failed, and drops it wherever it only passed."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ from conformance import catalogue
 from conformance.reporting.audit.evidence import Sighting
 from conformance.skus.registry import VERSION_KEYS, Registry, in_range, release_of
 from conformance.skus.schema import ExpectedFailure
+from conformance.skus.suggesting import keys_text
 
 # A key of the entry, its narrowed value, and whether that still covers a sighting.
 Cut = tuple[str, Any, Callable[[Sighting], bool]]
@@ -26,19 +26,14 @@ def narrowed(registry: Registry, entry: ExpectedFailure, failed: set[Sighting], 
         if all(map(covers, remaining)):
             return None
         edits[key], remaining = value, set(filter(covers, remaining))
-    lines = []
+    keys = {}
     if "cases" in edits:
-        lines.append(f"{'tests' if entry.tests else 'cases'}: {json.dumps(edits.pop('cases'))}")
+        keys["tests" if entry.tests else "cases"] = edits.pop("cases")
     if edits:
-        when = entry.when.model_dump(exclude_none=True) | edits
+        keys["when"] = entry.when.model_dump(exclude_none=True) | edits
         if "skus" in edits:
-            when.pop("capability", None)
-        lines.append(f"when: {{{', '.join(f'{key}: {_flow(key, value)}' for key, value in when.items())}}}")
-    return "\n".join(lines)
-
-
-def _flow(key: str, value: Any) -> str:
-    return f"[{', '.join(value)}]" if key == "skus" else json.dumps(value)
+            keys["when"].pop("capability", None)
+    return keys_text(keys)
 
 
 def _cuts(registry: Registry, entry: ExpectedFailure, failed: set[Sighting], passed: set[Sighting]) -> Iterator[Cut]:

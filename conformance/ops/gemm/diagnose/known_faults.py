@@ -91,9 +91,10 @@ class GemmDiagnosis:
         if any(map(_mostly_truncated, products)) and all(_may_be_truncated(each, strict) for each in products):
             return "truncates its output instead of rounding it"
         large = [each for each in products if each.got.size >= _FEWEST_TO_MATCH]
-        for phrase, epilogue in _early_roundings():
+        has_addend = any(each.wrong.any() and each.gemm.scaled_addend.any() for each in large)
+        for phrase, epilogue in _early_roundings() if has_addend else ():
             # A result that cancels shows the product's last bits, which only the subject's own order gives.
-            if any(each.wrong.any() for each in large) and all(each.matches(epilogue(each.gemm)) for each in large):
+            if all(each.matches(epilogue(each.gemm)) for each in large):
                 return phrase
         return self._narrow_sum(products)
 

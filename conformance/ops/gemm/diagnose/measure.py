@@ -11,10 +11,11 @@ from conformance.core.sizes import ceil_div
 from conformance.engine.diagnose.experiments import Laboratory
 from conformance.engine.diagnose.index_names import Indices, Reading, Rectangle, names_of, readings, rectangles, times
 from conformance.engine.diagnose.registry_entry import roundest
+from conformance.engine.guards import FINITE_BYTE
 from conformance.engine.samples import Operand, Sample
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
-from conformance.reference.rounding import values_of
+from conformance.reference.rounding import code_dtype, values_of
 from conformance.tensorcore.plans import round_output
 
 # Takes a problem and the subject's outputs to a problem and outputs that agree, if the finding is true.
@@ -37,7 +38,7 @@ class Bench:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return self.lab.check.shape_of(self.template)
+        return self.lab.shape_of(self.template)
 
     def run(self, **values: Array | float) -> tuple[Array, Array]:
         """What the subject gave, and what it should have."""
@@ -170,36 +171,34 @@ class Bench:
         return self._sources(blocks, read) if 1 < blocks <= m * _MOST_CALLS // 4 else np.arange(blocks)
 
     def _outputs(self) -> Iterator[Finding]:
-        offsets, _ = self.run()
-        ratios, (ones, _), (twos, _) = (
-            self.ratios(a=self.one_term, b=1),
-            self.run(a=self.one_term, b=1),
-            self.run(a=self.one_term, b=2),
-        )
+        """Compares the outputs for a product of 0, 1 and 2, wherever the second is wrong."""
+        ratios = self.ratios(a=self.one_term, b=1)
         wrong = ratios != 1
+        zeros, ones, twos = (self.run(a=self.one_term, b=product)[0][wrong] for product in (0, 1, 2))
         for where in rectangles(wrong):
-            subject = f"the outputs in {where.phrase} are" if where.phrase else "every output is"
-            factor, offset = float(np.median(ratios[wrong])), float(np.median(offsets[wrong]))
-            if not ones[wrong].any():
-                yield f"{subject} always zero, as if never written", partial(_ignored, where, 0.0)
-            elif np.array_equal(twos[wrong], 2 * ones[wrong]):
-                yield (
-                    f"{subject} {times(factor)} what {'they' if where.phrase else 'it'} should be",
-                    partial(_undone, where, factor, 0),
-                )
-            elif np.allclose((twos - ones)[wrong], (ones - offsets)[wrong], 0.1) and (twos != ones)[wrong].all():
-                offset = roundest(
-                    *sorted((offset * (1 - self.out.unit_roundoff), offset * (1 + self.out.unit_roundoff)))
-                )
-                yield (
-                    f"{subject} too {'high' if offset > 0 else 'low'} by {abs(offset):g}",
-                    partial(_undone, where, 1, offset),
-                )
-            else:
-                yield (
-                    f"{subject} {'NaN' if np.isnan(ones[wrong]).all() else 'never written'}",
-                    partial(_ignored, where, None),
-                )
+            if behaviour := self._behaviour(where, ratios[wrong], zeros, ones, twos):
+                outputs = f"the outputs in {where.phrase} are" if where.phrase else "every output is"
+                yield f"{outputs} {behaviour[0]}", behaviour[1]
+
+    def _behaviour(self, where: Rectangle, ratios: Array, zeros: Array, ones: Array, twos: Array) -> Finding | None:
+        if not ones.any():
+            return "always zero, as if never written", partial(_ignored, where, 0.0)
+        if np.array_equal(twos, 2 * ones):
+            factor = float(np.median(ratios))
+            phrase = f"{times(factor)} what {'they' if where.phrase else 'it'} should be"
+            return phrase, partial(_undone, where, factor, 0)
+        if np.allclose(twos - ones, ones - zeros, 0.1) and (twos != ones).all():
+            median, reach = float(np.median(zeros)), self.out.unit_roundoff
+            offset = roundest(*sorted((median * (1 - reach), median * (1 + reach))))
+            return f"too {'high' if offset > 0 else 'low'} by {abs(offset):g}", partial(_undone, where, 1, offset)
+        if self._hold_the_filler(ones) and self._hold_the_filler(twos):
+            return "NaN, or never written" if np.isnan(ones).all() else "never written", partial(_ignored, where, None)
+        return None
+
+    def _hold_the_filler(self, values: Array) -> bool:
+        """Whether these are the bytes with which a check fills fresh memory."""
+        filler = values_of(np.full(8, FINITE_BYTE, np.uint8).view(code_dtype(self.out)), self.out)[0]
+        return bool(np.isnan(values).all() or (values == filler).all())
 
 
 def _digits_read(ratios: Array, across: int, digits: Array) -> Array:

@@ -8,10 +8,11 @@ import numpy as np
 
 from conformance.core.formats import BF16, FP16, TF32, Format
 from conformance.core.scaling import ROW
+from conformance.reference import tiles
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
-from conformance.reference.mx import padded_for_swizzling, swizzle_scales, unswizzle_scales
 from conformance.reference.rounding import nearest, rounded
+from conformance.reference.tiles import swizzle_scales, unswizzle_scales
 from conformance.tensorcore.plans import to_tf32
 
 Mistakes = Iterator[tuple[str, Callable[[Gemm], Gemm]]]
@@ -98,7 +99,7 @@ def _scale_values() -> Iterator[tuple[str, ScaleChange]]:
 
 def _mx_layouts() -> Iterator[tuple[str, ScaleChange]]:
     def padded(scale: Array) -> Array:
-        return padded_for_swizzling(scale, np.nan)
+        return tiles.padded(scale, filler=np.nan)
 
     def packed_as_swizzled(scale: Array) -> Array:
         memory = np.pad(scale.ravel(), (0, padded(scale).size - scale.size), constant_values=np.nan)

@@ -8,7 +8,13 @@ from conformance.core.formats import FP16, Format
 from conformance.engine.samples import Data, Operand, seeded
 from conformance.reference.compiled import Array
 
-_DATA = {"sparse": Data.EXACT, "dense": Data.EXACT_IF_WHOLE, "normal": Data.NORMAL, "uniform": Data.UNIFORM}
+_DATA = {
+    "sparse": Data.EXACT,
+    "top": Data.NORMAL,
+    "dense": Data.EXACT_IF_WHOLE,
+    "normal": Data.NORMAL,
+    "uniform": Data.UNIFORM,
+}
 # With alpha up to 2 and a small addend, every partial sum stays an integer of at most 256: exact in bf16.
 SPARSE_TERMS = 100
 # Nearly half a step from the nearest value of both bf16 and fp16, so that a factor rounded to either shows.
@@ -19,9 +25,17 @@ MOST_GENERATED_TERMS = 1 << 20
 
 @lru_cache(maxsize=128)
 def operands(fill: str, m: int, n: int, k: int, a: Format, b: Format, seed: int = 0) -> tuple[Operand, Operand]:
+    """The codes of a as [M, K] and of b as [K, N]."""
     rng = seeded(fill, m, n, k, seed)
     left, right = _FILLS[fill](rng, m, n, k, a)
+    if fill == "top":
+        left, right = (np.clip(x * top_factor(fmt), -fmt.max, fmt.max) for x, fmt in ((left, a), (right, b)))
     return Operand.of(left, a), Operand.of(right, b)
+
+
+def top_factor(fmt: Format) -> float:
+    """What takes normal values to the top of a narrow format, as a quantiser's scale does. 1 for a wide format."""
+    return 2.0 ** (fmt.emax - 1) if fmt.narrow else 1.0
 
 
 Pair = tuple[Array, Array]
@@ -86,6 +100,7 @@ def _nonfinite(rng: np.random.Generator, m: int, n: int, k: int, fmt: Format) ->
 
 _FILLS = {
     "normal": _normal,
+    "top": _normal,
     "uniform": _uniform,
     "sparse": _sparse,
     "dense": _dense,
@@ -109,12 +124,6 @@ def one_term_of(a: Operand) -> Operand:
 
 def data_of(fill: str) -> Data:
     return _DATA.get(fill, Data.DIRECTED)
-
-
-def generated(dense_probe: bool, *more: str) -> list[str]:
-    """The fills from which Hypothesis draws."""
-    names = ["sparse", "normal", "uniform", *more]
-    return [*names, "dense"] if dense_probe else names
 
 
 def random_sizes(depth: str) -> list[tuple[str, int]]:

@@ -6,10 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from conformance.core.sizes import ceil_div, round_up
-from conformance.engine.samples import PLAIN, TRANSPOSED, Data, Operand, Sample
-from conformance.ops.gemm.check import turned
-from conformance.reference.mx import swizzle_scales
+from conformance.core.sizes import ceil_div
+from conformance.engine.samples import Data, Layout, Operand, Sample
 
 # The axis along which each operand is joined. Any other gets a new first axis.
 _JOINED: dict[str, dict[str, int]] = {
@@ -21,7 +19,10 @@ _JOINED: dict[str, dict[str, int]] = {
 
 @dataclass(frozen=True)
 class Stacking:
-    """`split` is "batch", "m" or "k". `block` is how much of K a scale covers, and 0 stands for all of a group."""
+    """How the members of a stack are joined.
+
+    `split` is "batch", "m" or "k". `block` is how much of K a scale covers, and 0 stands for all of a group.
+    """
 
     split: str
     block: int = 0
@@ -40,17 +41,21 @@ class Stacking:
         for key, first in members[0].operands.items():
             parts = [each[key].bits for each in members]
             if (axis := _JOINED[self.split].get(key)) is None:
-                bits = (
-                    np.stack([each.T for each in parts]).swapaxes(1, 2) if first.layout.transposed else np.stack(parts)
-                )
+                by_column = first.layout.transposed
+                bits = np.stack([part.T for part in parts]).swapaxes(1, 2) if by_column else np.stack(parts)
                 operands[key] = Operand(bits, first.fmt, replace(first.layout, batched=True))
             else:
-                operands[key] = first.with_bits(np.concatenate([*parts, spare[key].bits] if spare else parts, axis))
+                bits = np.concatenate([*parts, spare[key].bits] if spare else parts, axis)
+                operands[key] = Operand(bits, first.fmt, self._joined_layout(first.layout))
         if self.split != "batch":
             sizes = [each["a"].shape[_JOINED[self.split]["a"]] for each in members]
             operands["offs"] = Operand(np.cumsum(sizes, dtype=np.int32), None)
         data = Data.GIVEN if members[0].data.is_random else members[0].data
         return Sample(name, operands, data=data, members=tuple(members))
+
+    def _joined_layout(self, layout: Layout) -> Layout:
+        """Groups of rows differ, so they cannot share memory. On a GPU, torch asserts if they are column-major."""
+        return replace(layout, broadcast=False, transposed=False) if self.split == "m" else layout
 
     def members(self, sample: Sample) -> Sequence[Sample]:
         if sample.members:
@@ -75,27 +80,3 @@ class Stacking:
     def spans(self, sample: Sample) -> list[slice]:
         ends = range(len(sample["a"].bits) + 1) if self.split == "batch" else [0, *sample["offs"].bits.tolist()]
         return [slice(*pair) for pair in pairwise(ends)]
-
-    def scales_as_passed(self, sample: Sample, swizzled: bool, weights: str) -> dict[str, Operand]:
-        """In the forms that `torch._scaled_grouped_mm` takes, where it has one."""
-        scale_a, scale_b = sample["scale_a"], sample["scale_b"]
-        if not self.block:
-            of_b = scale_b.bits[:, 0] if self.split == "m" else scale_b.bits.ravel()
-            return {"scale_a": Operand(scale_a.bits.T.ravel(), scale_a.fmt), "scale_b": Operand(of_b, scale_b.fmt)}
-        if not swizzled:
-            by_column = scale_b.laid_out(replace(TRANSPOSED, batched=self.split == "m"))
-            return {
-                "scale_a": scale_a.laid_out(PLAIN),
-                "scale_b": turned(by_column) if weights == "nk" else scale_b.laid_out(PLAIN),
-            }
-        members = self.members(sample)
-        of_a = np.concatenate([swizzle_scales(each["scale_a"].bits) for each in members])
-        of_b = np.concatenate([swizzle_scales(each["scale_b"].bits.T) for each in members])
-        if self.split == "m":
-            of_a, of_b = of_a.reshape(-1, round_up(scale_a.shape[1], 4)), of_b.reshape(len(members), -1)
-        else:
-            of_a, of_b = (
-                of_a.reshape(round_up(scale_a.shape[0], 128), -1),
-                of_b.reshape(round_up(scale_b.shape[1], 128), -1),
-            )
-        return {"scale_a": Operand(of_a, scale_a.fmt), "scale_b": Operand(of_b, scale_b.fmt)}

@@ -14,13 +14,17 @@ from conformance.ops.gemm.judge.envelope import Envelope, deviations
 from conformance.ops.gemm.judge.excuses import with_excuses, within
 from conformance.ops.gemm.judge.result import Result
 from conformance.ops.gemm.judge.statistics import SHARP_OUTPUTS, Statistic, relative_errors, statistic
+from conformance.ops.gemm.judge.systematic import SystematicError, systematic_error
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import spacing
 from conformance.skus.schema import Override
 from conformance.tensorcore.bounds import error_bound
 from conformance.tensorcore.plans import round_output
 
-ACCEPTS_ZEROS = "the error that these inputs and flags allow is as large as the result, so zeros would pass too"
+ACCEPTS_ZEROS = (
+    "This result cannot be told from zeros: the rounding error that these inputs and flags allow is as large as the "
+    "result itself. Use inputs that cancel less, or fewer precision flags. To accept it, pass allow_zeros=True."
+)
 # Zeros would widen the envelope through further plans, but not by this factor.
 _CLEAR_OF_ZERO = 8
 
@@ -57,13 +61,18 @@ def judge(result: Result) -> Iterator[Comparison]:
     got, expected = Operand(result.codes, out), Operand.of(round_output(result.gemm.exact, out), out)
     if result.data.is_exact:
         right, warning = with_excuses(result, 0.0)
-        note = "integer inputs whose result is exact under every allowed plan"
+        note = "these inputs have an exact result, in whatever order they are summed"
         yield Comparison("probes", ~right, got, expected, note=note, warning=warning)
         return
     bounded = _bound_layer(result, got, expected)
     yield bounded
     factor = result.override[1].factor if result.override else 1
-    if factor and not bounded.wrong.any() and (found := statistic(result, factor)):
+    if not factor or bounded.wrong.any():
+        return
+    found: Statistic | SystematicError | None = statistic(result, factor)
+    if found is None or found.used <= 1:
+        found = systematic_error(result, factor) or found
+    if found:
         yield _statistics_layer(result, found, got, expected)
 
 
@@ -85,8 +94,6 @@ def _bound_layer(result: Result, got: Operand, expected: Operand) -> Comparison:
         allowed = override_allowance(override, gemm.exact, allowed)
         right = np.where(finite, error <= allowed, right)
         tolerance = with_override(tolerance, name, allowed[shown], error / allowed)
-    if result.data is Data.GIVEN and right.all() and _accepts_zeros(result, allowed):
-        warning = "; ".join(filter(None, [warning, ACCEPTS_ZEROS]))
     figures: dict[str, Any] = {"tolerance": tolerance, "point": point, "accumulation": accumulation}
     return Comparison("bound", ~right, got, expected, allowed=allowed, warning=warning, **figures)
 
@@ -97,7 +104,7 @@ def _after_cast(result: Result, before_cast: Array) -> Array:
 
 
 def _accumulation(result: Result) -> str:
-    """The tightest that explains a right result. Only ordinary data tells them apart."""
+    """The most precise kind of accumulation that explains a right result. Only ordinary data tells them apart."""
     if not result.data.is_ordinary:
         return ""
     *tighter, (loosest, _) = result.allowance.ladder().items()
@@ -125,18 +132,23 @@ def _error_point(result: Result, envelope: Envelope) -> ErrorPoint | None:
     return point
 
 
-def _accepts_zeros(result: Result, allowed: Array) -> bool:
-    finite, exact = result.in_range, result.gemm.exact
-    if (
-        not round_output(exact[finite], result.gemm.out).any()
-        or (np.abs(exact) > _CLEAR_OF_ZERO * allowed)[finite].any()
-    ):
-        return False
-    zeros = replace(result, codes=np.where(finite, 0, result.codes).astype(result.codes.dtype), data=Data.DIRECTED)
-    return not next(judge(zeros)).wrong.any()
+def failed_if_zeros_pass(result: Result, comparison: Comparison) -> Comparison:
+    """Turns a bound that holds into a failure, if a result of all zeros would have passed every test too."""
+    finite, exact, allowed = result.in_range, result.gemm.exact, comparison.allowed
+    if allowed is None or not comparison.counted or comparison.wrong.any():
+        return comparison
+    nonzero = finite & (round_output(exact, result.gemm.out) != 0)
+    if not nonzero.any() or (np.abs(exact) > _CLEAR_OF_ZERO * allowed)[finite].any():
+        return comparison
+    zeros = replace(result, codes=np.where(finite, 0, result.codes).astype(result.codes.dtype))
+    if any(each.wrong.any() for each in judge(zeros)):
+        return comparison
+    return replace(comparison, wrong=nonzero, problem=ACCEPTS_ZEROS)
 
 
-def _statistics_layer(result: Result, found: Statistic, got: Operand, expected: Operand) -> Comparison:
+def _statistics_layer(
+    result: Result, found: Statistic | SystematicError, got: Operand, expected: Operand
+) -> Comparison:
     """A statistic has no place, so the output with the largest error stands for it."""
     worst = np.zeros(result.codes.shape, bool)
     worst.flat[np.abs(relative_errors(result.gemm, result.values)).argmax()] = found.used > 1

@@ -19,8 +19,8 @@ from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.bounds import other_errors, relative_bound
 from conformance.tensorcore.plans import unrounded
 
-# An error is one random figure times another, so its tail is exponential and the largest of n grows like ln n.
-# With 10 and 1 in place of these, one right result in 20,000 is flagged.
+# Rounding errors have an exponential tail, so the largest of n grows like ln n. An output may err by the first number
+# of standard deviations, or by the second plus ln n. Limits three lower would flag one right result in 20,000.
 FEWEST_DEVIATIONS, _SPARE_DEVIATIONS = 13, 4
 # Structured data gives one output a large error under one plan. A neighbouring plan may give this many times that.
 PEAK_MARGIN = 3

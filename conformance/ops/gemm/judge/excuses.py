@@ -25,7 +25,7 @@ class Excuse:
 
 def _unsaturated(result: Result, allowed: Array | float, wrong: Array) -> Array | bool:
     gemm, got = result.gemm, result.values
-    if not gemm.out.narrow:
+    if not gemm.out.narrow or result.allowance.saturates:
         return False
     edges = rounded(gemm.exact - allowed, gemm.out), rounded(gemm.exact + allowed, gemm.out)
     return np.asarray(

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from conformance.core.formats import BF16, E4M3, E4M3_FNUZ, E5M2, E8M0, FP16, FP32, Format
-from conformance.core.scaling import MX_BLOCK, MX_MODES
+from conformance.core.scaling import MX_MODES, Scaling
 from conformance.ops.quantize.diagnose.scale_faults import misplacements, wrong_maxima
 from conformance.ops.quantize.result import Quantized
 from conformance.ops.quantize.rules.contract import Fault
@@ -18,11 +18,11 @@ from conformance.reference.rounding import encode_e8m0, rounded
 Codes = Callable[[Quantized], Array]
 
 
-def scale_faults(source: Format, element: Format, mode: str) -> Iterator[Fault]:
+def scale_faults(source: Format, element: Format, mode: str, scaling: Scaling) -> Iterator[Fault]:
     def beside_nonfinite_blocks(codes: Codes, call: Quantized) -> Array:
         return with_nonfinite_blocks(call, with_limits(call, codes(call)))
 
-    for faults in (_other_rules(element, mode), _imprecise_rules(source, element), _wrong_blocks()):
+    for faults in (_other_rules(element, mode), _imprecise_rules(source, element), _wrong_blocks(scaling)):
         for phrase, codes in faults:
             yield phrase, partial(beside_nonfinite_blocks, codes)
     yield from _wrong_nan_blocks()
@@ -71,11 +71,11 @@ def _imprecise_rules(source: Format, element: Format) -> Iterator[Fault]:
         yield phrase, partial(lambda shift, call: by_rule(call, call.finite_amax * 2.0**shift), shift)
 
 
-def _wrong_blocks() -> Iterator[Fault]:
+def _wrong_blocks(scaling: Scaling) -> Iterator[Fault]:
     def usual(call: Quantized) -> Array:
         return by_rule(call, call.finite_amax)
 
-    for phrase, amax in wrong_maxima(MX_BLOCK):
+    for phrase, amax in wrong_maxima(scaling):
         yield phrase, partial(lambda amax, call: by_rule(call, amax(call)), amax)
     for code in (1, E8M0.bias, E8M0.max_code, E8M0.nan_code):
         yield (

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from conformance.core.formats import BF16, E8M0, FP16, FP32, Format
+from conformance.core.formats import BF16, E8M0, FP16, FP32, FP64, Format
 from conformance.core.scaling import Scaling
 from conformance.ops.quantize.diagnose.scale_faults import misplacements, wrong_maxima
 from conformance.ops.quantize.result import Quantized
@@ -20,8 +20,6 @@ from conformance.reference.rounding import nearest, rounded, spacing, truncated
 _SIXTEEN_BITS = (("bf16", BF16), ("fp16", FP16))
 # The largest values of int8 and of the fp8 formats, and the usual slips beside them.
 _TOPS = (127, 224, 240, 256, 448, 480, 512, 57_344, 4, 6, 7, 8)
-# Each lane is a candidate, and a longer block has too many to try.
-_MOST_LANES = 128
 
 
 def _quotient(call: Quantized) -> Array:
@@ -42,8 +40,7 @@ def of_scales(element: Format, scaling: Scaling) -> Iterator[Fault]:
     fmt = scaling.scale_format
     yield "gives an all-zero input a NaN scale", partial(_not_finite_where, lambda call: call.all_zero)
     yield "gives an all-zero block a scale that is not finite", partial(_not_finite_where, lambda call: call.amax == 0)
-    length = scaling.block[0] if scaling.runs_down else scaling.length
-    for phrase, amax in wrong_maxima(length if length and length <= _MOST_LANES else 0):
+    for phrase, amax in wrong_maxima(scaling):
         yield phrase, partial(_from_maxima, amax)
     for name, narrow in _SIXTEEN_BITS:
         yield f"rounds the block maximum to {name}", partial(_from_maxima, partial(_rounded_maxima, narrow))
@@ -71,15 +68,18 @@ def _moved(move: Change, call: Quantized) -> Array:
     return call.along_rows(move(call.along_rows(_from_maxima(lambda call: call.finite_amax, call))))
 
 
+def _via_narrow_multiplier(multiplier_format: Format, scale_format: Format, quotient: Array) -> Array:
+    """The scale as the reciprocal of a multiplier, where each of the two is rounded."""
+    scale = 1 / rounded(1 / quotient, multiplier_format)
+    return scale if scale_format == FP64 else rounded(scale, scale_format)
+
+
 def _wrong_quotients(element: Format, fmt: Format) -> Iterator[Fault]:
     for name, narrow in _SIXTEEN_BITS:
         phrase = f"works out its scale in {name}"
         yield phrase, partial(_from_quotient, partial(rounded, fmt=narrow))
-        yield phrase, partial(_from_quotient, partial(lambda narrow, r: 1 / rounded(1 / r, narrow), narrow))
-        yield (
-            phrase,
-            partial(_from_quotient, partial(lambda narrow, r: rounded(1 / rounded(1 / r, narrow), narrow), narrow)),
-        )
+        yield phrase, partial(_from_quotient, partial(_via_narrow_multiplier, narrow, FP64))
+        yield phrase, partial(_from_quotient, partial(_via_narrow_multiplier, narrow, narrow))
     for top in _TOPS:
         if top != element.max:
             phrase = f"scales a block's maximum to {top:,}, not {element.max:,g}"

@@ -5,26 +5,32 @@ from functools import partial
 
 import numpy as np
 
+from conformance.core.scaling import Scaling
 from conformance.ops.quantize.result import Quantized
 from conformance.ops.quantize.rules.contract import Fault
 from conformance.reference.compiled import Array
-from conformance.reference.mx import padded_for_swizzling, swizzle_scales, unswizzle_scales
+from conformance.reference.tiles import padded, swizzle_scales, unswizzle_scales
+
+# Each lane is a candidate, and a longer block has too many to try.
+_MOST_LANES = 128
 
 
-def wrong_maxima(length: int) -> Iterator[Fault]:
-    """Each gives the block maxima that it would find. `length` is that of a block, or 0 if it spans an axis."""
+def wrong_maxima(scaling: Scaling) -> Iterator[Fault]:
+    """Wrong ways to take a block's maximum. Each gives the maxima that it would find."""
 
     def without(skipped: Array, call: Quantized) -> Array:
         lines = call.along_rows(call.x)
         return call.finite_amax_of(call.along_rows(np.where(np.resize(skipped, lines.shape[1]), 0, lines)))
 
     yield "takes the block maximum without the absolute value", lambda call: call.finite_amax_of(np.maximum(call.x, 0))
+    length = (scaling.block[0] if scaling.runs_down else scaling.length) or 0
+    if not 0 < length <= _MOST_LANES:
+        return
     lanes = np.arange(length)
     for lane in lanes:
         yield f"leaves lane {lane} out of the block maximum", partial(without, lanes == lane)
-    if length:
-        upper = lanes >= length // 2
-        yield f"leaves lanes {length // 2} to {length - 1} out of the block maximum", partial(without, upper)
+    upper = lanes >= length // 2
+    yield f"leaves lanes {length // 2} to {length - 1} out of the block maximum", partial(without, upper)
 
 
 def misplacements() -> Iterator[tuple[str, Callable[[Array], Array]]]:
@@ -34,7 +40,7 @@ def misplacements() -> Iterator[tuple[str, Callable[[Array], Array]]]:
         return swizzle_scales(scales)[: scales.size].reshape(scales.shape)
 
     def linear(scales: Array) -> Array:
-        return unswizzle_scales(padded_for_swizzling(scales), *scales.shape)
+        return unswizzle_scales(padded(scales), *scales.shape)
 
     yield "writes its scales transposed", lambda scales: scales.T.reshape(scales.shape)
     yield "writes swizzled scales where linear ones are due", swizzled

@@ -1,20 +1,18 @@
 """What one rule from a block's maximum to its scale promises. The check applies any of them in the same two stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 import numpy as np
-from hypothesis import strategies as st
 
 from conformance.catalogue import Region
 from conformance.catalogue.cast import SUBNORMAL_RESULT
 from conformance.core.formats import Format
 from conformance.core.scaling import Scaling
-from conformance.engine.accepts import Accepts
 from conformance.engine.comparison import differ, unequal
-from conformance.engine.samples import Operand, Sample
+from conformance.engine.samples import Operand
 from conformance.ops.quantize.result import Quantized
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, values_of
@@ -23,17 +21,10 @@ from conformance.reference.rounding import encode, values_of
 Fault = tuple[str, Callable[[Quantized], Array]]
 
 
-class Inputs(Protocol):
-    def directed(self, depth: str) -> Iterable[Sample]: ...
-    def generated(self) -> st.SearchStrategy[Sample]: ...
-    def period(self, cols: int) -> Sample: ...
-    def from_values(self, values: Sequence[float]) -> Sample: ...
-    def policy_samples(self) -> Iterable[Sample]: ...
-
-
 @dataclass(frozen=True)
 class Contract(ABC):
-    elements_layer: ClassVar[str] = "codes"
+    """Says which scales and elements are right under one rule, and which known faults to try on wrong ones."""
+
     scale_regions: ClassVar[tuple[Region, ...]] = ()
     element_regions: ClassVar[tuple[Region, ...]] = (SUBNORMAL_RESULT,)
 
@@ -44,22 +35,22 @@ class Contract(ABC):
     element: Format
     scaling: Scaling
 
-    @abstractmethod
-    def inputs(self, accepts: Accepts) -> Inputs: ...
+    @property
+    def top(self) -> float:
+        """The element to which a block's maximum is scaled."""
+        return self.element.max
 
-    def freedoms(self, accepts: Accepts) -> dict[str, tuple[str, ...]]:
+    def candidates(self, finite_only: bool) -> dict[str, tuple[str, ...]]:
+        """The policies that a kernel may choose without naming them, with the values of each."""
         return {}
 
-    def measure(self, calls: Sequence[Quantized], named: Mapping[str, str], any_size: bool = False) -> dict[str, str]:
-        """The policies that these calls show. With `any_size`, even a floor or a cap that is a fault."""
+    def measure(self, calls: Sequence[Quantized], named: Mapping[str, str], lossy: bool = False) -> dict[str, str]:
+        """The policies that these calls show. With `lossy`, also those that lose data and so have to be named."""
         return {}
-
-    def losses(self, found: Mapping[str, str]) -> list[str]:
-        return []
 
     @abstractmethod
     def right_scales(self, call: Quantized) -> Operand:
-        """Where more than one is right, the one that the subject returned."""
+        """The right scales. Where more than one is right, it is the one that the kernel returned."""
 
     def wrong_scales(self, call: Quantized, right: Operand) -> Array:
         return unequal(call.scales, right)
@@ -99,5 +90,5 @@ class Contract(ABC):
         return self.free_codes(call)
 
     def element_faults(self) -> Iterator[Fault]:
-        """Beside those that any rounding can have."""
+        """The known faults of this rule's elements, beside those that any rounding can have."""
         return iter(())

@@ -11,6 +11,9 @@ from conformance.reference.rounding import encode, f32
 
 
 def by_rule(call: Quantized, amax: Array) -> Array:
+    """The scale codes for these maxima, under the kernel's mode and any epsilon that it adds in float32."""
+    if epsilon := call.number("amax_epsilon"):
+        amax = np.where(amax < FP32.max, f32(amax + epsilon), amax)
     return scale_codes(amax, call.element, call.mode)
 
 
@@ -23,7 +26,8 @@ def with_limits(call: Quantized, codes: Array) -> Array:
     """Under the subject's floor, cap and scale for a zero block."""
     if not call.policies.keys() & set(limits.NAMES):
         return codes
-    lowest, highest = by_rule(call, limits.effective(call, np.array([0, FP32.max]), per_scale(call.element, call.mode)))
+    ends = limits.effective(call, np.array([0, FP32.max]), per_scale(call.element, call.mode))
+    lowest, highest = scale_codes(ends, call.element, call.mode)
     codes = np.where(
         codes == E8M0.nan_code, codes, np.clip(codes, lowest, highest if "amax_cap" in call.policies else None)
     )

@@ -10,10 +10,8 @@ import numpy as np
 
 from conformance.catalogue.cast import SUBNORMAL_RESULT
 from conformance.catalogue.quantize import ZERO_TENSOR
-from conformance.engine.accepts import Accepts
 from conformance.engine.samples import Operand
 from conformance.ops.quantize.diagnose import float_scale_faults
-from conformance.ops.quantize.inputs.blocks import BlockInputs
 from conformance.ops.quantize.result import Quantized
 from conformance.ops.quantize.rules import float_scale_policies, limits
 from conformance.ops.quantize.rules.contract import Contract, Fault
@@ -23,26 +21,13 @@ from conformance.reference.compiled import Array
 
 @dataclass(frozen=True)
 class BandedContract(Contract):
-    elements_layer = "elements"
     scale_regions = (ZERO_TENSOR,)
     element_regions = (SUBNORMAL_RESULT,)
     unexplained = 0.02
 
-    def inputs(self, accepts: Accepts) -> BlockInputs:
-        return BlockInputs(self.source, self.element, self.scaling, accepts)
-
-    def measure(self, calls: Sequence[Quantized], named: Mapping[str, str], any_size: bool = False) -> dict[str, str]:
-        found = float_scale_policies.of_scales(calls, named, any_size)
-        return found | float_scale_policies.of_nonfinite(calls, found, named)
-
-    def losses(self, found: Mapping[str, str]) -> list[str]:
-        dropped = [
-            f'{name} in the input decodes to a number; {key}="element" makes that a failure, '
-            f'and {key}="dropped" accepts it'
-            for key, name in (("nan", "NaN"), ("inf", "Inf"))
-            if found.get(key) == "dropped"
-        ]
-        return limits.losses(found) + dropped
+    def measure(self, calls: Sequence[Quantized], named: Mapping[str, str], lossy: bool = False) -> dict[str, str]:
+        found = float_scale_policies.of_scales(calls, named, lossy)
+        return found | float_scale_policies.of_nonfinite(calls, found, named, lossy)
 
     def right_scales(self, call: Quantized) -> Operand:
         rule = Rule(call)
@@ -60,11 +45,11 @@ class BandedContract(Contract):
         return super().encode(call, np.clip(scaled, -top, top) if top < self.element.max else scaled)
 
     def free_codes(self, call: Quantized) -> Array:
-        """Under a scale that is not finite, and where the input is not: `wrong_codes` asks what those decode to."""
+        """Codes under a scale that is not finite or that vanishes, and those of Inf and NaN that decode as they may."""
         rule = Rule(call)
-        # Under a scale of zero any number decodes to zero. A NaN does not.
-        vanished = call.per_element(rule.vanishing) & np.isfinite(call.codes.values) & np.isfinite(call.x)
-        return np.asarray(call.per_element(~np.isfinite(rule.divisor)) | vanished | rule.nonfinite_is_right)
+        return np.asarray(
+            call.per_element(~np.isfinite(rule.divisor)) | rule.vanishes_harmlessly | rule.nonfinite_is_right
+        )
 
     def wrong_codes(self, call: Quantized, right: Operand) -> Array:
         got = call.codes.values

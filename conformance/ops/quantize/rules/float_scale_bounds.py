@@ -45,11 +45,11 @@ class Rule:
 
     @property
     def right_outer(self) -> float:
-        return float(self.call.finite_amax.max()) / (self.top * self.call.scaling.scale_format.max)
+        return self.call.tensor_maximum / (self.top * self.call.scaling.scale_format.max)
 
     @property
     def outer_is_right(self) -> bool:
-        if not np.isfinite(self.call.amax).all():
+        if not np.isfinite(self.call.amax).all() or not np.isfinite(self.right_outer):
             return True
         if self.right_outer < limits.SMALLEST_MAXIMUM:
             return bool(0 <= self.outer < np.inf)
@@ -65,7 +65,7 @@ class Rule:
         return self.top if self.call.mode in (EXACT, GIVEN, "rceil") else per_scale(self.call.element, self.call.mode)
 
     def stored(self, scales: Array) -> Array:
-        """Its own inverse."""
+        """Turns divisors into the form in which the kernel returns its scales, or back again."""
         return 1 / scales if self.call.policies.get("scale") == "multiplier" else scales
 
     @cached_property
@@ -110,25 +110,39 @@ class Rule:
         """Where the scale's format cannot hold the right scale, so that any stand-in will do."""
         call, fmt = self.call, self.call.scaling.scale_format
         if fmt in (FP32, E8M0):
-            return np.asarray((call.finite_amax > 0) & (call.finite_amax < limits.SMALLEST_MAXIMUM))
-        return np.asarray(~(call.finite_amax / self.outer / self.top * (1 - self.band) > fmt.min_positive / 2))
+            return self._is_tiny
+        rounds_to_zero = ~(call.finite_amax / self.outer / self.top * (1 - self.band) > fmt.min_positive / 2)
+        return np.asarray(rounds_to_zero | self._is_tiny)
+
+    @property
+    def _is_tiny(self) -> Array:
+        return np.asarray((self.call.finite_amax > 0) & (self.call.finite_amax < limits.SMALLEST_MAXIMUM))
 
     @property
     def vanishing(self) -> Array:
-        return np.asarray(
-            (self.divisor == 0) | ((self.call.finite_amax < limits.SMALLEST_MAXIMUM) & (self.call.amax > 0))
-        )
+        """The blocks whose scale is zero, or so small that float32 arithmetic on it is no longer exact."""
+        return np.asarray((self.divisor == 0) | self._is_tiny)
+
+    @property
+    def vanishes_harmlessly(self) -> Array:
+        """The elements of such blocks that decode to a number no further from the input than twice its maximum."""
+        call = self.call
+        if not self.vanishing.any():
+            return np.asarray(False)
+        error = np.abs(call.codes.values * call.per_element(self.divisor) - call.x)
+        return np.asarray(call.per_element(self.vanishing) & (error <= 2 * call.per_element(call.finite_amax)))
 
     @cached_property
     def scale_is_right(self) -> Array:
         call, (low, high) = self.call, self.ends
         usable = np.isfinite(self.scale) & (self.scale >= 0)
         if call.mode == GIVEN:
-            return np.ones(low.shape, bool)
+            has_data = np.isfinite(call.amax) & (call.amax > 0)
+            return np.asarray((usable & (self.scale > 0)) | ~has_data)
         right = np.where(self.may_vanish, usable, (low <= self.scale) & (self.scale <= high))
         if call.mode != EXACT:
             right &= is_power_of_two(self.scale) | (call.finite_amax == 0) | self.may_vanish
-        if np.isfinite(call.amax).all():
+        if np.isfinite(call.amax).all() and np.isfinite(call.tensor_maximum):
             return np.asarray(right)
         # One Inf or NaN spoils the global scale, and with it every block.
         right |= not 0 < self.outer < np.inf
@@ -140,12 +154,12 @@ class Rule:
 
     @cached_property
     def element_band(self) -> Array:
-        """For each block. No order of operations rounds where the divisor is a power of two."""
+        """For each block, the relative distance from a tie within which an element may round either way."""
         call = self.call
-        # A multiplier may come from the maximum, not from the scale, and then only an exact quotient is safe.
-        exact_quotient = self.is_coarse or call.mode == GIVEN or (call.finite_amax == self.top * self.scale)
+        # A quotient that happens to be a power of two is not safe: x / amax * top rounds all the same.
+        always_exact = self.is_coarse or call.mode == GIVEN
         exact_outer = call.outer is None or call.mode == GIVEN or self.outer == self.right_outer
-        exact = is_power_of_two(self.scale) & is_power_of_two(self.outer) & exact_quotient & exact_outer
+        exact = is_power_of_two(self.scale) & is_power_of_two(self.outer) & always_exact & exact_outer
         return np.where(exact, call.slack, self.band)
 
     @cached_property
@@ -160,4 +174,11 @@ class Rule:
         if np.isfinite(call.amax).all():
             return np.asarray(False)
         may_drop = np.where(np.isnan(call.x), *(call.policies.get(key) == "dropped" for key in ("nan", "inf")))
+        if call.policies.get("inf") == "saturated":
+            may_drop |= self.saturates_inf
         return np.asarray(~np.isfinite(call.x) & (self.shows_nonfinite | may_drop))
+
+    @property
+    def saturates_inf(self) -> Array:
+        """Where an Inf has become the largest element of its sign, as any value that is too large would."""
+        return np.asarray(np.isinf(self.call.x) & (self.call.codes.values * np.sign(self.call.x) >= self.top))

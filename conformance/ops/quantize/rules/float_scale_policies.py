@@ -18,9 +18,9 @@ _OTHER_TOPS = {E4M3_FNUZ: "224"}
 _NEAR = 0.07
 
 
-def of_scales(calls: Sequence[Quantized], named: Mapping[str, str], any_size: bool) -> dict[str, str]:
+def of_scales(calls: Sequence[Quantized], named: Mapping[str, str], lossy: bool) -> dict[str, str]:
     finite = [call for call in calls if np.isfinite(call.amax).all()] or list(calls)
-    found = max(_rules(finite, named), key=lambda policies: _agreement(finite, policies))
+    found = max(_rules(finite, named, lossy), key=lambda policies: _agreement(finite, policies))
     if found["scale_mode"] == GIVEN:
         return found
     rules = [Rule(replace(call, policies=found)) for call in finite]
@@ -33,22 +33,23 @@ def of_scales(calls: Sequence[Quantized], named: Mapping[str, str], any_size: bo
     blocks = limits.Blocks(amax, scale, first.unlimited, first.per_scale, not first.is_coarse)
     if first.call.scaling.scale_format == E4M3:
         # Its own smallest normal value is a usual floor, and any scale will do for a zero block.
-        floor = blocks.limits(named, any_size=True)
-        too_high = float(floor.get("scale_floor", 0)) > E4M3.min_normal and "scale_floor" not in named and not any_size
+        floor = blocks.limits(named, lossy=True)
+        too_high = float(floor.get("scale_floor", 0)) > E4M3.min_normal and "scale_floor" not in named and not lossy
         return found | {
             key: value for key, value in floor.items() if key in named or (key == "scale_floor" and not too_high)
         }
-    found |= blocks.limits(named, any_size)
+    found |= blocks.limits(named, lossy)
     usual = Rule(replace(first.call, policies=found)).scale_for(np.zeros(1))
     return blocks.zero_scale(usual[0]) | found
 
 
-def _rules(calls: Sequence[Quantized], named: Mapping[str, str]) -> list[dict[str, str]]:
+def _rules(calls: Sequence[Quantized], named: Mapping[str, str], lossy: bool) -> list[dict[str, str]]:
     """Every candidate, the plainest first."""
     first = calls[0]
-    scales = np.concatenate([call.scales.values[call.finite_amax > 0] for call in calls])
+    scales = np.concatenate([call.scales.values[call.finite_amax >= limits.SMALLEST_MAXIMUM] for call in calls])
     fmt, modes = first.scaling.scale_format, POLICIES["scale_mode"]
-    options: dict[str, Sequence[str]] = {"scale": POLICIES["scale"][: 1 if fmt.narrow else 2]}
+    # A GEMM takes divisors, so a reciprocal in their place is a fault unless the caller names it.
+    options: dict[str, Sequence[str]] = {"scale": POLICIES["scale"] if lossy and not fmt.narrow else ["divisor"]}
     options["scale_mode"] = modes[1:] if fmt == E8M0 else modes[:1]
     if fmt == FP32 and scales.size and is_power_of_two(scales).mean() > 0.9:
         options["scale_mode"] = modes
@@ -72,19 +73,24 @@ def _agreement(calls: Sequence[Quantized], policies: Mapping[str, str]) -> tuple
     return int(near), int(right), -round(distance, 2)
 
 
-def of_nonfinite(calls: Sequence[Quantized], found: Mapping[str, str], named: Mapping[str, str]) -> dict[str, str]:
-    """The strictest that holds wherever these calls had such an input."""
+def of_nonfinite(
+    calls: Sequence[Quantized], found: Mapping[str, str], named: Mapping[str, str], lossy: bool
+) -> dict[str, str]:
+    """The strictest policies for NaN and for Inf that hold in these calls. Without `lossy`, none is "dropped"."""
     policies = {}
-    for key, holds in (("nan", np.isnan), ("inf", np.isinf)):
-        rules = [Rule(replace(call, policies=found)) for call in calls if holds(call.x).any()]
+    for key, is_special in (("nan", np.isnan), ("inf", np.isinf)):
+        pairs = [(Rule(replace(call, policies=found)), is_special(call.x)) for call in calls]
+        pairs = [(rule, special) for rule, special in pairs if special.any()]
         if key in named:
             policies[key] = named[key]
-        elif rules and all(
-            not np.isfinite(rule.divisor[rule.call.per_block(holds(rule.call.x))]).any() for rule in rules
-        ):
+        elif not pairs:
+            continue
+        elif not any(np.isfinite(rule.divisor[rule.call.per_block(special)]).any() for rule, special in pairs):
             policies[key] = "block"
-        elif rules:
-            policies[key] = (
-                "element" if all(rule.shows_nonfinite[holds(rule.call.x)].all() for rule in rules) else "dropped"
-            )
+        elif all(rule.shows_nonfinite[special].all() for rule, special in pairs):
+            policies[key] = "element"
+        elif all((rule.shows_nonfinite | rule.saturates_inf)[special].all() for rule, special in pairs):
+            policies[key] = "saturated"
+        else:
+            policies[key] = "dropped" if lossy else "element"
     return policies

@@ -1,6 +1,6 @@
 """The contracts of three libraries' own quantisers, each with one float32 scale per tensor, row or column."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -11,11 +11,9 @@ from conformance.catalogue import Region
 from conformance.catalogue.cast import SUBNORMAL_RESULT
 from conformance.catalogue.quantize import JUST_BELOW_POWER_OF_TWO, VANISHING_ROW
 from conformance.core.formats import FP32
-from conformance.engine.accepts import Accepts
 from conformance.engine.samples import Operand
 from conformance.ops.quantize.diagnose.scale_faults import wrong_maxima
 from conformance.ops.quantize.result import Quantized
-from conformance.ops.quantize.row_inputs import RowInputs
 from conformance.ops.quantize.rules.contract import Contract, Fault
 from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise, hfp8_codes
@@ -32,9 +30,6 @@ class MultiplierContract(Contract):
 
     scale_regions: ClassVar[tuple[Region, ...]] = (JUST_BELOW_POWER_OF_TWO,)
 
-    def inputs(self, accepts: Accepts) -> RowInputs:
-        return RowInputs(self.source, self.element, self.element.max, self.scaling, accepts)
-
     def right_scales(self, call: Quantized) -> Operand:
         return Operand.of(scales_for(call.amax, self.element, self.scaling), FP32)
 
@@ -42,8 +37,11 @@ class MultiplierContract(Contract):
         return f32(call.x * call.per_element(call.scales.values))
 
     def scale_faults(self, policies: Mapping[str, str]) -> Iterator[Fault]:
-        for phrase, amax in wrong_maxima(0):
-            yield phrase, partial(lambda amax, call: scales_for(amax(call), self.element, self.scaling), amax)
+        for phrase, amax in wrong_maxima(self.scaling):
+            yield phrase, partial(self._scales_from, amax)
+
+    def _scales_from(self, amax: Callable[[Quantized], Array], call: Quantized) -> Array:
+        return scales_for(amax(call), self.element, self.scaling)
 
     def unsure_scales(self, call: Quantized) -> Array:
         return np.asarray(~np.isfinite(call.amax) & ~self.wrong_scales(call, self.right_scales(call)))
@@ -59,8 +57,9 @@ class RowwiseContract(MultiplierContract):
     def _format(self) -> Rowwise:
         return Rowwise.of(forward=self.element == Rowwise.of(forward=True).element)
 
-    def inputs(self, accepts: Accepts) -> RowInputs:
-        return RowInputs(self.source, self.element, self._format.max_pos, self.scaling, accepts)
+    @property
+    def top(self) -> float:
+        return self._format.max_pos
 
     def right_scales(self, call: Quantized) -> Operand:
         # The two kernels give a vanishing row different scales, and either is right.
@@ -70,9 +69,8 @@ class RowwiseContract(MultiplierContract):
     def encode(self, call: Quantized, scaled: Array) -> Array:
         return hfp8_codes(scaled, self.element, self._format.max_pos)
 
-    def scale_faults(self, policies: Mapping[str, str]) -> Iterator[Fault]:
-        for phrase, amax in wrong_maxima(0):
-            yield phrase, partial(lambda amax, call: self._format.scale(amax(call)), amax)
+    def _scales_from(self, amax: Callable[[Quantized], Array], call: Quantized) -> Array:
+        return self._format.scale(amax(call))
 
 
 @dataclass(frozen=True)
@@ -84,9 +82,6 @@ class SourceQuotientContract(Contract):
     """
 
     element_regions = (VANISHING_ROW, SUBNORMAL_RESULT)
-
-    def inputs(self, accepts: Accepts) -> RowInputs:
-        return RowInputs(self.source, self.element, self.element.max, self.scaling, accepts)
 
     def right_scales(self, call: Quantized) -> Operand:
         return Operand.of(call.amax / self.element.max, FP32)

@@ -5,35 +5,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance.core.formats import Format
 from conformance.ops.quantize.result import Quantized
 from conformance.reference.compiled import Array
+from conformance.reference.rounding import f32
 
 # Twice the worst that two approximate reciprocals and four float32 roundings can do.
 BAND = 2.0**-20
-# float32 reciprocals overflow not far beyond these, so no library promises anything there.
-SMALLEST_MAXIMUM, LARGEST_MAXIMUM = 2.0**-100, 2.0**100
+# float32 reciprocals overflow not far below this maximum, so a smaller block need only decode to something near it.
+SMALLEST_MAXIMUM = 2.0**-100
 # Weights and gradients have block maxima of this size, so a higher floor costs them precision. vLLM's is 2^-9.
 HIGHEST_FLOOR = 2.0**-7
-# Activations have outliers of this size, so a lower cap clips them.
-LOWEST_CAP = 64.0
-FLOORS = ("amax_floor", "scale_floor")
+# A block this much smaller than its tensor's maximum is below float32's resolution, so nothing is lost with it.
+_NEGLIGIBLE = 2.0**-24
+FLOORS = ("amax_floor", "scale_floor", "amax_epsilon")
 NAMES = (*FLOORS, "amax_cap", "zero_scale")
-# Significands on which every rule for a power of two differs from every other, whatever the element.
-_TELLING = (1.0, 1.125, 1.375, 1.625, 1.75, 1.8125, 1.90625, 1.96875)
-
-
-def ladder(source: Format, lowest: float = 0, highest: float = np.inf) -> Array:
-    """Block maxima from which every policy can be read: zero, both ends of the range, and ordinary ones."""
-    low, high = max(source.min_positive * 16, lowest), min(source.max, highest)
-    ends = np.ldexp(1.375, np.linspace(np.log2(low), np.log2(high) - 1, 12).astype(int))
-    return np.concatenate([[0], ends, [ends[0] * 4, ends[-1] / 4], _TELLING, np.multiply(_TELLING, 8)])
 
 
 def effective(call: Quantized, amax: Array, per_scale: float) -> Array:
     """The maximum between its floor and its cap. A scale of 1 stands for a maximum of `per_scale`."""
     floor = max(call.number("amax_floor") or 0, (call.number("scale_floor") or 0) * per_scale)
-    return np.asarray(np.clip(amax, floor, call.number("amax_cap") or np.inf))
+    return np.asarray(np.clip(amax + (call.number("amax_epsilon") or 0), floor, call.number("amax_cap") or np.inf))
+
+
+def floor_wipes_out_data(call: Quantized) -> bool:
+    """Whether the call's floor leaves a block that matters without a single normal element."""
+    amax, element = call.finite_amax, call.element
+    largest_element = amax / effective(call, amax, element.max) * element.max
+    return bool(((largest_element < element.min_normal) & (amax > _NEGLIGIBLE * call.tensor_maximum)).any())
 
 
 def spelled(number: float) -> str:
@@ -60,14 +58,14 @@ class Blocks:
     # Whether a scale gives its maximum back, as a quotient in float32 does.
     invertible: bool
 
-    def limits(self, named: Mapping[str, str], any_size: bool) -> dict[str, str]:
+    def limits(self, named: Mapping[str, str], lossy: bool) -> dict[str, str]:
         found = {key: named[key] for key in NAMES if key in named}
         usable = (self.amax > 0) & (self.scale > 0) & np.isfinite(self.scale)
         amax, scale = self.amax[usable], self.scale[usable]
         if scale.size and not found.keys() & set(FLOORS):
-            found |= self._floor(amax, scale, any_size)
-        if scale.size and "amax_cap" not in found:
-            found |= self._cap(amax, scale, any_size)
+            found |= self._epsilon(amax, scale, lossy) or self._floor(amax, scale, lossy)
+        if scale.size and "amax_cap" not in found and lossy:
+            found |= self._cap(amax, scale)
         return found
 
     def zero_scale(self, usual: float) -> dict[str, str]:
@@ -75,11 +73,27 @@ class Blocks:
         zero = self.scale[(self.amax == 0) & np.isfinite(self.scale) & (self.scale >= 0)]
         return {"zero_scale": shortest(zero[0])} if zero.size and abs(zero[0] - usual) > usual * BAND else {}
 
-    def _floor(self, amax: Array, scale: Array, any_size: bool) -> dict[str, str]:
+    def _epsilon(self, amax: Array, scale: Array, lossy: bool) -> dict[str, str]:
+        """A number that is added to every maximum, if that explains more of the scales than a floor does."""
+        least = scale[amax.argmin()]
+        excess = least * self.per_scale - amax.min()
+        if not excess > amax.min() * BAND or (excess > HIGHEST_FLOOR * (1 + BAND) and not lossy):
+            return {}
+
+        def agreeing(scales: Array) -> int:
+            return int(np.isclose(scales, scale, rtol=BAND, atol=0).sum())
+
+        # A rounded scale only brackets the epsilon, so the powers of ten around it are tried too.
+        power = np.floor(np.log10(excess))
+        best = max((10**power, 10 ** (power + 1), excess), key=lambda epsilon: agreeing(self.rule(f32(amax + epsilon))))
+        under_a_floor = agreeing(np.maximum(self.rule(amax), least))
+        return {"amax_epsilon": shortest(best)} if agreeing(self.rule(f32(amax + best))) > under_a_floor else {}
+
+    def _floor(self, amax: Array, scale: Array, lossy: bool) -> dict[str, str]:
         least = scale[amax.argmin()]
         if least <= self.rule(amax.min(keepdims=True))[0] * (1 + BAND) or least > scale.min():
             return {}
-        if least * self.per_scale > HIGHEST_FLOOR * (1 + BAND) and not any_size:
+        if least * self.per_scale > HIGHEST_FLOOR * (1 + BAND) and not lossy:
             return {}
         as_scale, as_amax = shortest(least), shortest(least * self.per_scale)
         # The two cannot be told apart, so take the one that somebody would have typed.
@@ -87,28 +101,14 @@ class Blocks:
             return {"amax_floor": as_amax}
         return {"scale_floor": as_scale}
 
-    def _cap(self, amax: Array, scale: Array, any_size: bool) -> dict[str, str]:
+    def _cap(self, amax: Array, scale: Array) -> dict[str, str]:
         most = scale.max()
         capped = amax[scale == most]
         # One scale that is too small is a fault. A cap gives it to maxima that are far apart.
         if capped.max() < 2 * capped.min() or most >= self.rule(capped.max(keepdims=True))[0] * (1 - BAND):
             return {}
-        return {"amax_cap": shortest(most * self.per_scale)} if most * self.per_scale >= LOWEST_CAP or any_size else {}
+        return {"amax_cap": shortest(most * self.per_scale)}
 
 
 def _digits(text: str) -> int:
     return len(text.partition("e")[0].replace(".", "").strip("0"))
-
-
-def losses(found: Mapping[str, str]) -> list[str]:
-    if (cap := found.get("amax_cap")) is None:
-        return []
-    return [f"it caps a block's maximum at {cap}, and clips larger values; amax_cap={cap} accepts that"]
-
-
-def departure(key: str, found: str | None, held: str | None, required: bool) -> str:
-    if key in FLOORS and found and not required and held is None:
-        return f"puts a floor of {found} under the {key.removesuffix('_floor')}, which wipes out ordinary data"
-    if key == "amax_cap" and found and not required and held is None:
-        return f"caps a block's maximum at {found}, which clips ordinary data"
-    return f"follows the {key} policy {found!r}, not {held!r}"

@@ -1,0 +1,176 @@
+"""Tensors with guard bytes on both sides, which show a read or a write outside the tensor."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from conformance.arguments import tensors
+from conformance.core.formats import Format
+from conformance.core.sizes import Shape
+from conformance.engine.returned import Returned
+from conformance.engine.samples import Layout, Operand
+
+# A multiple of 512, so that a tensor is aligned as torch's allocator would align it.
+_GUARD_BYTES = 8192
+# As any float type, the first is finite and not small. The second is NaN in all but the fnuz types.
+FINITE_BYTE, NAN_BYTE = 0x55, 0xFF
+# The rows of a strided `out=` are this many entries further apart, which keeps them aligned for vector stores.
+_OUT_PADDING = 16
+# A guarded allocation stays alive until the call ends, so a kernel's temporaries are guarded only up to this total.
+_MOST_GUARDED_BYTES = 1 << 30
+# An input of this many bytes is summed page by page, not copied, to see whether the kernel changed it.
+_COPY_LIMIT, _PAGE_BYTES = 1 << 18, 4096
+
+_UNINITIALISED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
+_ZEROED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros}
+
+
+def nan_byte(fmt: Format | None) -> int:
+    return fmt.nan_code if fmt and fmt.specials == "fnuz" else NAN_BYTE
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """A tensor, and the bytes of the whole allocation that it lies in. The guards hold `filler`."""
+
+    tensor: torch.Tensor
+    memory: torch.Tensor
+    filler: int
+
+    @staticmethod
+    def inside(
+        memory: torch.Tensor, filler: int, dtype: torch.dtype, shape: Sequence[int], strides: Shape, offset: int = 0
+    ) -> "Guarded":
+        # The tensor's own storage starts after the first guard, so its storage offset is that of a plain tensor.
+        storage = memory.untyped_storage()[_GUARD_BYTES:]
+        tensor = torch.empty(0, dtype=dtype, device=memory.device).set_(storage, offset, tuple(shape), strides)
+        return Guarded(tensor, memory, filler)
+
+    @staticmethod
+    def filled(filler: int, dtype: torch.dtype, shape: Sequence[int], strides: Shape, device: Any) -> "Guarded":
+        size = _span(shape, strides) * dtype.itemsize + 2 * _GUARD_BYTES
+        memory = torch.full((size,), filler, dtype=torch.uint8, device=device)
+        return Guarded.inside(memory, filler, dtype, shape, strides)
+
+    def stray_writes(self) -> str:
+        """Says where the guards were written, such as "up to 2 bytes past the end of". Empty if they were not."""
+        guards = torch.stack([self.memory[:_GUARD_BYTES], self.memory[-_GUARD_BYTES:]])
+        before, after = guards.cpu().numpy() != self.filler
+        if after.any():
+            return f"up to {np.flatnonzero(after)[-1] + 1:,} bytes past the end of"
+        return f"up to {_GUARD_BYTES - before.argmax():,} bytes before the start of" if before.any() else ""
+
+    def wrote_between_rows(self) -> bool:
+        """Whether any byte that belongs to no element has changed."""
+        tensor = self.tensor
+        if tensor.is_contiguous():
+            return False
+        copy = Guarded.inside(self.memory.clone(), self.filler, tensor.dtype, tensor.shape, tensor.stride())
+        blank = Guarded.filled(self.filler, tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
+        tensors.words_of(blank.tensor).copy_(tensors.words_of(copy.tensor))
+        return not torch.equal(blank.memory, copy.memory)
+
+    def fingerprint(self) -> bytes:
+        """The bytes, or for a large allocation, the wrapping sum of each page and the bytes left over."""
+        size = self.memory.numel()
+        whole = size // _PAGE_BYTES * _PAGE_BYTES if size >= _COPY_LIMIT else 0
+        rest = self.memory[whole:].cpu().numpy().tobytes()
+        if not whole:
+            return rest
+        pages = self.memory[:whole].view(torch.int64).view(-1, _PAGE_BYTES // 8)
+        # On the host NumPy is the quicker, since torch would wake its threads for each call.
+        sums = pages.numpy().sum(1) if pages.is_cpu else pages.sum(1).cpu().numpy()
+        return bytes(sums.tobytes() + rest)
+
+
+def _span(shape: Sequence[int], strides: Shape) -> int:
+    """How many entries lie from the first element to the last."""
+    if not math.prod(shape):
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def guarded_input(operand: Operand, device: str, nan_guards: bool) -> Guarded:
+    """The operand as a tensor in its layout. The gaps of a strided layout hold the same bytes as the guards."""
+    bits, layout = operand.as_stored().bits, operand.layout
+    filler = nan_byte(operand.fmt) if nan_guards else FINITE_BYTE
+    strides = layout.strides(bits.shape)
+    # A kernel that ignores a stride of 0 must still read our own memory.
+    length = layout.offset + max(_span(bits.shape, strides), bits.size)
+    # torch allocates it, so that it is aligned as a user's tensors are.
+    memory = torch.empty(length * bits.itemsize + 2 * _GUARD_BYTES, dtype=torch.uint8, device="cpu")
+    raw = memory.numpy()
+    if length == bits.size and not layout.broadcast:
+        raw[:_GUARD_BYTES] = raw[-_GUARD_BYTES:] = filler
+    else:
+        raw[:] = filler
+    start = raw[_GUARD_BYTES:].view(bits.dtype)[layout.offset :]
+    np.lib.stride_tricks.as_strided(start, bits.shape, [stride * bits.itemsize for stride in strides])[...] = bits
+    dtype = tensors.torch_dtype(operand.dtype)
+    return Guarded.inside(memory.to(device), filler, dtype, bits.shape, strides, layout.offset)
+
+
+def tiled_input(operand: Operand, device: str, repeats: int) -> Guarded:
+    """The operand with its rows repeated. It is built on the device, since it may take gigabytes."""
+    bits, layout = operand.as_stored().bits, Layout(operand.layout.transposed, batched=operand.layout.batched)
+    period = tensors.from_bits(bits, operand.dtype, device)
+    shape = (len(bits) * repeats, *bits.shape[1:])
+    whole = Guarded.filled(FINITE_BYTE, period.dtype, shape, layout.strides(shape), device)
+    tensors.words_of(whole.tensor).unflatten(0, (repeats, len(bits))).copy_(tensors.words_of(period))
+    return whole
+
+
+def guarded_output(spec: Returned, device: str, strided: bool) -> Guarded:
+    """A buffer of NaN to pass as `out=`."""
+    shape = spec.stored_shape
+    padding = _OUT_PADDING if strided and not spec.any_shape else 0
+    strides = spec.strides or Layout(pad=padding).strides(shape)
+    return Guarded.filled(nan_byte(spec.fmt), tensors.torch_dtype(spec.dtypes[0]), shape, strides, device)
+
+
+class GuardedAllocations(TorchFunctionMode):
+    """Puts guards around the tensors that a kernel allocates from Python, and junk into the uninitialised ones.
+
+    It is a function mode because dynamo runs a compiled function eagerly under a dispatch mode.
+    """
+
+    def __init__(self, filler: int) -> None:
+        super().__init__()
+        self.filler, self.bytes_left = filler, _MOST_GUARDED_BYTES
+        self.allocations: list[tuple[Guarded, Shape]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if torch.compiler.is_compiling() or not (func in _UNINITIALISED or func in _ZEROED):
+            return result
+        if kwargs.get("out") is not None or kwargs.get("pin_memory") or not self._can_guard(result):
+            return result
+        self.bytes_left -= result.nbytes + 2 * _GUARD_BYTES
+        guarded = Guarded.filled(self.filler, result.dtype, result.shape, result.stride(), result.device)
+        if func in _ZEROED:
+            guarded.memory[_GUARD_BYTES:-_GUARD_BYTES] = 0
+        self.allocations.append((guarded, tuple(result.shape)))
+        return guarded.tensor
+
+    def _can_guard(self, tensor: torch.Tensor) -> bool:
+        """An empty tensor is usually about to be resized, and junk is no valid bool."""
+        if type(tensor) is not torch.Tensor or tensors.why_unreadable(tensor) or tensor.requires_grad:
+            return False
+        if tensor.dtype == torch.bool or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return False
+        return 0 < tensor.nbytes <= self.bytes_left
+
+    def stray_writes(self) -> str:
+        """Says which allocation was overrun, and by how much. Empty if none was."""
+        for guarded, shape in self.allocations:
+            was_resized = guarded.tensor.numel() > math.prod(shape)
+            if not was_resized and (where := guarded.stray_writes()):
+                dtype = str(guarded.tensor.dtype).removeprefix("torch.")
+                return f"{where} the {dtype} tensor of shape {list(shape)} that it allocated"
+        return ""
