@@ -263,7 +263,7 @@ expected_failures:
     witness: {values: ["0x1.fep+127"]}
     review_by: 2027-06-30
   torchao-nvfp4-zero-tensor:
-    reason: An all-zero tensor gets a global scale of 0, by which nvfp4_quantize divides, so every block scale is NaN.
+    reason: A zero or tiny tensor gets a global scale of 0, by which nvfp4_quantize divides, so block scales are NaN.
     link: https://github.com/pytorch/ao/blob/main/torchao/prototype/mx_formats/nvfp4_tensor.py
     cases: ["nvfp4-cast/*/two-level"]
     when: {torchao: ">=0.15"}

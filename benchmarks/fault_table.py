@@ -64,9 +64,9 @@ def require(condition: object) -> None:
 
 def gaussian_sample(check: Check) -> Sample:
     if isinstance(check, AddmmCheck):
-        return check.inputs.sample("normal", (128, 128, 1024), (1.0, 1.0))
+        return check.inputs.builder.sample("normal", (128, 128, 1024), (1.0, 1.0))
     if isinstance(check, ScaledMmCheck):
-        return check.inputs.sample("normal", (128, 128, 1024))
+        return check.inputs.builder.sample("normal", (128, 128, 1024))
     if isinstance(check, DequantizeCheck):
         return next(iter(check.at_shape((256, 256), 0)))
     if isinstance(check, MxDequantizeCheck):

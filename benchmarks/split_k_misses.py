@@ -20,7 +20,7 @@ SLAB = 1000
 def main() -> None:
     allowance = Flags(reduced_reduction=True).allowance(shipped_registry().sku("b200"), BF16, BF16)
     check = UpstreamAddmmCheck(out=BF16, allowance=allowance, size=10_000, slab=SLAB)
-    gemm = check.gemm(next(check.directed("full")))
+    gemm = check.spec.gemm(next(check.inputs.fixed("full")))
     print("| emulated plan | misses per million | largest miss | derived tolerance |\n|---|---|---|---|")
     for splits, partials in [
         (1, "float32"),

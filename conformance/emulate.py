@@ -52,7 +52,8 @@ def mma(
         each.view(torch.float8_e8m0fnu) if getattr(each, "dtype", None) == torch.uint8 and each is not None else each
         for each in (scale_a, scale_b)
     )
-    gemm = read_gemm(a, b, accumulator, addend=c, scale_a=scale_a, scale_b=scale_b, a_dtype=a_dtype, b_dtype=b_dtype)
+    given: dict[str, Any] = {"scale_a": scale_a, "scale_b": scale_b, "scale_b_order": _order_of(scale_b)}
+    gemm = read_gemm(a, b, accumulator, addend=c, a_dtype=a_dtype, b_dtype=b_dtype, **given)
     kind = _kind(gemm, one_of("path", path, ("native", "lowered", "mixed")))
     if accumulator == FP16 and kind not in ("fp8", "float16"):
         raise InputError(f"{kind} operands have no fp16 accumulator")
@@ -109,6 +110,12 @@ def addmm(
     return _run(gemm, allowance.native_plan, splits, split, tile, partials, a.device)
 
 
+def _order_of(scale_b: object) -> str | None:
+    """Where the shape does not tell, scales are [blocks of K, N], as in torch."""
+    shape: tuple[int, ...] = getattr(scale_b, "shape", ())
+    return "kn" if len(shape) == 2 and shape[0] == shape[1] else None
+
+
 def scaled_mm(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -132,7 +139,9 @@ def scaled_mm(
     """`torch._scaled_mm` on `sku`. The scaling follows from the scales' shapes and dtype, as in torch."""
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result}
     scales |= {"global_scale_a": global_scale_a, "global_scale_b": global_scale_b}
-    gemm = read_gemm(a, b, out_dtype, addend=bias, scale_layout=scale_layout, **scales)
+    gemm = read_gemm(
+        a, b, out_dtype, addend=bias, scale_layout=scale_layout, scale_b_order=_order_of(scale_b), **scales
+    )
     operand, target = format_of(gemm.a_format, MX_ELEMENTS, "a"), context.current().sku(sku)
     if target.arithmetic and "fp8" not in target.arithmetic:
         raise InputError(f"SKU {target} has no fp8 tensor cores")

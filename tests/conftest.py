@@ -12,7 +12,7 @@ settings.load_profile("ours")
 def _brief_sweeps(request, monkeypatch):
     """Hundreds of tests run a check, and a whole sweep takes seconds. Those that are about it carry the marker."""
     if not request.node.get_closest_marker("whole_sweep"):
-        monkeypatch.setattr("conformance.engine.sweep.extent", lambda now, depth: "brief")
+        monkeypatch.setattr("conformance.skus.context.Context.sweep_depth", lambda now, depth: "brief")
 
 
 @pytest.fixture(autouse=True)

@@ -127,12 +127,12 @@ def run_case(case_id, registry=None, environment=None):
 
 def inspect(check, subject, **options):
     """For a check that has no public function."""
-    return driver.run(check, subject, context.current(), **options)
+    return driver.run(check, subject, context.current(), driver.RunOptions(**options))
 
 
 def check_of(function, **options):
     """The check that a public function would run."""
-    with mock.patch.object(driver, "run", lambda check, *args, **options: check):
+    with mock.patch.object(driver, "run", lambda check, *args: check):
         return function(print, **options)
 
 
@@ -140,7 +140,7 @@ def captured(case, environment=None):
     """The check and the subject that the suite hands to the driver. No library is needed for the check."""
     calls = []
     with (
-        mock.patch.object(driver, "run", lambda check, subject, now, **options: calls.append((check, subject))),
+        mock.patch.object(driver, "run", lambda check, subject, *args: calls.append((check, subject))),
         mock.patch("conformance.plugin.suite.compiled", lambda subject: subject),
         mock.patch("conformance.subjects.fbgemm_ops._operator"),
         running(case.id, environment=environment) as now,

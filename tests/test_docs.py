@@ -42,7 +42,7 @@ def test_registry_files(page, tmp_path):
         assert overlay(tmp_path, text).file != overlay(tmp_path, "").file
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pages_with("sh")
 def test_commands(page, tmp_path):
     """The README's two set-up lines make environments of their own, so the next test stands in for them."""

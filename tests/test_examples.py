@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import ROOT, only_report, outcomes_of, python
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "tests"), [("triton-gemms", 4), ("fused-quantisers", 2)])
 def test_an_example_passes(name, tests, tmp_path):
     if "triton" in name:

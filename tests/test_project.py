@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its public surface and its wheel."""
 
 import ast
+import graphlib
 import os
 import re
 import sys
@@ -43,6 +44,16 @@ def test_imports_run_one_way():
                     assert rank[part] <= rank[own], f"{path} imports {part}"
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {}
+    for path in (ROOT / "conformance").rglob("*.py"):
+        imports = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)]
+        names = {f"{node.module}.{each.name}" for node in imports for each in node.names}
+        graph[".".join(path.relative_to(ROOT).with_suffix("").parts)] = names | {node.module for node in imports}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(graph)
+    assert not [path for path in (ROOT / "conformance" / "engine").rglob("*.py") if "TYPE_CHECKING" in path.read_text()]
+
+
 def test_the_engine_names_no_operation_and_reads_no_global_context():
     import conformance.ops
     from conformance.engine.check import KINDS
@@ -81,7 +92,7 @@ def test_every_operation_has_a_suite():
     assert suite_tests().keys() == {case.operation for case in cases().values()}
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_wheel_runs_the_main_job_from_any_folder(tmp_path):
     build = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
     assert build.returncode == 0, build.stderr

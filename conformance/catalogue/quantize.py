@@ -96,9 +96,9 @@ SCALE_OUTSIDE_RANGE = Region(
 )
 ZERO_TENSOR = Region(
     "zero-tensor",
-    "a NaN scale for an input that is all zeros",
+    "a NaN scale for an input that is all zeros, or so small that its global scale is 0",
     ("nvfp4-cast/*",),
-    lambda it: it.all_zero and it.scales.values != it.scales.values,
+    lambda it: (it.all_zero or it.outer == 0) and it.scales.values != it.scales.values,
 )
 REGIONS = (ZERO_TENSOR, *OF_MX_SCALES, *OF_MX_ELEMENTS, SCALE_OUTSIDE_RANGE, JUST_BELOW_POWER_OF_TWO, VANISHING_ROW)
 

@@ -102,6 +102,7 @@ def _gemm_spec(kind: str, old: Options, operands: Options) -> Header:
         "a": old.get("dtype", out),
         "b": old.get("dtype", out),
         "addend_ranks": [1] if old.get("bias") else [],
+        "stale_padding": False,
         **old,
     }
     if kind == "gemm":

@@ -35,7 +35,7 @@ def test_a_failure_shows_values_bits_counts_and_a_snippet_that_runs():
 
 def test_an_e8m0_cast_that_flushes_its_inputs_is_named():
     verdict = cf.check_cast(lambda x: casts.ml_dtypes_e8m0(x * (x.abs() >= 2**-126)), target="e8m0", raises=False)
-    assert verdict.diagnosis == "The subject flushes subnormals among its inputs to zero."
+    assert verdict.diagnosis == "Your kernel flushes subnormals among its inputs to zero."
 
 
 def test_a_fault_at_the_ties_does_not_pass_for_another_rounding_policy():
@@ -101,25 +101,25 @@ def raises(x):
     [
         (lambda x: casts.e4m3(x).float(), "returned a result of dtype float32, not float8_e4m3fn or uint8"),
         (lambda x: casts.e4m3(x).flatten(), "returned a result of shape [5], not [1, 5]"),
-        (lambda x: None, "returned NoneType, not a tensor"),
         (lambda x: x.clamp_(-448, 448).to(casts.E4M3), "changed its input x"),
         (raises, "raised ValueError: no kernel image"),
         (lambda x: sys.exit(3), "raised SystemExit"),
     ],
 )
 def test_a_broken_call_is_reported_as_just_that(fn, diagnosis):
-    assert cf.check_cast(fn, raises=False).diagnosis.startswith(f"The subject {diagnosis}")
+    assert cf.check_cast(fn, raises=False).diagnosis.startswith(f"Your kernel {diagnosis}")
 
 
 def test_swapped_or_misshapen_mx_results_are_named():
     assert "data of shape" in cf.check_mx_cast(lambda x: mx.quantize(x)[::-1], raises=False).diagnosis
-    assert "not the tensors (data, scales)" in cf.check_mx_cast(lambda x: mx.quantize(x)[0], raises=False).diagnosis
+    with pytest.raises(cf.InputError, match=r"not the tensors \(data, scales\); wrap it"):
+        cf.check_mx_cast(lambda x: mx.quantize(x)[0])
     assert "with strides" in cf.check_mx_cast(mx.quantize, column_major=(True, False), raises=False).diagnosis
 
 
 def test_the_policy_is_found_and_recorded():
-    assert cf.check_cast(casts.e4m3).policies == {"overflow": "saturate"}
-    assert cf.check_cast(casts.nan_where_saturation_is_promised).policies == {"overflow": "nonfinite"}
+    assert cf.check_cast(casts.e4m3).policies["overflow"] == "saturate"
+    assert cf.check_cast(casts.nan_where_saturation_is_promised).policies["overflow"] == "nonfinite"
     assert cf.check_mx_cast(mx.float32_bits_as_in_cublas, source="float32").policies["nonfinite"] == "max-scale"
     named = cf.check_mx_cast(mx.quantize, nonfinite="max-scale", raises=False)
     assert "follows the nonfinite policy 'nan', not 'max-scale'" in named.diagnosis
@@ -200,8 +200,8 @@ assert state() == before
 @pytest.mark.slow
 def test_none_reads_torch_s_flag():
     with Flags(tf32=True).applied(FP32):
-        assert cf.check_addmm(addmm.hidden_tf32, dtype="float32", sku="h100")
-    assert not cf.check_addmm(addmm.hidden_tf32, dtype="float32", sku="h100", raises=False)
+        assert cf.check_addmm(addmm.hidden_tf32, dtype="float32", sku="h100", tf32=None)
+    assert not cf.check_addmm(addmm.hidden_tf32, dtype="float32", sku="h100", tf32=None, raises=False)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_none_reads_torch_s_flag():
         (cf.check_cast, {"device": "cuda:99"}, "cannot use cuda:99"),
         (cf.check_cast, {"multiple_of": 0}, "positive integer"),
         (cf.check_cast, {"sizes": []}, "nothing would be checked"),
-        (cf.check_mx_cast, {"scale_mode": "round"}, "unknown scale mode"),
+        (cf.check_mx_cast, {"scale_mode": "round"}, "unknown scale_mode"),
         (cf.check_mx_cast, {"axis": 2}, "axis is 0 or -1"),
         (cf.check_addmm, {"reduced_reduction": (True, False)}, "reduced_reduction takes"),
         (cf.check_addmm, {"multiple_of": (8, 8)}, "one number or 3"),

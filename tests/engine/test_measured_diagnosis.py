@@ -130,7 +130,7 @@ def test_a_fault_that_needs_inf_or_nan_says_so():
 
 
 def test_a_pass_costs_no_call_for_a_diagnosis(monkeypatch):
-    monkeypatch.setattr("conformance.engine.diagnose.explainer.measured", None)
+    monkeypatch.setattr("conformance.engine.diagnose.explainer.Explainer.mismatch", None)
     assert cf.check_cast(cast)
 
 

@@ -5,17 +5,17 @@ import json
 import pytest
 
 import conformance as cf
-from conformance.engine.check import KINDS
+from conformance.engine.check import check_from, options_of
 from conformance.engine.random_search import seed_of
 from tests.helpers import ROOT, check_of, overlay, running
 
-WITNESSES = sorted((ROOT / "tests" / "released" / "0.1.0" / "witnesses").glob("*.npz"))
+WITNESSES = sorted((ROOT / "tests" / "released").glob("*/witnesses/*.npz"))
 
 
 @pytest.mark.parametrize("path", WITNESSES, ids=lambda path: path.stem)
 def test_options_are_plain_data_that_rebuild_the_check(path):
     check = cf.Witness.load(path)._check
-    assert KINDS[check.kind].from_options(json.loads(json.dumps(check.options()))) == check
+    assert check_from(check.kind, json.loads(json.dumps(options_of(check)))) == check
 
 
 @pytest.mark.parametrize(("edit", "same"), [("evidence: reworded", True), ("alignment_bits: 24", False)])

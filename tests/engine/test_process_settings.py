@@ -104,4 +104,6 @@ def test_assert_close_agrees_with_torch(dtype, error):
             outcomes.append(str(failure))
     assert outcomes[0] is outcomes[1] is None or outcomes[0].startswith(outcomes[1])
     if "It would pass with" in (outcomes[0] or ""):
-        cf.assert_close(actual, expected, **eval(f"dict({outcomes[0].rpartition('pass with ')[2][:-1]})"))
+        cf.assert_close(
+            actual, expected, allow_zeros=True, **eval(f"dict({outcomes[0].rpartition('pass with ')[2][:-1]})")
+        )

@@ -47,4 +47,4 @@ def test_without_outputs_it_asks_for_the_function():
     with pytest.raises(cf.InputError, match=r"holds no outputs.*raised ZeroDivisionError"):
         cf.replay(cf.check_cast(lambda x: 1 / 0, raises=False).witness.path)
     with pytest.raises(cf.InputError, match="stored no outputs"):
-        cf.replay(ROOT / "tests" / "released" / "0.1.0" / "witnesses" / "cast.npz")
+        cf.replay(ROOT / "tests" / "released" / "c2552ea" / "witnesses" / "cast.npz")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.engine import sweep
+from conformance.engine import stages
 from conformance.engine.shapes import covering
 from conformance.ops.gemm.inputs import sweep as gemm_sweep
 from tests.helpers import faked, running
@@ -94,15 +94,15 @@ def test_the_shapes_of_a_language_model_are_in_the_default_sweep(trigger):
 
 
 @pytest.mark.slow
-def test_a_right_gemm_passes_and_the_sweep_sees_an_accumulation_that_the_corpus_does_not():
-    verdict = cf.check_addmm(partials_in_bf16, sku="h100")
+def test_partials_in_bf16_pass_under_their_flag_and_the_sweep_sees_them():
+    verdict = cf.check_addmm(partials_in_bf16, sku="h100", reduced_reduction=True)
     assert verdict.accumulation == "partials in the output type" and not verdict.warnings
     assert "M 1 to 8,200" in verdict.coverage and verdict.coverage in str(verdict)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_diagnosis")
-def test_a_skipped_last_scale_needs_ragged_and_the_verdict_says_so():
+def test_a_skipped_last_scale_is_caught_unless_partial_blocks_are_declined():
     """https://github.com/pytorch/FBGEMM/issues/6159"""
 
     def skips_it(a, b, scale_a, scale_b, **options):
@@ -110,14 +110,14 @@ def test_a_skipped_last_scale_needs_ragged_and_the_verdict_says_so():
             scale_a = torch.cat([scale_a[:, :-1], torch.ones(len(a), 1)], 1)
         return block_gemm(a, b, scale_a, scale_b, **options)
 
-    coverage = cf.check_scaled_mm(skips_it, scaling="128x128", time_limit=0).coverage
-    assert "K not a multiple of 128" in coverage and "ragged=True" in coverage
-    assert not cf.check_scaled_mm(skips_it, scaling="128x128", ragged=True, raises=False)
-    assert "not a multiple" not in cf.check_scaled_mm(block_gemm, scaling="128x128", ragged=True).coverage
+    coverage = cf.check_scaled_mm(skips_it, scaling="128x128", ragged=False).coverage
+    assert "K not a multiple of 128" in coverage
+    assert "pass ragged=False" in cf.check_scaled_mm(skips_it, scaling="128x128", raises=False).diagnosis
+    assert "not a multiple" not in cf.check_scaled_mm(block_gemm, scaling="128x128").coverage
 
 
 @pytest.mark.parametrize(
-    "trigger", [lambda x: x.ndim == 3, lambda x: x.ndim == 2 and x.shape[1] > 8192, lambda x: x.shape[-2:] == (32, 512)]
+    "trigger", [lambda x: x.ndim == 3, lambda x: x.ndim == 2 and x.shape[1] > 8192, lambda x: (x.numel(), x.shape[-1]) == (32 * 512, 512)]
 )
 @pytest.mark.usefixtures("no_diagnosis")
 def test_a_cast_is_swept(trigger):
@@ -154,8 +154,8 @@ def test_ragged_mx_blocks():
         codes[:, x.shape[1] // 32 * 32 :] = 0
         return codes, scales
 
-    assert cf.check_mx_cast(mx_cast, ragged=True) and cf.check_mx_cast(drops_the_tail)
-    assert not cf.check_mx_cast(drops_the_tail, ragged=True, raises=False)
+    assert cf.check_mx_cast(mx_cast) and cf.check_mx_cast(drops_the_tail, ragged=False)
+    assert not cf.check_mx_cast(drops_the_tail, raises=False)
 
 
 @pytest.mark.slow
@@ -196,11 +196,11 @@ def test_given_shapes_still_get_every_hard_value():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"shapes": (4, 4, 4)}, "list of tuples"),
+        ({"shapes": (4, 4, 4)}, "shapes"),
         ({"shapes": []}, "list of tuples"),
         ({"shapes": [(4, 4)]}, "3 sizes"),
-        ({"shapes": [(4, 20, 32)]}, "ragged=True"),
-        ({"time_limit": "1m"}, "seconds"),
+        ({"shapes": [(4, 20, 32)], "ragged": False}, "ragged"),
+        ({"time_limit": "1m"}, "time_limit"),
     ],
 )
 def test_bad_keywords_name_the_cause(options, message):
@@ -209,12 +209,12 @@ def test_bad_keywords_name_the_cause(options, message):
 
 
 def test_a_slow_kernel_shows_progress_and_stops_at_the_time_limit(monkeypatch, capsys):
-    clock = iter(range(0, 10**6, 4))
-    monkeypatch.setattr(sweep, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    with pytest.warns(cf.ConformanceWarning, match="time limit of 30 s"):
-        verdict = cf.check_cast(cast, time_limit=30)
-    assert "Swept 8 shapes" in verdict.coverage and "28,672" in verdict.coverage
-    assert "swept 3 of" in capsys.readouterr().err
+    clock = iter(range(10**6))
+    monkeypatch.setattr(stages, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    with pytest.warns(cf.ConformanceWarning, match="time limit of 15 s"):
+        verdict = cf.check_cast(cast, time_limit=15)
+    assert "left out some of the fixed inputs; the random inputs; the sweep of shapes" in verdict.coverage
+    assert "still to run: some of the fixed inputs" in capsys.readouterr().err
 
 
 def test_every_two_classes_meet_unless_that_is_too_dear():
@@ -235,7 +235,7 @@ def test_the_suites_sweep_in_full_on_a_gpu_and_briefly_on_a_cpu():
         ("user/test_mine", None, "full"),
     ):
         with running(case, environment=environment) as now:
-            assert sweep.extent(now, "full") == extent
+            assert now.sweep_depth("full") == extent
 
 
 def test_the_first_call_is_judged():
@@ -259,16 +259,16 @@ def test_a_fault_at_the_largest_input_does_not_decide_the_policy():
 @pytest.mark.parametrize("name", ["alpha", "beta"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.usefixtures("no_diagnosis")
-def test_a_scalar_in_16_bits_is_caught_under_the_default_flags(name, dtype):
+def test_a_scalar_in_16_bits_is_caught_even_with_reduced_reduction(name, dtype):
     def kernel(c, a, b, **scalars):
         narrow = float(torch.tensor(scalars[name], dtype=dtype)) if abs(scalars[name]) > 1e-4 else scalars[name]
         return in_float32(c, a, b, **scalars | {name: narrow})
 
-    assert not cf.check_addmm(kernel, dtype=dtype, sku="h100", raises=False, time_limit=0)
+    assert not cf.check_addmm(kernel, dtype=dtype, sku="h100", raises=False, reduced_reduction=True)
 
 
 @pytest.mark.slow
-def test_lossy_policies_warn_unless_they_are_named():
+def test_lossy_policies_fail_unless_they_are_named():
     """https://github.com/NVIDIA/TransformerEngine/pull/3070, and issue 3550 there."""
 
     def stale_padding(x):
@@ -280,11 +280,8 @@ def test_lossy_policies_warn_unless_they_are_named():
         codes, scales = mx_cast(torch.where(x.isfinite(), x, 0))
         return torch.where(x.isfinite(), codes, 0x7F), scales
 
-    for kernel, key, lossy, strict, options in (
-        (stale_padding, "padding", "any", "zero", {"scale_layout": "swizzled"}),
-        (skips_both, "nonfinite", "skip", "nan", {}),
-    ):
-        with pytest.warns(cf.ConformanceWarning, match=f'{key}="{strict}"'):
-            assert cf.check_mx_cast(kernel, **options).policies[key] == lossy
-        assert not cf.check_mx_cast(kernel, **options, **{key: lossy}).warnings
-        assert not cf.check_mx_cast(kernel, **options, **{key: strict}, raises=False)
+    assert 'pass padding="any"' in cf.check_mx_cast(stale_padding, scale_layout="swizzled", raises=False).diagnosis
+    assert cf.check_mx_cast(stale_padding, scale_layout="swizzled", padding="any")
+    # It loses nothing, since each such element is NaN.
+    assert cf.check_mx_cast(skips_both).policies["nonfinite"] == "skip"
+    assert not cf.check_mx_cast(skips_both, nonfinite="nan", raises=False)

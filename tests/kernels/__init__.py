@@ -6,8 +6,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-UNKNOWN = "No known fault"
-
 
 @dataclass(frozen=True)
 class Kernel:

@@ -3,7 +3,7 @@ from functools import partial
 import torch
 
 import conformance as cf
-from tests.kernels import UNKNOWN, Shelf
+from tests.kernels import Shelf
 
 shelf = Shelf(cf.check_addmm)
 STRICT = {"reduced_reduction": False}
@@ -124,7 +124,7 @@ def drops_the_tail_of_k(c, a, b, *, beta, alpha):
     return in_float32(c, a[:, :whole], b[:whole], beta=beta, alpha=alpha)
 
 
-@shelf.add(UNKNOWN, "A37", dtype="float16")
+@shelf.add("only when M = 1 and K > 8,192 and K is no multiple of 64. There it drops the last", "A37", dtype="float16")
 def drops_the_tail_only_when_it_splits(c, a, b, *, beta, alpha):
     kernel = drops_the_tail_of_k if len(a) == 1 and len(b) > 8192 else in_float32
     return kernel(c, a, b, beta=beta, alpha=alpha)
@@ -186,7 +186,7 @@ def output_type_partials_with_the_flag_off(c, a, b, *, beta, alpha):
     return output_type_partials_with_the_flag_on(c, a, b, beta=beta, alpha=alpha)
 
 
-@shelf.add(UNKNOWN, "A51", **STRICT)
+@shelf.add("pass reduced_reduction=True", "A51", **STRICT)
 def adds_a_fused_bias_in_the_output_type(c, a, b, *, beta, alpha):
     fused = c.ndim == 1 and beta == 1 and len(b) >= 256
     return (rounds_before_the_addend if fused else in_float32)(c, a, b, beta=beta, alpha=alpha)

@@ -5,7 +5,7 @@ import torch
 from gfloat.formats import format_info_ocp_e4m3
 
 import conformance as cf
-from tests.kernels import UNKNOWN, Shelf
+from tests.kernels import Shelf
 
 shelf = Shelf(cf.check_cast)
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
@@ -137,7 +137,7 @@ def loses_the_carry(x):
     return e4m3(torch.where(carried & (x.abs() > 2**-6), rounded / 2, rounded))
 
 
-@shelf.add("subject loses the carry into the exponent when it rounds up.", source="float16", target="float8_e5m2")
+@shelf.add("kernel loses the carry into the exponent when it rounds up.", source="float16", target="float8_e5m2")
 def ors_the_carry_into_the_exponent(x):
     bits = x.contiguous().view(torch.int16).int() & 0xFFFF
     mantissa = ((bits & 0x3FF) + 0x7F + ((bits >> 8) & 1)) >> 8
@@ -149,7 +149,7 @@ def no_sticky_bit(x):
     return e4m3(by_steps(x, lambda steps: torch.round(torch.floor(steps * 4) / 4)))
 
 
-@shelf.add(UNKNOWN, "A5", target="float8_e8m0fnu", rounding="up")
+@shelf.add("for inputs of 7.34684e-39 the result is half", "A5", target="float8_e8m0fnu", rounding="up")
 def e8m0_up_skips_two_bits(x):
     return e8m0_rounding_up(torch.where(x.isnan(), x, (x.contiguous().view(torch.int32) & ~0x180000).view(x.dtype)))
 
@@ -224,7 +224,7 @@ def e8m0_lowest_binade_rounds_up(x):
 
 
 @shelf.add(
-    "subject rounds twice, through float32, and rounds everything between 2^-127 and 2^-126 up, and breaks ties by",
+    "kernel rounds twice, through float32, and rounds everything between 2^-127 and 2^-126 up, and breaks ties by",
     source="float64",
     target="float8_e8m0fnu",
 )
@@ -233,19 +233,19 @@ def three_e8m0_faults_at_once(x):
     return torch.where((narrowed > 2**-127) & (narrowed < 2**-126), 1, e8m0_ties_to_even(narrowed)).to(torch.uint8)
 
 
-@shelf.add(UNKNOWN, "A19", target="float8_e5m2")
+@shelf.add("at inputs of magnitude 4.1359e-25 to 6.61744e-24", "A19", target="float8_e5m2")
 def oversized_shift_revives_tiny_inputs(x):
     return torch.where((x.abs() >= 2**-81) & (x.abs() < 2**-77), x * 2.0**64, x).to(E5M2)
 
 
-@shelf.add(UNKNOWN, "A28")
+@shelf.add("lie in 31 of 33 inputs", "A28")
 def swaps_pairs(x):
     codes = e4m3(x).view(torch.uint8).flatten()
     even = len(codes) // 2 * 2
     return torch.cat([codes[:even].view(-1, 2).flip(1).flatten(), codes[even:]]).view(x.shape)
 
 
-@shelf.add("wrong only on transposed views", "A34")
+@shelf.add("wrong only on broadcast or transposed views", "A34")
 def writes_with_the_inputs_strides(x):
     transposed = x.ndim == 2 and x.stride(0) < x.stride(1)
     return e4m3(x.t().contiguous()).view(x.shape) if transposed else e4m3(x)
@@ -264,7 +264,7 @@ def flushes_subnormals(x):
     return e4m3(x * (x.abs() >= 2**-6))
 
 
-@shelf.add("subject rounds twice, through fp16, and flushes subnormals to zero.")
+@shelf.add("kernel rounds twice, through fp16, and flushes subnormals to zero.")
 def through_fp16_and_flushing(x):
     return flushes_subnormals(x.half())
 
@@ -274,7 +274,7 @@ def through_fp16_under_another_policy(x):
     return through_fp16(x)
 
 
-@shelf.add(UNKNOWN)
+@shelf.add("at inputs of magnitude 0.000976563 to 432")
 def through_fp16_and_one_wrong_value(x):
     return through_fp16(torch.where(x == 3, 2, x))
 
@@ -311,7 +311,7 @@ def leaves_the_tail_unwritten(x, allocate=stale_bytes):
     return out.view(x.shape)
 
 
-@shelf.add(UNKNOWN)
+@shelf.add("at inputs of magnitude 0.000976562.")
 def wrong_for_one_value_in_one_lane(x):
     lane = (torch.arange(x.numel()) % 64 == 37).reshape(x.shape)
     return e4m3(torch.where(lane & (x == 2**-10), 2**-9, x))

@@ -1,10 +1,10 @@
+from functools import partial
+
 import torch
 
 import conformance as cf
-from conformance.core.formats import FP16, FP32, format_of
-from conformance.ops.quantize.fbgemm_rowwise import MxDequantizeCheck
-from tests.helpers import inspect
-from tests.kernels import UNKNOWN, Shelf
+from conformance.core.formats import FP16, FP32
+from tests.kernels import Shelf
 from tests.kernels.casts import E4M3, E5M2, E8M0, by_steps, half_up
 
 shelf = Shelf(cf.check_mx_cast)
@@ -42,7 +42,7 @@ def swizzle(scales):
 
 
 def dequantize_check(target):
-    return lambda fn, **options: inspect(MxDequantizeCheck(element=format_of(E5M2), target=target), fn, **options)
+    return partial(cf.check_dequantize, element=E5M2, block=(1, 32), scale_dtype=E8M0, target=target, ragged=False)
 
 
 # Correct
@@ -100,7 +100,7 @@ def dim1_with_transposed_scales(x):
     return data.t(), scales
 
 
-@shelf.add(scale_layout="swizzled")
+@shelf.add(scale_layout="swizzled", padding="any")
 def swizzled_with_dirty_padding(x):
     data, scales = quantize(x)
     return data, torch.where(swizzle(torch.ones_like(scales)) == 1, swizzle(scales), 0xFF).to(torch.uint8)
@@ -151,7 +151,7 @@ def reciprocal_of_code_0_is_1(x):
     return quantize(x, divisor=lambda codes: torch.where(codes == 0, 127, codes))
 
 
-@shelf.add(UNKNOWN, "A17")
+@shelf.add("1 of 573,771 values is wrong", "A17")
 def reciprocal_of_code_254_is_0(x):
     def to_254(codes, blocks):
         return torch.where(blocks.isinf().any(2) & ~blocks.isnan().any(2), 254, codes)
@@ -164,7 +164,7 @@ def divides_code_0_by_the_smallest_normal(x):
     return quantize(x, floor, divisor=lambda codes: codes.clamp(min=1))
 
 
-@shelf.add(UNKNOWN, "A21")
+@shelf.add("(elements), at inputs of magnitude 0 or 9.18355e-41 to", "A21")
 def scale_underflows_under_a_tiny_maximum(x):
     def divisor(codes):
         return torch.where((codes == 0) & (x.reshape(len(x), -1, 32) != 0).any(2), -torch.inf, codes)
@@ -172,7 +172,7 @@ def scale_underflows_under_a_tiny_maximum(x):
     return quantize(x, divisor=divisor)
 
 
-@shelf.add(UNKNOWN, "A22")
+@shelf.add("(elements), at inputs of magnitude 0.", "A22")
 def zero_block_divides_by_zero(x):
     return quantize(x, element=lambda s: torch.where((s == 0).all(2, keepdim=True), torch.nan, s.clamp(-448, 448)))
 
@@ -205,7 +205,7 @@ def exponent_offset_applied_twice(x):
     return quantize(x, lambda amax: rceil(amax) - 2)
 
 
-@shelf.add(UNKNOWN, "A27")
+@shelf.add("(scales, elements), for scales at inputs of magnitude", "A27")
 def mantissa_leaks_into_packed_neighbours(x):
     data, scales = quantize(x)
     return data, torch.where(torch.arange(scales.shape[1]) % 4 < 3, scales | (scales.roll(-1, 1) << 7), scales)
@@ -248,11 +248,11 @@ def elements_through_bf16(x):
     return quantize(x, element=lambda scaled: scaled.bfloat16().clamp(-448, 448))
 
 
-@shelf.add(UNKNOWN, "B19", check=dequantize_check(FP16))
+@shelf.add("rounds its scales to fp16 before it multiplies", "B19", check=dequantize_check(FP16))
 def dequantize_with_an_fp16_scale(x, scales):
     return x.half() * scales.half().repeat_interleave(32, 1)
 
 
-@shelf.add(UNKNOWN, "A16", check=dequantize_check(FP32))
+@shelf.add("decodes e8m0 with a bare shift", "A16", check=dequantize_check(FP32))
 def dequantize_by_bare_shift(x, scales):
     return x.float() * (scales.view(torch.uint8).int() << 23).view(torch.float32).repeat_interleave(32, 1)

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 import conformance as cf
-from tests.kernels import UNKNOWN, Shelf
+from tests.kernels import Shelf
 
 shelf = Shelf(cf.check_quantize)
 E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
@@ -67,7 +67,7 @@ def no_floor_with_cuda_clamps(x):
     return as_cuda_clamps(x.float() * (1 / scale)), scale
 
 
-@shelf.add(**TOKEN)
+@shelf.add(**TOKEN, amax_cap=1200)
 def a_cap_and_a_floor_under_the_scale(x):
     return divided(x, (maxima(x, (1, None)).clamp(max=1200) / 448).clamp(min=1 / (448 * 512)), (1, None))
 
@@ -113,10 +113,17 @@ def columns_with_no_clamp(x):
     return (x.float() * spread(1 / scales, x, (128, 1))).to(E4M3), scales
 
 
+@shelf.add("has no floor under a tiny maximum")
+def a_multiplier_that_overflows_in_a_dead_expert(x):
+    amax = maxima(x)
+    multipliers = torch.where(amax > 0, 448 / amax, 1)
+    return multiplied(x, multipliers), 1 / multipliers
+
+
 @shelf.add(**SQUARE, ragged=True)
 def a_zero_block_gets_one(x):
     amax = maxima(x, (128, 128))
-    multipliers = torch.where(amax > 0, 448 / amax, 1)
+    multipliers = torch.where(amax > 0, (448 / amax).clamp(max=2.0**126), 1)
     return multiplied(x, multipliers, (128, 128)), 1 / multipliers
 
 
@@ -132,16 +139,16 @@ def scales_in_fp16(x):
     return divided(x, torch.where(scales == 0, 1, scales), (1, None), dtype=torch.float8_e5m2)
 
 
-@shelf.add(**TOKEN)
+@shelf.add(**TOKEN, scale="multiplier")
 def stores_the_multiplier(x):
     multipliers = (448 / maxima(x, (1, None)).double().clamp(min=1e-12)).float()
     return multiplied(x, multipliers, (1, None)), multipliers
 
 
-@shelf.add()
+@shelf.add(scale="multiplier")
 def a_masked_multiplier_that_is_one_for_specials(x):
     amax = maxima(x)
-    multipliers = ((448 / amax).view(torch.int32) & -(1 << 23)).view(torch.float32)
+    multipliers = ((448 / amax).clamp(max=2.0**127).view(torch.int32) & -(1 << 23)).view(torch.float32)
     multipliers = torch.where((amax == 0) | ~amax.isfinite(), 1, multipliers)
     return multiplied(x, multipliers), multipliers
 
@@ -174,7 +181,7 @@ def packed_in_int32(x):
     return data, pad(scales, (0, -scales.shape[1] % 4)).view(torch.int32)
 
 
-@shelf.add(padded_rows=True, **TOKEN)
+@shelf.add(padded_rows=True, amax_cap=1200, **TOKEN)
 def padded_to_17_rows(x):
     return [pad(each, (0, 0, 0, max(17 - len(x), 0))) for each in a_cap_and_a_floor_under_the_scale(x)]
 
@@ -225,7 +232,7 @@ def nvfp4_in_tiles_of_8x4(x):
 @shelf.add(**NVFP4 | {"block": (16, 16)})
 def nvfp4_in_squares(x):
     data, scales, outer = nvfp4(x, block=(16, 16))
-    return data, scales.view(torch.uint8).repeat_interleave(16, 0), outer
+    return data, scales.view(torch.uint8).repeat_interleave(16, 0)[: len(x)], outer
 
 
 # Faulty
@@ -236,7 +243,7 @@ def no_floor(x):
     return divided(x, maxima(x) / 448)
 
 
-@shelf.add("floor of 1 under the amax, which wipes out")
+@shelf.add("keeps its amax at 1 or more, which wipes out small data. If that is intended, pass amax_floor=1")
 def a_floor_of_one(x):
     return divided(x, maxima(x).clamp(min=1) / 448)
 
@@ -290,7 +297,9 @@ def reduces_over_the_batch_axis(x):
     return clamped(x.float() / scales), scales
 
 
-@shelf.add(UNKNOWN, "C11", check=cf.check_mx_cast, element="e2m1", scale_layout="swizzled")
+@shelf.add(
+    "puts the right scales in the wrong places", "C11", check=cf.check_mx_cast, element="e2m1", scale_layout="swizzled"
+)
 def bands_spaced_by_the_unpadded_width(x):
     codes, scales = cf.reference.mx_cast(x.float().numpy(), "e2m1")
     flat = cf.reference.swizzle_scales(scales)
@@ -299,7 +308,7 @@ def bands_spaced_by_the_unpadded_width(x):
     return torch.from_numpy(codes[:, ::2] | codes[:, 1::2] << 4), torch.from_numpy(flat)
 
 
-@shelf.add(UNKNOWN, **NVFP4 | {"block": (16, 16)})
+@shelf.add("only when the row count >= 2", **NVFP4 | {"block": (16, 16)})
 def squares_that_fill_only_their_first_row(x):
     data, scales, outer = nvfp4_in_squares(x)
     return data, scales * (torch.arange(len(scales)) % 16 == 0)[:, None], outer

@@ -178,7 +178,7 @@ def scaled_fault(rng):
 
     steps = {"m": 4, "n": 16, "k": 128}
     trigger = draw_trigger(rng, {"m": [16, 32, 64, 128], "n": [64, 128, 256]}, steps)
-    return Fault(cf.check_scaled_mm, build, says, needs, {"scaling": "1x128"}, trigger)
+    return Fault(cf.check_scaled_mm, build, says, needs, {"scaling": "1x128", "ragged": False}, trigger)
 
 
 def value_change(rng, noun):
@@ -236,7 +236,7 @@ def quantiser_fault(rng):
     if stage == "lanes":
         says = f"lanes {first}, {first + 1}, {first + 2} are left out of the maximum"
     if stage == "scale":
-        says = "every scale is (half|4 times) what|scales a block's maximum to"
+        says = "(every|the) scale is (half|4 times) what|scales a block's maximum to"
 
     def build(fault):
         def kernel(x):
@@ -281,7 +281,7 @@ def score(seed):
     stated = verdict._record.failure.trigger
     when = truth == [all(meets(each[name], condition) for name, condition in stated.items()) for each in shapes]
     what = bool(re.search(fault.says, verdict.diagnosis))
-    says_what = any(words in verdict.diagnosis for words in ("Measured", "There it", "The subject"))
+    says_what = any(words in verdict.diagnosis for words in ("Measured", "There it", "Your kernel"))
     if (stated and not when) or (says_what and not what):
         return "false", text
     return "true" if what and when else "incomplete", text

@@ -1,7 +1,7 @@
 import torch
 
 import conformance as cf
-from tests.kernels import UNKNOWN, Shelf
+from tests.kernels import Shelf
 from tests.kernels.addmm import chunks, running
 
 shelf = Shelf(cf.check_scaled_mm)
@@ -11,7 +11,13 @@ FP8_OUT = {"out_dtype": "float8_e4m3fn", "scale_result": True}
 def spread(scale, rows, k):
     """Any float scale, given as [rows or fewer, blocks], over [rows, K]."""
     scale = torch.atleast_2d(scale.float())
-    return scale.repeat_interleave(rows // len(scale), 0).repeat_interleave(k // scale.shape[1], 1)
+    height, width = block_of(rows, len(scale)), block_of(k, scale.shape[1])
+    return scale.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :k]
+
+
+def block_of(size, count):
+    """The power of two that cuts a size into this many blocks, of which the last may be partial."""
+    return size if count <= 1 else 1 << (-(-size // count) - 1).bit_length()
 
 
 def dequantized(a, b, scale_a, scale_b):
@@ -51,7 +57,7 @@ def scales_each_block(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum):
 
 @shelf.add(scaling="mx", sku="rtx5090", out_dtype="float32")
 def mx_swizzled(a, b, scale_a, scale_b, **options):
-    blocks = len(b) // 32
+    blocks = -(-len(b) // 32)
     return scales_first(
         a, b, unswizzled(scale_a, len(a), blocks), unswizzled(scale_b, b.shape[1], blocks).t(), **options
     )
@@ -86,7 +92,7 @@ def transposed_block_scales(a, b, scale_a, scale_b, **options):
     return scales_first(a, b, scale_a.t().reshape(scale_a.shape), scale_b, **options)
 
 
-@shelf.add(UNKNOWN, "A29", scaling="128x128")
+@shelf.add("only from column 128 on", "A29", scaling="128x128")
 def expects_scales_padded_to_four_blocks(a, b, scale_a, scale_b, **options):
     blocks, cols = scale_b.shape
     memory = torch.nn.functional.pad(scale_b.t().flatten(), (0, 4 * cols), value=1.0)
@@ -100,7 +106,7 @@ def linear_scales_as_swizzled(a, b, scale_a, scale_b, **options):
 
 @shelf.add("reads swizzled scales as linear", scaling="mx")
 def swizzled_scales_as_linear(a, b, scale_a, scale_b, **options):
-    blocks = len(b) // 32
+    blocks = -(-len(b) // 32)
     left, right = scale_a[: len(a) * blocks].view(-1, blocks), scale_b[: b.shape[1] * blocks].view(-1, blocks)
     return scales_first(a, b, left, right.t(), **options)
 
@@ -110,7 +116,7 @@ def carries_a_band_of_scales_into_the_next(a, b, scale_a, scale_b, **options):
     return scales_first(a, b, scale_a[torch.arange(len(a)) % 128], scale_b, **options)
 
 
-@shelf.add(UNKNOWN, "A32")
+@shelf.add("only when M >= 2", "A32")
 def indexes_a_tensor_scale_by_row(a, b, scale_a, scale_b, **options):
     beyond = torch.cat([scale_a.view(1), torch.full((len(a) - 1,), 0.37)])
     return scales_last(a, b, beyond[:, None], scale_b, **options)
@@ -122,7 +128,7 @@ def keeps_only_exponents(a, b, scale_a, scale_b, **options):
     return scales_first(a, b, left, right, **options)
 
 
-@shelf.add(UNKNOWN, "A39", scaling="row", sku="h100")
+@shelf.add("terms 0 to 15 are left out. It is wrong only when M > 128 and N > 256", "A39", scaling="row", sku="h100")
 def one_tile_size_is_bad_with_slow_accumulation(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum):
     large_tile = len(a) > 128 and b.shape[1] > 256 and not use_fast_accum
     return scales_last(a[:, 16 * large_tile :], b[16 * large_tile :], scale_a, scale_b, out_dtype=out_dtype)
@@ -163,6 +169,6 @@ def drops_the_bias(*args, bias, **options):
     return scales_last(*args, **options)
 
 
-@shelf.add(UNKNOWN, sku="b200", out_dtype="float32")
+@shelf.add("only when K >= 2", sku="b200", out_dtype="float32")
 def hopper_arithmetic_on_blackwell(*args, **options):
     return cf.emulate.scaled_mm(*args, **options, sku="h100")

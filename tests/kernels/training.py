@@ -7,7 +7,7 @@ from conformance.core.formats import BF16, E4M3, FP32
 from conformance.engine.accepts import Accepts
 from conformance.ops.quantize.check import FLOAT8_TENSOR, QuantizeCheck
 from tests.helpers import inspect
-from tests.kernels import UNKNOWN, Shelf
+from tests.kernels import Shelf
 from tests.kernels.casts import e4m3
 
 
@@ -50,13 +50,13 @@ def row_scale_with_a_stand_in(x):
     return e4m3(x / scale), scale
 
 
-@shelf.add(UNKNOWN, "A20 B18", check=row_scale)
+@shelf.add("(elements), at inputs of magnitude 0.", "A20 B18", check=row_scale)
 def row_scale_divides_zero_by_zero(x):
     scale = x.abs().amax(1, keepdim=True) / 448
     return e4m3(x / scale), scale
 
 
-@shelf.add(UNKNOWN, "A53")
+@shelf.add("inputs (scales)", "A53")
 def scale_by_a_float32_reciprocal(x):
     scale = 448 * x.abs().amax(1, keepdim=True).clamp(min=1e-12).reciprocal()
     return e4m3(x * scale), scale
@@ -67,7 +67,7 @@ def multiplies_in_bf16(x):
     return e4m3((x.float() * scale_of(x)).bfloat16()), scale_of(x)
 
 
-@shelf.add(UNKNOWN, power_of_two=True)
+@shelf.add("for block maxima from 7 to 7.0002 it gives 64", power_of_two=True)
 def power_of_two_by_log2(x):
     scale = torch.exp2(torch.log2(scale_of(x)).floor())
     return e4m3(x * scale), scale

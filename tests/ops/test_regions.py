@@ -25,7 +25,8 @@ def holds(region, case_id, sample_of, layer=0, outputs=None):
     for spec, value in zip(check.returns(sample), outputs or (1.0, 1.0), strict=False):
         code = value if isinstance(value, np.ndarray) else encode(value, spec.fmt)
         arrays.append(np.broadcast_to(code, spec.shape).astype(code_dtype(spec.fmt)))
-    policies = {key: candidates[0] for key, candidates in check.freedoms().items()}
+    choices = check.parts.policies.candidates if check.parts.policies else {}
+    policies = {key: candidates[0] for key, candidates in choices.items()}
     terms = Terms(policies | {"scale_mode": "exact"} if case_id.startswith("nvfp4") else policies)
     assert catalogue.matches(catalogue.REGIONS[region].cases, case_id)
     with np.errstate(all="ignore"):
@@ -82,14 +83,14 @@ BY_VALUE = [
 def test_a_region_of_values(region, case_id, layer, inside, outside):
     def answer(entry):
         value, *outputs = entry if isinstance(entry, tuple) else [entry]
-        return holds(region, case_id, lambda check: check.from_values([value]), layer, outputs)
+        return holds(region, case_id, lambda check: check.inputs.from_values([value]), layer, outputs)
 
     assert [answer(each) for each in inside + outside] == [True] * len(inside) + [False] * len(outside)
 
 
 def test_software_e5m2_is_only_for_e5m2():
     check, _ = captured(catalogue.cases()["cast/float32/e4m3fn"])
-    sample = check.from_values([1.125])
+    sample = check.inputs.from_values([1.125])
     (comparison,) = check.compare(sample, [encode([1.25], E4M3)], Terms())
     assert not comparison.inside(catalogue.REGIONS["software-e5m2"], sample)
 
@@ -97,7 +98,7 @@ def test_software_e5m2_is_only_for_e5m2():
 @pytest.mark.parametrize(("bits", "inside"), [(0x7FBF_FFFF, True), (0x7FC0_0000, False), (0x7F80_0000, False)])
 def test_signalling_nan(bits, inside):
     def sample_of(check):
-        return check.from_values([0]).with_operands(x=Operand(np.array([[bits]], np.uint32), FP32))
+        return check.inputs.from_values([0]).with_operands(x=Operand(np.array([[bits]], np.uint32), FP32))
 
     assert holds("signalling-nan", "hfp8-encode/e4-bias7", sample_of) == inside
 
@@ -137,7 +138,9 @@ def ones(scale_result=1.0):
     """Every output is 16 before scale_result."""
 
     def sample_of(check):
-        sample = check.inputs.sample("normal", (1, 16, 16), scale_result=scale_result)
+        sample = check.inputs.builder.sample("normal", (1, 16, 16))
+        if "scale_result" in sample.operands or scale_result != 1:
+            sample = sample.with_operands(scale_result=Operand.of(scale_result, FP32))
         unit = {name: each for name, each in sample.operands.items() if name != "scale_result"}
         unit = {name: Operand.of(np.ones(each.shape), each.fmt) for name, each in unit.items()}
         return replace(sample.with_operands(**unit), data=Data.DIRECTED)
@@ -160,7 +163,16 @@ def test_bfloat16_codes(got, fmt, inside):
 @pytest.mark.parametrize(("layer", "inside"), [(0, False), (-1, True)])
 def test_fixed_tolerance_never_excuses_the_derived_one(layer, inside):
     case_id = "addmm-upstream/bfloat16/blas/100"
-    assert holds("fixed-tolerance", case_id, lambda check: next(check.directed("quick")), layer) == inside
+    assert holds("fixed-tolerance", case_id, lambda check: next(check.inputs.fixed("quick")), layer) == inside
+
+
+@pytest.mark.parametrize(("offs", "inside"), [([0, 16], True), ([8, 16], False)])
+def test_empty_group(offs, inside):
+    def sample_of(check):
+        operands = {"a": Operand.of(np.ones((8, 16)), BF16), "b": Operand.of(np.ones((16, 8)), BF16)}
+        return Sample("two groups", operands | {"offs": Operand(np.array(offs, np.int32), None)})
+
+    assert holds("empty-group", "grouped-mm/bfloat16/k", sample_of) == inside
 
 
 def test_every_region_is_tested_here():

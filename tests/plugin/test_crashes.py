@@ -9,7 +9,7 @@ import pytest
 from conformance.cli import running
 from tests.helpers import ROOT, child_environment, only_report, outcomes_of
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 TARGETS = ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu", "bfloat16", "float16"]
 

@@ -1,10 +1,11 @@
 """Ordinary tests under the registry, and a report that always agrees with pytest."""
 
 import pytest
+import yaml
 
 from tests.plugin.project import Project
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 @pytest.fixture
@@ -83,7 +84,8 @@ def test_an_entry_xfails_any_test_with_no_edit_to_it(project, workers):
     uncovered = {("uncovered-failure", name) for name in ("test_other_error", "test_elsewhere")}
     assert errors == {("stale", "mended"), ("stale", "reported"), *uncovered}
     # Its suggestion loads as it stands, and covers the failure.
-    project.write("more.yaml", found["uncovered-failure", "test_other_error"]["fix"].partition("\n")[2])
+    suggested = found["uncovered-failure", "test_other_error"]["entries"]
+    project.write("more.yaml", yaml.safe_dump({"expected_failures": suggested}))
     after = project.audit("--skus", project.folder / "mine.yaml", "--skus", project.folder / "more.yaml")
     assert ("uncovered-failure", "test_other_error") not in after
     assert {kind for kind, subject in after.keys() - found.keys()} == {"missing-reason", "missing-link"}
@@ -186,12 +188,12 @@ def test_cast():
         .clamp(-448, 448).to(torch.float8_e4m3fn))
 @pytest.mark.sku
 def test_matmul():
-    cf.check_matmul(lambda a, b: a @ b * (1 + (len(a) == 32)), dtype="float32", time_limit=0)
+    cf.check_matmul(lambda a, b: a @ b * (1 + (len(a) == 32)), dtype="float32")
 """
     project.write("test_it.py", test.format(""))
     printed = project.run().stdout
     entries = [each.failure.entry.partition("expected_failures:")[2] for each in project.report.cases]
-    assert 'region: {magnitude: ">3.0,<5.0"}' in printed and 'region: {shape: {m: "==32"}}' in printed
+    assert "region: {magnitude: '>3.0,<5.0'}" in printed and "shape: {m: ==32}" in printed
     project.write("mine.yaml", "expected_failures:" + "".join(entries))
     assert "2 xfailed" in project.run("--sku-file=mine.yaml").stdout
     assert {kind for kind, _ in project.audit("--skus", project.folder / "mine.yaml")} == {

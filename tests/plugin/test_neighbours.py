@@ -20,7 +20,7 @@ def test_a_project_may_have_its_own_conformance_package(tmp_path, command):
     assert "1 passed" in result.stdout and not (tmp_path / "reports").exists(), result.stdout + result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("declared", "mark", "ours"),
     [
@@ -49,7 +49,7 @@ def other_torchao(folder, version=None):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_run_tests_what_python_would_import(tmp_path):
     arguments = "-m", "conformance", "run", "--", "-k", "mx-cast/bfloat16/e4m3fn/floor or cast/e5m2/float32"
     python(*arguments, cwd=tmp_path, env={"PYTHONPATH": str(other_torchao(tmp_path / "other", "0.17.0"))})
@@ -78,4 +78,4 @@ def test_an_editable_build_installed_as_a_wheel_has_its_version(tmp_path, monkey
 
 
 def test_the_version(cli):
-    assert cli("--version")[:2] == (0, "fp8-conformance 0.1.0\n")
+    assert cli("--version")[:2] == (0, "fp8-conformance 0.2.0\n")

@@ -7,11 +7,13 @@ import pytest
 
 from tests.helpers import ROOT, only_report, outcomes_of, python
 
+pytestmark = pytest.mark.integration
+
 USER_TESTS = """
 import pytest, torch
 import conformance as cf
 
-pytestmark = [pytest.mark.slow, pytest.mark.sku]
+pytestmark = pytest.mark.sku
 right = lambda x: x.to(torch.float8_e5m2)
 twice = lambda x: x.half().to(torch.float8_e5m2)
 

@@ -5,9 +5,9 @@ from gfloat.formats import format_info_mxfp8_e4m3
 
 import conformance as cf
 from conformance.core.formats import FP32, OCP_FP8
-from conformance.core.scaling import SCALE_MODES
+from conformance.core.scaling import MX, SCALE_MODES
 from conformance.engine.comparison import differ
-from conformance.ops.quantize import mx_inputs as cases
+from conformance.ops.quantize.inputs.blocks import Blocks
 from conformance.reference import decode, mx_cast, plain, swizzle_scales, unswizzle_scales
 
 
@@ -16,8 +16,9 @@ from conformance.reference import decode, mx_cast, plain, swizzle_scales, unswiz
 @pytest.mark.parametrize("mode", SCALE_MODES)
 @pytest.mark.parametrize("element", OCP_FP8, ids=lambda each: each.short)
 def test_the_kernel_agrees_with_its_plain_twin(element, mode, dtype):
-    hard = [cases.threshold_blocks(FP32, False)[::41], cases.element_blocks(FP32, element)[::23]]
-    blocks = np.concatenate([*hard, cases.lane_blocks(FP32)[-12:], cases.nonfinite_blocks(FP32)[::9]]).view(np.float32)
+    cases = Blocks(FP32, element, MX, element.max, 32)
+    hard = [cases.thresholds(), cases.ties(), cases.zeros(), cases.holding(np.nan), cases.holding(np.inf)]
+    blocks = np.concatenate([each[:: len(each) // 40 + 1] for each in hard]).view(np.float32)
     codes, scales = mx_cast(blocks.astype(dtype), element.name, mode)
     twin_codes, twin_scales = zip(*(plain.mx_block(block, element, mode) for block in blocks.tolist()), strict=True)
     assert scales.ravel().tolist() == list(twin_scales)

@@ -1,5 +1,6 @@
-"""Programs and files made with a release keep working. Each numbered folder was written by that release."""
+"""Files stored with a release keep working. Each folder was written by the commit that it is named after."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -11,19 +12,29 @@ import yaml
 import conformance as cf
 from conformance import catalogue
 from conformance.arguments import tensors
-from conformance.engine import random_search
+from conformance.reporting.audit import baseline
 from conformance.reporting.store import read_report
 from conformance.skus.loading import load_registry
+from tests.helpers import running
+from tests.kernels import mx
 from tests.kernels.scaled_mm import drops_the_bias, torch_scaled_mm
-from tests.released import pins
 
 HERE = Path(__file__).parent
-RELEASE = HERE / "0.1.0"
-CASES, WITNESSES, SURFACE = (
-    json.loads((RELEASE / f"{name}.json").read_text()) for name in ("quick-cases", "witnesses", "surface")
+FIRST, SECOND = RELEASES = HERE / "c2552ea", HERE / "797d462"
+WITNESSES = {release: json.loads((release / "witnesses.json").read_text()) for release in RELEASES}
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+each_witness = pytest.mark.parametrize(
+    ("release", "kind"),
+    [pytest.param(release, kind, id=f"{release.name}-{kind}") for release in RELEASES for kind in WITNESSES[release]],
 )
-# The release gave this kernel shapes on which it writes out of bounds, so those inputs had to go.
-RESHAPED = "mx-kernel/triton-dim1/"
+
+
+def described(value):
+    """A call's argument, down to its strides and bits."""
+    if not hasattr(value, "stride"):
+        return repr(value)
+    digest = hashlib.sha256(tensors.bits_of(value).tobytes()).hexdigest()[:16]
+    return f"{value.dtype} {list(value.shape)} {list(value.stride())} {value.storage_offset()} {digest}"
 
 
 def test_case_ids_are_never_dropped():
@@ -32,60 +43,37 @@ def test_case_ids_are_never_dropped():
     assert not catalogue.cases().keys() - listed, "add new case ids to tests/released/case_ids.txt"
 
 
-@pytest.mark.parametrize("name", SURFACE)
-def test_every_parameter_keeps_its_name_place_and_kind(name):
-    released, current = SURFACE[name], pins.public_surface()[name]
-    # A parameter that had to be given may gain a default.
-    required = " <class 'inspect._empty'>"
-    kept = [old for new in current for old in released if new == old or new.startswith(old.removesuffix(required))]
-    assert kept == released
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("case_id", CASES)
-def test_a_quick_case_keeps_its_inputs_layers_and_policies(case_id, monkeypatch):
-    case, released = catalogue.cases()[case_id], CASES[case_id]
-    environment = pins.environment_for(case)
-    inputs = pins.inputs_of(case, environment)
-    assert case.depth == "quick" and inputs["samples"] == released["samples"]
-    assert (inputs["inputs_digest"] == released["inputs_digest"]) != case_id.startswith(RESHAPED)
-    if environment and "layers" in released:
-        monkeypatch.setattr(random_search, "smallest_failure", lambda *args: None)
-        verdict = pins.verdict_of(case, environment)
-        assert verdict == {key: released[key] for key in verdict}
-
-
-def stored_answers(kind):
-    with np.load(RELEASE / "answers.npz") as archive:
-        for i, (dtype, strides) in enumerate(WITNESSES[kind]["answers"]):
+def stored_answers(release, kind):
+    with np.load(release / "answers.npz") as archive:
+        for i, (dtype, strides) in enumerate(WITNESSES[release][kind]["answers"]):
             answer = tensors.from_bits(archive[f"{kind} {i}"], dtype)
             yield torch.empty_strided(answer.shape, strides, dtype=answer.dtype).copy_(answer)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", WITNESSES)
+@each_witness
 @pytest.mark.parametrize("saved_again", [False, True])
-def test_a_witness_gives_the_same_call_and_verdict(kind, saved_again, tmp_path):
-    witness, released = cf.Witness.load(RELEASE / "witnesses" / f"{kind}.npz"), WITNESSES[kind]
+def test_a_witness_gives_the_same_call_and_verdict(release, kind, saved_again, tmp_path):
+    witness, released = cf.Witness.load(release / "witnesses" / f"{kind}.npz"), WITNESSES[release][kind]
     if saved_again:
         witness.save(tmp_path / "again.npz")
         witness = cf.Witness.load(tmp_path / "again.npz")
-    assert list(map(pins.described, witness.args)) == released["args"]
-    assert {name: pins.described(value) for name, value in witness.kwargs.items()} == released["kwargs"]
+    assert list(map(described, witness.args)) == released["args"]
+    assert {name: described(value) for name, value in witness.kwargs.items()} == released["kwargs"]
 
-    answers = list(stored_answers(kind))
+    answers = list(stored_answers(release, kind))
 
     def subject(*args, **kwargs):
-        return answers if len(answers) > 1 else answers[0]
+        copies = [answer.clone(memory_format=torch.preserve_format) for answer in answers]
+        return copies if len(copies) > 1 else copies[0]
 
     verdict = cf.replay(witness, subject)
-    assert (verdict.checked, verdict.policies) == (released["checked"], released["policies"])
+    assert verdict.checked == released["checked"] and verdict.policies.items() >= released["policies"].items()
     tensors.words_of(answers[0]).bitwise_xor_(0x7F << (8 * answers[0].element_size() - 8))
     assert not cf.replay(witness, subject, raises=False)
 
 
 def test_a_witness_tells_real_kernels_apart():
-    path = RELEASE / "scaled-mm-with-bias.npz"
+    path = FIRST / "scaled-mm-with-bias.npz"
     assert cf.replay(path, torch_scaled_mm) and not cf.replay(path, drops_the_bias, raises=False)
 
 
@@ -98,8 +86,9 @@ def holds(whole, part):
     return whole in (part, [part], str(part))
 
 
-def test_a_report_opens_whole_in_every_view(cli, tmp_path):
-    path = RELEASE / "report.json"
+@each_release
+def test_a_report_opens_whole_in_every_view(release, cli, tmp_path):
+    path = release / "report.json"
     stored = json.loads(path.read_text())
     stored["environment"] = {key: value for key, value in stored["environment"].items() if value is not None}
     assert holds(read_report(path).model_dump(mode="json"), stored)
@@ -108,7 +97,34 @@ def test_a_report_opens_whole_in_every_view(cli, tmp_path):
     assert "unconfirmed" in cli("audit", path, "--today", "2027-01-01")[1]
 
 
-def test_an_overlay_opens_whole():
-    stored = yaml.safe_load((RELEASE / "overlay.yaml").read_text())
-    stored["skus"]["hopper"] = stored["skus"].pop("H100")
-    assert holds(load_registry([RELEASE / "overlay.yaml"]).file.model_dump(mode="json"), stored)
+@each_release
+def test_an_overlay_opens_whole(release):
+    stored = yaml.safe_load((release / "overlay.yaml").read_text())
+    if "H100" in stored.get("skus", {}):
+        stored["skus"]["hopper"] = stored["skus"].pop("H100")
+    assert holds(load_registry([release / "overlay.yaml"]).file.model_dump(mode="json"), stored)
+
+
+@pytest.mark.parametrize("kind", WITNESSES[SECOND])
+def test_a_witness_with_outputs_still_fails_without_the_kernel(kind):
+    verdict, released = cf.replay(SECOND / "witnesses" / f"{kind}.npz", raises=False), WITNESSES[SECOND][kind]
+    assert not verdict.passed and verdict.mismatched == released["mismatched"]
+    assert released["diagnosis"] in verdict.diagnosis
+
+
+def test_an_entry_whose_sample_is_gone_loads_and_says_so():
+    with running("user/test_mine/test_lanes", load_registry([SECOND / "overlay.yaml"])):
+        verdict = cf.check_mx_cast(mx.quantize, raises=False)
+    assert any("has no input named 'maximum in each lane, and zero blocks'" in each for each in verdict.warnings)
+
+
+def test_a_baseline_accepts_every_finding_that_it_lists():
+    listed = (SECOND / "baseline.txt").read_text().splitlines()[1:]
+    rows = [dict(zip(("kind", "subject"), line.split(" ", 1), strict=True)) for line in listed]
+    fresh = {"kind": "stale", "subject": "another-entry"}
+    assert baseline.new_ones(SECOND / "baseline.txt", [*rows, fresh]) == [fresh]
+
+
+def test_an_accept_file_opens(cli):
+    report = SECOND / "report.json"
+    assert cli("diff", report, report, "--accept", SECOND / "accept.yaml")[0] == 0

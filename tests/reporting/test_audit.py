@@ -107,10 +107,10 @@ def test_the_upstream_story(audit):
 @pytest.mark.parametrize(
     ("failing", "passing", "narrowed"),
     [
-        ({"torch": "2.12.1"}, {"torch": "2.13.0+cu130"}, 'torch: "<2.13.0"'),
-        ({"cuda": "13.2"}, {"cuda": "13.0"}, 'cuda: ">13.0"'),
-        ({"name": "B200"}, {"name": "B300"}, 'gpu_name: ["B200"]'),
-        ({"sm_count": 148}, {"sm_count": 18}, 'sm_count: ">18"'),
+        ({"torch": "2.12.1"}, {"torch": "2.13.0+cu130"}, "torch: <2.13.0"),
+        ({"cuda": "13.2"}, {"cuda": "13.0"}, "cuda: '>13.0'"),
+        ({"name": "B200"}, {"name": "B300"}, "gpu_name: [B200]"),
+        ({"sm_count": 148}, {"sm_count": 18}, "sm_count: '>18'"),
     ],
 )
 def test_other_narrowings(audit, failing, passing, narrowed):
@@ -122,7 +122,7 @@ def test_other_narrowings(audit, failing, passing, narrowed):
 def test_narrowing_by_case(audit):
     other = CASE.replace("blas", "cublaslt")
     found = audit(ENTRY.replace("/blas/", "/*/"), [(gpu("thor"), record(False), record(True, other))])[1]
-    assert found["too-broad"]["fix"] == f'cases: ["{other}"]'
+    assert found["too-broad"]["fix"] == f"cases: [{other}]"
 
 
 def test_stale_is_not_the_same_as_no_data(audit):
@@ -151,7 +151,8 @@ def test_failures_that_no_entry_covers(audit):
     assert not found("thor", "failed", ["everywhere", "fixed-tolerance"])
     assert found("thor", "failed", ["everywhere"]) and found("thor", "crashed", ["fixed-tolerance"])
     finding = found("hopper", "failed", ["everywhere", "fixed-tolerance"])
-    assert finding["line"] == 2 and "skus: [hopper]," in finding["fix"] and "region: fixed-tolerance" in finding["fix"]
+    (entry,) = finding["entries"].values()
+    assert (finding["line"], entry["when"]["skus"], entry["region"]) == (2, ["hopper"], "fixed-tolerance")
     assert "uncovered-failure" in audit(ENTRY, [(gpu("hopper"), record(True))])[1]
 
 

@@ -7,7 +7,7 @@ Fake tensors check shapes, layouts and devices. They accept dtype and bias combi
 import math
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse, islice
 from unittest import mock
 
 import pytest
@@ -19,8 +19,8 @@ from conformance import catalogue
 from conformance.arguments.tensors import torch_dtype
 from conformance.core import formats
 from conformance.engine import sweep
-from conformance.engine.call import split_arguments
-from conformance.engine.samples import PLAIN
+from conformance.engine.comparison import Terms
+from conformance.engine.samples import PLAIN, Operand
 from conformance.skus.loading import shipped_registry
 from conformance.skus.support import why_unsupported
 from conformance.subjects import torch_ops, torchao_ops, trials
@@ -44,14 +44,26 @@ def planned(case, sku, cuda):
 
 
 def on_fake_cuda(check, sample):
-    tensors = {
-        name: torch.empty_strided(
-            each.shape, each.layout.strides(each.shape), dtype=torch_dtype(each.dtype), device="cuda"
-        )
-        for name, operand in check.arguments(sample).items()
-        for each in [operand.as_stored()]
-    }
-    return split_arguments(check, sample, tensors)
+    def fake(value):
+        if not isinstance(value, Operand):
+            return value
+        stored = value.as_stored()
+        strides = stored.layout.strides(stored.shape)
+        return torch.empty_strided(stored.shape, strides, dtype=torch_dtype(stored.dtype), device="cuda")
+
+    call = check.call(sample, Terms())
+    return list(map(fake, call.args.values())), {name: fake(value) for name, value in call.kwargs.items()}
+
+
+def may_be_refused(sample):
+    """A check goes on without these forms if the library raises."""
+    return sample.name == "no rows" or any(operand.layout.broadcast for operand in sample.operands.values())
+
+
+def swept(check):
+    if part := check.parts.sweep:
+        for turn, shape in enumerate(sweep.planned(part, check.accepts, "brief")[1]):
+            yield from part.at_shape(shape, turn)
 
 
 def recipe(a, b, scale_a, scale_b):
@@ -109,6 +121,8 @@ def test_every_planned_gemm_call_is_one_that_cuda_takes(case):
         assert case.params["backend"] == "cublaslt"
 
     def build(sample):
+        if may_be_refused(sample):
+            return
         with FakeTensorMode():
             args, kwargs = on_fake_cuda(check, sample)
             out, (expected,) = subject(*args, **kwargs), check.returns(sample)
@@ -120,14 +134,12 @@ def test_every_planned_gemm_call_is_one_that_cuda_takes(case):
         for machine in machines if case.operation == "scaled-mm" else ():
             assert refusal(*machine, *args, **kwargs, trial=case.trial) is None, (machine, sample.name)
 
-    for sample in check.directed("quick") if case.size == "corpus" else [check.period(144)]:
+    for sample in check.inputs.fixed("quick") if case.size == "corpus" else [check.parts.large.period(144)]:
         build(sample)
-    if space := check.space("quick"):
-        for turn, shape in enumerate(sweep.shapes_of(check, space, "brief")[:3]):
-            for sample in check.at_shape(shape, turn):
-                build(sample)
-    if check.generated() is not None:
-        settings(max_examples=4)(given(check.generated())(lambda sample: build(sample)))()
+    for sample in islice(swept(check), 6):
+        build(sample)
+    if check.inputs.generated() is not None:
+        settings(max_examples=4)(given(check.inputs.generated())(lambda sample: build(sample)))()
 
 
 def newer_refusal(case, capability, a, b, *rest, offs=None, **keywords):
@@ -157,10 +169,9 @@ def test_every_planned_newer_gemm_call_is_one_that_cuda_takes(case_id):
     case = catalogue.cases()[case_id]
     check, subject = captured(case)
     capabilities = [CAPABILITY[sku] for sku in CAPABILITY if planned(case, sku, "13.0")]
-    swept = (
-        check.at_shape(shape, turn) for turn, shape in enumerate(sweep.shapes_of(check, check.space("quick"), "brief"))
-    )
-    for sample in chain(check.directed("quick"), *swept):
+    for sample in filterfalse(may_be_refused, chain(check.inputs.fixed("quick"), swept(check))):
+        if case.operation == "grouped-mm" and any(each.layout.pad % 8 for each in sample.operands.values()):
+            continue  # torch refuses such a view, and the check goes on with a contiguous copy
         with FakeTensorMode():
             args, kwargs = on_fake_cuda(check, sample)
             # torch's fake kernel for groups takes only what its fused bf16 and fp8 kernels do.
@@ -176,7 +187,7 @@ def test_every_planned_newer_gemm_call_is_one_that_cuda_takes(case_id):
 
 def test_both_guards_can_fail():
     check, subject = captured(catalogue.cases()["scaled-mm/row/e4m3fn-e5m2/bfloat16/slow"])
-    sample = next(iter(check.directed("quick")))
+    sample = next(iter(check.inputs.fixed("quick")))
     with FakeTensorMode():
         args, kwargs = on_fake_cuda(check, sample)
         assert refusal(8.9, 13.0, *args, **kwargs) == "CUTLASS rowwise needs B in e4m3"
@@ -200,7 +211,7 @@ def test_both_guards_can_fail():
 )
 def test_cast_calls_build_on_fake_cuda(case_id):
     check, subject = captured(catalogue.cases()[case_id])
-    for sample in list(check.directed("quick"))[-3:]:
+    for sample in list(check.inputs.fixed("quick"))[-3:]:
         with FakeTensorMode():
             args, kwargs = on_fake_cuda(check, sample)
             results = subject(*args, **kwargs)

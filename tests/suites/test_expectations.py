@@ -5,7 +5,7 @@ import torch
 
 import conformance as cf
 from conformance import catalogue
-from conformance.engine.stages import Inspection
+from conformance.engine.stages import Stages
 from conformance.skus import detection
 from conformance.skus.expectations import claims_for
 from conformance.skus.loading import shipped_registry
@@ -52,12 +52,14 @@ def outputs_of(name):
 @pytest.mark.parametrize(("name", "output"), [(name, output) for name in MEASURED for output in outputs_of(name)])
 @pytest.mark.usefixtures("known_causes_only")
 def test_a_second_fault_beside_it_is_red(name, output, monkeypatch):
-    case_id, observe, planted = first_case(name), Inspection.observe, []
+    case_id, observe, planted = first_case(name), Stages.observe, []
     whole_sample = REGISTRY.file.expected_failures[name].region in ("non-contiguous", "zero-tensor")
 
     def with_bits_flipped(self, sample):
         """In a sample where the known fault shows, if that leaves any output that it does not excuse."""
         observation = observe(self, sample)
+        if not observation.outputs:
+            return observation
         codes = observation.outputs[output]
         if planted or observation.partly_excused == whole_sample or codes.size < 4:
             return observation
@@ -65,7 +67,7 @@ def test_a_second_fault_beside_it_is_red(name, output, monkeypatch):
         codes.flat[:: max(codes.size // 7, 1)] ^= 1 << (8 * codes.itemsize - 2)
         return self.tally.judge(sample, observation.outputs)
 
-    monkeypatch.setattr(Inspection, "observe", with_bits_flipped)
+    monkeypatch.setattr(Stages, "observe", with_bits_flipped)
     record = run_case(case_id)
     assert planted and record.outcome == "failed"
 

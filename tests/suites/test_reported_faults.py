@@ -279,7 +279,8 @@ def test_old_triton_casts_get_no_input_that_overflows_their_index():
 
 def test_the_dim1_kernel_gets_only_whole_tiles():
     check, _ = captured(catalogue.cases()["mx-kernel/triton-dim1/bfloat16/rceil"])
-    samples = [*check.directed("full"), check.period(32), check.period(1056), check.from_values([1.0])]
+    inputs = check.inputs
+    samples = [*inputs.fixed("full"), inputs.period(32), inputs.period(1056), inputs.from_values([1.0])]
     assert {(rows % 512, cols % 256) for rows, cols in (each["x"].shape for each in samples)} == {(0, 0)}
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import python
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_real_kernels_pass_inside_their_outputs_and_the_guard_bands_show_a_stray_store():
     pytest.importorskip("triton")
     result = python("-m", "tests.suites.interpreted")

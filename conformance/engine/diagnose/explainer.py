@@ -230,7 +230,7 @@ class Explainer:
     def _details(self, failing: list[Observation], smallest: Observation) -> Iterator[str]:
         for layer, wrong in (+self.tally.mismatched).items():
             checked = self.tally.checked[layer]
-            yield (f"{layer}: {wrong:,} of {checked:,} differ" if checked else f"{layer}: {wrong:,} samples fail")
+            yield (f"{layer}: {wrong:,} of {checked:,} differ" if checked else f"{layer}: {wrong:,} wrong")
         if policies := self.tally.terms.policies:
             yield "policies: " + ", ".join(f"{key}={value}" for key, value in policies.items())
         shown = [smallest, *(each for each in failing if each is not smallest)]

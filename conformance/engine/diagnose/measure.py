@@ -92,6 +92,7 @@ def measure(
             lab.trigger, found.sentences = {}, [edges] if edges else []
         _say_when(check, lab, found)
         lab.more_time()
+        _prefer_whole_blocks(lab)
         _say_what(check, lab, observations, found)
     return found
 
@@ -99,6 +100,14 @@ def measure(
 def _padded(lab: Laboratory, observation: Observation) -> tuple[int, ...]:
     shape = lab.shape_of(observation.sample)
     return (1,) * (len(lab.base) - len(shape)) + shape
+
+
+def _prefer_whole_blocks(lab: Laboratory) -> None:
+    """It takes several whole blocks to tell one misreading of the scales from another."""
+    whole = lab.accepts.rounded_to_blocks(lab.base)
+    with suppress(CallFault):
+        if whole != lab.base and lab.is_triggered(whole) and lab.affords(whole) and lab.fails(whole):
+            lab.accepts, lab.base = lab.accepts.in_whole_blocks, whole
 
 
 def _edges(lab: Laboratory) -> str:

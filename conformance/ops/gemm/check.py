@@ -84,7 +84,7 @@ class GemmCheck(Check):
         whole = Whole(spec.coded(sample), spec.allowance, outputs[0], sample.data, terms.override)
         for result, comparison in whole.judged():
             if self.rejects_zeros:
-                comparison = failed_if_zeros_pass(result, comparison)
+                comparison = failed_if_zeros_pass(result, comparison, whole.would_pass_zeros)
             warning = "; ".join(filter(None, [caveat, comparison.warning]))
             yield replace(comparison, regions=OF_PRODUCTS, facts=Facts(result, has_bias), warning=warning)
 

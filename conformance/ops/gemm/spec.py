@@ -49,6 +49,8 @@ class GemmSpec:
     weights: str = "kn"
     scale_result: bool = False
     power_of_two: bool = False
+    # Real quantisers leave anything in the rows that pad swizzled scales, so they hold NaN unless this is off.
+    stale_padding: bool = True
 
     @property
     def addend(self) -> str:
@@ -145,9 +147,9 @@ class GemmSpec:
         if scaling.block == TENSOR.block:
             return scale
         if scaling.is_tiled:
-            # Rows of padding belong to no output, and real quantisers leave anything there.
             rows = scale.bits if name == "scale_a" else scale.bits.T
-            return Operand(to_tiles(rows, scaling.layout, scaling.scale_format.nan_code), scale.fmt)
+            unused = scaling.scale_format.nan_code if self.stale_padding else 0
+            return Operand(to_tiles(rows, scaling.layout, unused), scale.fmt)
         blocks_innermost = scaling.layout == "linear"
         scale = scale.laid_out(PLAIN if blocks_innermost == (name == "scale_a") else TRANSPOSED)
         if name == "scale_b" and self.weights == "nk":

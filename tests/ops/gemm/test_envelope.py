@@ -50,8 +50,7 @@ def test_on_a_cpu_the_flags_of_cublas_are_off_unless_given():
 
 def test_only_a_cpu_may_flush_bf16_subnormals():
     a, b, zeros = torch.full((4, 8), 2.0**-130, dtype=BF16), torch.full((8, 4), 2.0**100, dtype=BF16), torch.zeros(4, 4)
-    with pytest.warns(cf.ConformanceWarning):
-        assert cf.assert_gemm_close(zeros.bfloat16(), a, b, sku="cpu")
+    assert cf.assert_gemm_close(zeros.bfloat16(), a, b, sku="cpu", allow_zeros=True)
     assert not cf.assert_gemm_close(zeros.bfloat16(), a, b, sku="h100", raises=False)
     assert not cf.assert_gemm_close(zeros.bfloat16(), a * 16, b, sku="cpu", raises=False)
 

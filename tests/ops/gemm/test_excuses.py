@@ -16,7 +16,7 @@ from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import compute, unrounded
 
-H100, NAN, INF = shipped_registry().sku("h100"), np.nan, np.inf
+H100, CPU, NAN, INF = shipped_registry().sku("h100"), shipped_registry().sku("cpu"), np.nan, np.inf
 
 
 def dot(a, b, fmt=FP16, out=None, **more):
@@ -24,7 +24,8 @@ def dot(a, b, fmt=FP16, out=None, **more):
 
 
 def judged(gemm, values, data=Data.DIRECTED, **flags):
-    allowance = Allowance.of(H100, gemm.a_format, gemm.out, **flags)
+    # Only a CPU may let an fp8 output overflow.
+    allowance = Allowance.of(CPU if gemm.out.narrow else H100, gemm.a_format, gemm.out, **flags)
     with np.errstate(all="ignore"):
         return list(judge(Result(gemm, allowance, encode(np.broadcast_to(values, gemm.shape), gemm.out), data)))
 
@@ -83,7 +84,7 @@ def test_float32_partials_do_not_overflow_at_the_limit_of_fp16():
 @pytest.mark.parametrize("sign", [1, -1])
 def test_an_fp8_output_may_overflow_only_if_the_allowed_error_reaches_that_far(sign):
     gemm = dot([448, 12], [sign, sign], E4M3)
-    result = Result(gemm, Allowance.of(H100, E4M3, E4M3), encode([[NAN]], E4M3), Data.DIRECTED)
+    result = Result(gemm, Allowance.of(CPU, E4M3, E4M3), encode([[NAN]], E4M3), Data.DIRECTED)
     assert within(result, 5.0).all() and not within(result, 3.0).any()
 
 

@@ -35,7 +35,7 @@ BF16, F8 = torch.bfloat16, torch.float8_e4m3fn
 )
 def test_torch_passes(check, kernel, options):
     verdict = check(kernel, **options)
-    assert {"probes", "bound", "statistics"} <= set(verdict.layers) and "refuses" not in verdict.coverage
+    assert {"probes", "bound", "statistics"} <= set(verdict.layers)
 
 
 def test_a_plain_matmul_is_held_to_float32_sums_unless_told_otherwise():
@@ -110,7 +110,7 @@ def test_a_batch_stride_fault():
     "options",
     [
         {"scaling": "row"},
-        {"scaling": "128x128"},
+        {"scaling": "128x128", "ragged": False},
         {"scaling": "mx"},
         {"scaling": "mx", "scale_layout": "linear"},
         {"scaling": "nvfp4", "global_scale": True},

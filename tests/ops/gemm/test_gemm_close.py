@@ -6,10 +6,10 @@ import torch
 
 import conformance as cf
 from conformance.core.formats import FP16
-from conformance.ops.gemm.flags import Flags
 from conformance.ops.gemm.pytorch_tests import SplitKDetector
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import compute
+from tests.helpers import check_of
 from tests.tensorcore import real_gemms
 from tests.tensorcore.data_kinds import KINDS
 from tests.tensorcore.legitimate import alarms, directed_sample, users_sample
@@ -74,7 +74,7 @@ def test_one_dead_tile_of_a_large_result_is_found():
     assert cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True).layers == ("bound", "statistics")
     out[640:656, 512:528] = 0
     verdict = cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True, raises=False)
-    assert not verdict and "No known fault" in verdict.diagnosis
+    assert not verdict and "only in the last (rows mod 64) rows" in verdict.diagnosis
 
 
 def test_one_wrong_output_is_not_blamed_on_a_known_fault():
@@ -82,18 +82,18 @@ def test_one_wrong_output_is_not_blamed_on_a_known_fault():
     out = cf.emulate.scaled_mm(a, b, **ONE, out_dtype="float32", sku="h100")
     out[3, 5] += 9
     verdict = cf.assert_gemm_close(out, a, b, sku="h100", raises=False)
-    assert verdict.mismatched == 1 and "No known fault" in verdict.diagnosis and "[3, 5]" in str(verdict)
+    assert verdict.mismatched == 1 and "Your kernel" not in verdict.diagnosis and "[3, 5]" in str(verdict)
     assert [tuple(each.shape) for each in verdict.witness.args] == [(1, 128), (128, 1)]
 
 
-def test_a_verdict_that_would_accept_zeros_warns():
+def test_a_verdict_that_would_accept_zeros_fails_unless_that_is_allowed():
     a, b = operands(m=1, n=1, k=2048, draw=torch.rand)
     a, b = torch.cat([a, a], 1), torch.cat([b, (-b.float()).to(b.dtype)])
     b[0] = 0
     out = a.float() @ b.float()
-    with pytest.warns(cf.ConformanceWarning, match="zeros would pass too") as caught:
-        assert cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True).warnings
-    assert out.item() and caught[0].filename == __file__
+    with pytest.raises(cf.Mismatch, match="cannot be told from zeros.*allow_zeros=True"):
+        cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True)
+    assert out.item() and cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True, allow_zeros=True)
     assert not cf.assert_gemm_close(out, a, b, sku="b200").warnings
 
 
@@ -148,16 +148,16 @@ def test_bad_arguments_name_the_cause(out, options, message):
 @pytest.mark.parametrize("sku", ["cpu", "a100", "h100", "unknown"])
 def test_the_split_k_detector_passes_float32_plans_and_no_fp16_partial(sku):
     def results(reduced):
-        allowance = Flags(reduced, False, False).allowance(shipped_registry().sku(sku), FP16, FP16)
-        check = SplitKDetector(out=FP16, allowance=allowance, side=1)
-        gemm = check.gemm(next(check.directed("quick")))
+        spec = check_of(cf.check_addmm, dtype=FP16, sku=sku, reduced_reduction=reduced).spec
+        check, allowance = SplitKDetector(spec=spec, side=1), spec.allowance
+        gemm = check.spec.gemm(next(check.inputs.fixed("quick")))
         return [(plan.partials, compute(gemm, plan).item()) for plan in allowance.plans(gemm.k)]
 
     assert all(np.isfinite(value) for _, value in results(False))
     assert not any(np.isfinite(value) for partials, value in results(True) if partials in ("output", "in-place"))
 
 
-def test_a_square_scale_b_is_read_both_ways_unless_its_order_is_given():
+def test_a_square_scale_b_is_refused_unless_its_order_is_given():
     a, b = operands(m=32, n=16, k=512)
     scale_a, scale_b = (torch.randint(124, 130, (rows, 16), dtype=torch.uint8) for rows in (32, 16))
     wide_a, wide_b = (
@@ -168,8 +168,8 @@ def test_a_square_scale_b_is_read_both_ways_unless_its_order_is_given():
         cf.assert_gemm_close, (wide_a @ wide_b.T).bfloat16(), a, b, scale_a=scale_a, sku="b200", raises=False
     )
     for given, order, other in ((scale_b, "nk", "kn"), (scale_b.T, "kn", "nk")):
-        with pytest.warns(cf.ConformanceWarning, match=f"scale_b_order='{order}'"):
-            assert judge(scale_b=given)
+        with pytest.raises(cf.InputError, match="scale_b_order"):
+            judge(scale_b=given)
         assert not judge(scale_b=given, scale_b_order=order).warnings
         assert not judge(scale_b=given, scale_b_order=other)
 

@@ -20,7 +20,7 @@ SUB_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")
             "a_floor_under_the_maximum",
             {"scale": "divisor", "scale_mode": "exact", "amax_floor": "1e-10", "nan": "block"},
         ),
-        ("a_cap_and_a_floor_under_the_scale", {"amax_floor": "0.001953125", "amax_cap": "1200", "inf": "dropped"}),
+        ("a_cap_and_a_floor_under_the_scale", {"amax_floor": "0.001953125", "amax_cap": "1200", "inf": "saturated"}),
         ("fnuz_scaled_to_224", {"top": "224"}),
         ("a_power_of_two_by_log2", {"scale_mode": "rceil"}),
         ("a_zero_block_gets_one", {"zero_scale": "1"}),
@@ -37,8 +37,8 @@ def test_policies_are_found_and_can_be_required_by_name(name, policies):
     kernel = KERNELS[name]
     found = kernel.verdict()
     assert found.policies.items() >= policies.items()
-    assert bool(found.warnings) == ("dropped" in found.policies.values() or "amax_cap" in found.policies)
-    assert not cf.check_quantize(kernel.fn, **kernel.options | found.policies).warnings
+    named = {key: value for key, value in found.policies.items() if key not in ("deterministic", "batch_invariant")}
+    assert not found.warnings and cf.check_quantize(kernel.fn, **kernel.options | named)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_the_band(stage, error, passes):
 
 def test_a_refusal_is_on_record():
     coverage = KERNELS["takes_only_contiguous_matrices"].verdict().coverage
-    assert "refuses 3-D inputs" in coverage and "refuses views" in coverage
+    assert "refuses some 3-D inputs" in coverage and "some views" in coverage
 
 
 def mx(x, element="e4m3", mode="rceil", floor=0.0):
@@ -104,7 +104,7 @@ def test_an_mx_floor_hides_no_other_fault_and_a_high_one_is_a_fault():
         "uses floor scales, not rceil"
         in cf.check_mx_cast(lambda x: mx(x, mode="floor", floor=1e-30), raises=False).diagnosis
     )
-    assert "wipes out ordinary data" in cf.check_mx_cast(lambda x: mx(x, floor=1.0), raises=False).diagnosis
+    assert "pass scale_floor=0.00390625" in cf.check_mx_cast(lambda x: mx(x, floor=1.0), raises=False).diagnosis
     assert not cf.check_mx_cast(lambda x: mx(x, floor=1e-30), amax_floor=0, raises=False)
 
 
@@ -187,9 +187,9 @@ def test_given_nvfp4_and_calibrated_scales():
     [
         (lambda: cf.check_quantize(print, element="int8"), "int8 is not supported"),
         (lambda: cf.check_addmm(print, sku="MI300X"), "MI300X is not supported"),
-        (lambda: cf.check_quantize(print, block=128), "block takes"),
+        (lambda: cf.check_quantize(print, block=128), "block"),
         (lambda: cf.check_quantize(print, global_scale=True), "as in NVFP4"),
-        (lambda: cf.check_quantize(print, amax_floor="tiny"), "takes a number"),
+        (lambda: cf.check_quantize(print, amax_floor="tiny"), "amax_floor"),
         (
             lambda: cf.assert_quantized(torch.ones(4, 256).to(q.E4M3), torch.ones(4, 1), torch.ones(4, 256)),
             r"not \[4, 2\]",

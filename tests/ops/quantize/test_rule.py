@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformance.api.keywords import scaling_of
+from conformance.api.quantize import scaling_of
 from conformance.core.formats import E2M1, E4M3, FP32
 from conformance.engine.samples import Operand
 from conformance.ops.quantize.result import Quantized
@@ -91,7 +91,7 @@ def test_a_global_scale(x, right, wrong):
 @pytest.mark.parametrize(
     ("call", "band"),
     [
-        ((896, 2), 0),
+        ((896, 2), BAND),
         ((1344, 3), BAND),
         ((896.0001, 2), BAND),
         ((895.9999, 2), BAND),

@@ -27,9 +27,10 @@ LAYOUTS: tuple[Layouts, ...] = (
     (Layout(pad=3), Layout(pad=8), Layout(transposed=True, pad=1)),
     (Layout(step=2), Layout(step=2), PLAIN),
 )
-BROADCAST: Layouts = (Layout(broadcast=True), Layout(broadcast=True), TRANSPOSED)
-# The rows of a scaled GEMM's operands stay aligned, so their only unusual layout is this much padding.
-_ALIGNED_PADDING = 16
+_REPEATED = Layout(broadcast=True)
+BROADCASTS: tuple[Layouts, ...] = ((_REPEATED, _REPEATED, TRANSPOSED), (PLAIN, PLAIN, _REPEATED))
+# A scaled GEMM's operands stay as aligned as cuBLASLt assumes: the rows to 16 bytes, and the start to 256.
+_ALIGNED_PADDING, _ALIGNED_OFFSET = 16, 256
 # An e4m3 scale that is divided by more would vanish.
 _MOST_IN_E4M3 = 16
 # The dense probe holds 4096 and 1 in one sum.
@@ -65,9 +66,11 @@ class Builder:
         if self.accepts.contiguous_only:
             return self.plain_layouts
         if self.spec.signature == "scaled":
-            pad = _ALIGNED_PADDING if a.pad or a.offset or a.step > 1 else 0
-            return PLAIN, Layout(pad=pad, broadcast=a.broadcast), Layout(transposed=True, pad=pad)
-        return addend if self.spec.signature == "addmm" else PLAIN, a, b
+            view = Layout(pad=_ALIGNED_PADDING if a.pad or a.step > 1 else 0, offset=_ALIGNED_OFFSET if a.offset else 0)
+            return PLAIN, replace(view, broadcast=a.broadcast), replace(view, transposed=True)
+        if b.broadcast and self.spec.weights == "nk":
+            b = TRANSPOSED
+        return addend if self.spec.signature == "addmm" else Layout(offset=addend.offset), a, b
 
     def sample(
         self,

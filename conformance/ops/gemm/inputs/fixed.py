@@ -10,7 +10,7 @@ from conformance.core.formats import FP32
 from conformance.core.sizes import Shape
 from conformance.engine.samples import Data, Operand, Sample
 from conformance.ops.gemm.inputs import distributions, ranges
-from conformance.ops.gemm.inputs.builder import BROADCAST, LAYOUTS, UNALIGNED, Builder
+from conformance.ops.gemm.inputs.builder import BROADCASTS, LAYOUTS, UNALIGNED, Builder
 from conformance.reference.rounding import encode
 
 # (alpha, beta). They are exact in bf16, since torch rounds beta to the dtype when K is 0.
@@ -66,7 +66,7 @@ def _probes(builder: Builder) -> Iterator[Sample]:
 
 
 def _layouts(builder: Builder) -> Iterator[Sample]:
-    for layouts in dict.fromkeys(map(builder.layouts, (*LAYOUTS, BROADCAST))):
+    for layouts in dict.fromkeys(map(builder.layouts, (*LAYOUTS, *BROADCASTS))):
         yield builder.sample("sparse", (24, 40, 72), (2.0, 1.0), 2, layouts, name="sparse in each layout")
     if 1 in builder.spec.addend_ranks:
         yield builder.sample("sparse", (64, 64, 512), (1.0, 1.0), 1, name="sparse with a fused bias")

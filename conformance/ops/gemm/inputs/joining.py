@@ -46,16 +46,18 @@ class Stacking:
                 operands[key] = Operand(bits, first.fmt, replace(first.layout, batched=True))
             else:
                 bits = np.concatenate([*parts, spare[key].bits] if spare else parts, axis)
-                operands[key] = Operand(bits, first.fmt, self._joined_layout(first.layout))
+                operands[key] = Operand(bits, first.fmt).laid_out(self._joined_layout(first.layout))
         if self.split != "batch":
             sizes = [each["a"].shape[_JOINED[self.split]["a"]] for each in members]
             operands["offs"] = Operand(np.cumsum(sizes, dtype=np.int32), None)
         data = Data.GIVEN if members[0].data.is_random else members[0].data
-        return Sample(name, operands, data=data, members=tuple(members))
+        # Under a stride of 0 every group has the first one's rows, so the members no longer stand for the stack.
+        is_broadcast = any(operand.layout.broadcast for operand in operands.values())
+        return Sample(name, operands, data=data, members=() if is_broadcast else tuple(members))
 
     def _joined_layout(self, layout: Layout) -> Layout:
-        """Groups of rows differ, so they cannot share memory. On a GPU, torch asserts if they are column-major."""
-        return replace(layout, broadcast=False, transposed=False) if self.split == "m" else layout
+        """On a GPU, torch asserts if groups of rows are column-major."""
+        return replace(layout, transposed=False) if self.split == "m" else layout
 
     def members(self, sample: Sample) -> Sequence[Sample]:
         if sample.members:

@@ -1,6 +1,6 @@
 """Judges one GEMM result: exactly for a probe, otherwise by the envelope and the statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -132,7 +132,7 @@ def _error_point(result: Result, envelope: Envelope) -> ErrorPoint | None:
     return point
 
 
-def failed_if_zeros_pass(result: Result, comparison: Comparison) -> Comparison:
+def failed_if_zeros_pass(result: Result, comparison: Comparison, zeros_pass: Callable[[], bool]) -> Comparison:
     """Turns a bound that holds into a failure, if a result of all zeros would have passed every test too."""
     finite, exact, allowed = result.in_range, result.gemm.exact, comparison.allowed
     if allowed is None or not comparison.counted or comparison.wrong.any():
@@ -140,10 +140,7 @@ def failed_if_zeros_pass(result: Result, comparison: Comparison) -> Comparison:
     nonzero = finite & (round_output(exact, result.gemm.out) != 0)
     if not nonzero.any() or (np.abs(exact) > _CLEAR_OF_ZERO * allowed)[finite].any():
         return comparison
-    zeros = replace(result, codes=np.where(finite, 0, result.codes).astype(result.codes.dtype))
-    if any(each.wrong.any() for each in judge(zeros)):
-        return comparison
-    return replace(comparison, wrong=nonzero, problem=ACCEPTS_ZEROS)
+    return replace(comparison, wrong=nonzero, problem=ACCEPTS_ZEROS) if zeros_pass() else comparison
 
 
 def _statistics_layer(

@@ -59,6 +59,12 @@ class Whole:
             np.flatnonzero(found.by_row > clear), np.flatnonzero(found.by_column > clear), rows, cols
         )
 
+    def would_pass_zeros(self) -> bool:
+        """Whether the result would still pass with a zero in place of every finite output."""
+        is_finite = np.isfinite(Operand(self.codes, self.coded.codes.out).values)
+        zeros = replace(self, codes=np.where(is_finite, 0, self.codes).astype(self.codes.dtype))
+        return not any(comparison.wrong.any() for _, comparison in zeros.judged())
+
     def _part(self, rows: Array, cols: Array, data: Data) -> Result:
         gemm, codes = self.coded.select(rows, cols), crossing(self.codes, rows, cols)
         # Outputs that were picked for their errors are no random sample.

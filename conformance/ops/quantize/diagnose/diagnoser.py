@@ -101,6 +101,9 @@ class QuantizeDiagnoser(ArrayDiagnoser):
             top, left = (at // span * span for at, span in zip(position, spans, strict=True))
             block = x.bits[top : top + spans[0], left : left + spans[1]]
             tiled = block[np.ix_(*(np.arange(size) % own for size, own in zip(shape, block.shape, strict=True)))]
+            if tiled.size < block.size:
+                # Cutting the block must not lose its maximum, or the fault would seem to depend on the size.
+                tiled.flat[0] = block.flat[np.abs(x.with_bits(block).values).argmax()]
             yield Sample("trial", {"x": Operand(tiled, source)})
 
     def describe(self, lab: Laboratory) -> Description | None:

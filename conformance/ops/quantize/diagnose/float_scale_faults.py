@@ -107,7 +107,16 @@ def of_elements(cast: Change) -> Iterator[Fault]:
     def nan_for_zero(call: Quantized) -> Array:
         return np.where(call.per_element(Rule(call).divisor == 0) & (call.x == 0), np.nan, cast(Rule(call).scaled))
 
-    yield "divides an all-zero block by its scale of zero, which gives NaN", nan_for_zero
+    def nan_for_tiny(call: Quantized) -> Array:
+        overflows = (Rule(call).divisor < 1 / FP32.max) & (call.finite_amax > 0)
+        return np.where(call.per_element(overflows), cast(call.x * np.inf), cast(Rule(call).scaled))
+
+    def nan_for_zero_block(call: Quantized) -> Array:
+        return np.where(call.per_element(call.finite_amax == 0), nan_for_zero(call), cast(Rule(call).scaled))
+
+    yield "divides an all-zero block by its scale of zero, which gives NaN", nan_for_zero_block
+    yield "has no floor under a tiny maximum, so its multiplier overflows and zeros become NaN", nan_for_tiny
+    yield "divides zeros by a scale of zero in zero and tiny blocks, which gives NaN", nan_for_zero
     yield (
         "divides by the scale as it was before it was rounded",
         partial(multiplied, lambda call: 1 / (_quotient(call) * Rule(call).outer), FP32),

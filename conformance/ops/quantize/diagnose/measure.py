@@ -178,5 +178,7 @@ def _thinned(table: Table) -> Table:
 
 def _only_moved(observation: Observation) -> bool:
     judged = observation.comparisons[0]
+    if judged.wrong.any() and np.allclose(judged.got.values, judged.expected.values, 2 * BAND, 0, equal_nan=True):
+        return False  # each scale is in its own place, and only its last bits are wrong
     got, right = (np.sort(each.values, None) for each in (judged.got, judged.expected))
     return bool(np.allclose(got, right, 2 * BAND, 0, equal_nan=True))

@@ -116,7 +116,15 @@ class Rule:
 
     @property
     def _is_tiny(self) -> Array:
-        return np.asarray((self.call.finite_amax > 0) & (self.call.finite_amax < limits.SMALLEST_MAXIMUM))
+        return np.asarray((self._magnitude > 0) & (self._magnitude < limits.SMALLEST_MAXIMUM))
+
+    @property
+    def _magnitude(self) -> Array:
+        """Each block's maximum. Under a tiny global scale it is the tensor's, since no block is exact there."""
+        call = self.call
+        if call.outer is not None and call.tensor_maximum < limits.SMALLEST_MAXIMUM:
+            return np.full_like(call.finite_amax, call.tensor_maximum)
+        return call.finite_amax
 
     @property
     def vanishing(self) -> Array:
@@ -130,7 +138,7 @@ class Rule:
         if not self.vanishing.any():
             return np.asarray(False)
         error = np.abs(call.codes.values * call.per_element(self.divisor) - call.x)
-        return np.asarray(call.per_element(self.vanishing) & (error <= 2 * call.per_element(call.finite_amax)))
+        return np.asarray(call.per_element(self.vanishing) & (error <= 2 * call.per_element(self._magnitude)))
 
     @cached_property
     def scale_is_right(self) -> Array:

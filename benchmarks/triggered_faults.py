@@ -1,0 +1,44 @@
+"""Counts the random faults that each public check catches, and the corrected twins that it flags.
+
+Usage: python -m benchmarks.triggered_faults [FIRST_SEED] [FAULTS] [TWINS]
+"""
+
+import sys
+import warnings
+from collections import Counter
+from multiprocessing import get_context
+from unittest import mock
+
+from conformance.engine.diagnose.explainer import Explainer
+from tests.kernels.triggered_faults import judged
+
+
+def outcome(seed: int, active: bool) -> tuple[str, str, bool]:
+    """The check, the trigger, and whether the verdict is right. The diagnosis is skipped, since it takes the longest."""
+    warnings.simplefilter("ignore")
+    with (
+        mock.patch.object(Explainer, "_shrunk", lambda self, failing: failing),
+        mock.patch.object(Explainer, "_diagnosis", lambda *_: ("Wrong.", {})),
+    ):
+        name, trigger, description, verdict = judged(seed, active)
+    if verdict.passed == active:
+        print(f"seed {seed}, {'missed' if active else 'flagged'}: {name}, {description}", flush=True)
+    return name, trigger, verdict.passed != active
+
+
+def main(first: int = 1_000_000, faults: int = 300, twins: int = 300) -> None:
+    with get_context("spawn").Pool() as pool:
+        results = pool.starmap(outcome, [(first + number, True) for number in range(faults)], 1)
+        corrected = pool.starmap(outcome, [(first + number, False) for number in range(twins)], 1)
+    print("| Faults | Caught |\n|---|---|")
+    for column in (0, 1):
+        totals = Counter(result[column] for result in results)
+        caught = Counter(result[column] for result in results if result[2])
+        for name in sorted(totals):
+            print(f"| {name} | {caught[name]} of {totals[name]} |")
+    print(f"| All | {sum(result[2] for result in results)} of {faults} |")
+    print(f"{sum(not result[2] for result in corrected)} of {twins} corrected twins were flagged.")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
