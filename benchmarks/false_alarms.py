@@ -45,7 +45,7 @@ def of_16_million_outputs(case):
 
 
 LARGE = (
-    (torch.bfloat16, {"splits": 32, "tile": 16, "partials": "in-place"}, {}),
+    (torch.bfloat16, {"splits": 32, "tile": 16, "partials": "in-place"}, {"reduced_reduction": True}),
     (torch.float16, {"fp16_accumulation": True}, {"fp16_accumulation": True}),
     (torch.float32, {}, {}),
     (torch.float8_e4m3fn, {"out_dtype": "float32", "use_fast_accum": True}, {"fast_accum": True}),

@@ -8,10 +8,12 @@ import os
 import sys
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
 
 os.environ["NUMBA_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -20,27 +22,24 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from conformance.ops.gemm.addmm import AddmmCheck
-from conformance.ops.gemm.scaled_mm import ScaledMmCheck
-from conformance.ops.quantize.general import GeneralQuantizeCheck
-
 import conformance as cf
 from conformance.arguments.tensors import from_values
 from conformance.core.formats import E8M0
 from conformance.core.scaling import MULTIPLIER, POWER_OF_TWO_MULTIPLIER
 from conformance.engine.call import Caller
-from conformance.engine.check import Check, Terms
+from conformance.engine.check import Check
+from conformance.engine.comparison import Terms
 from conformance.engine.samples import Operand, Sample
 from conformance.ops.cast.check import CastCheck
+from conformance.ops.gemm.check import GemmCheck
 from conformance.ops.quantize.check import QuantizeCheck
 from conformance.ops.quantize.dequantize import DequantizeCheck
-from conformance.ops.quantize.fbgemm_rowwise import MxDequantizeCheck
+from conformance.ops.quantize.rules.float_scale import FloatScaleContract
 from conformance.ops.quantize.rules.float_scale_bounds import Rule
-from conformance.reference import mx_cast
 from conformance.reference.rounding import rounded
 from conformance.reference.scales import quantize
 from tests.helpers import check_of
-from tests.kernels import UNKNOWN, Kernel, all_kernels
+from tests.kernels import Kernel, all_kernels
 from tests.ops.gemm.llm_faults import ROWS, Row, problem
 
 GATES = {
@@ -63,15 +62,10 @@ def require(condition: object) -> None:
 
 
 def gaussian_sample(check: Check) -> Sample:
-    if isinstance(check, AddmmCheck):
+    if isinstance(check, GemmCheck):
         return check.inputs.builder.sample("normal", (128, 128, 1024), (1.0, 1.0))
-    if isinstance(check, ScaledMmCheck):
-        return check.inputs.builder.sample("normal", (128, 128, 1024))
     if isinstance(check, DequantizeCheck):
-        return next(iter(check.at_shape((256, 256), 0)))
-    if isinstance(check, MxDequantizeCheck):
-        codes, scales = mx_cast(np.random.default_rng(0).standard_normal((256, 256)), check.element)
-        return Sample("gaussian", {"x": Operand(codes, check.element), "scales": Operand(scales, E8M0)})
+        return next(iter(check.parts.sweep.at_shape((256, 256), 0)))
     x = np.random.default_rng(0).standard_normal(check.accepts.fit(256, 256))
     positive = isinstance(check, CastCheck) and check.target == E8M0
     return Sample("gaussian", {"x": Operand.of(np.abs(x) if positive else x, check.source)})
@@ -81,12 +75,13 @@ def usual_test(kernel: Kernel, policies: dict[str, str]) -> tuple[torch.Tensor, 
     """The kernel's result and the reference's. Quantised data is compared after decoding."""
     check = check_of(kernel.check, **kernel.options)
     sample = gaussian_sample(check)
-    with check.settings(), np.errstate(all="ignore"):
+    settings = check.parts.settings
+    with settings.applied() if settings else nullcontext(), np.errstate(all="ignore"):
         first, *_ = check.compare(sample, Caller(check, kernel.fn, "cpu")(sample), Terms(policies))
         if not isinstance(check, QuantizeCheck):
             return from_values(first.got.values, first.got.fmt), from_values(first.expected.values, first.got.fmt)
         call = first.facts
-        if isinstance(check, GeneralQuantizeCheck):
+        if isinstance(check.contract, FloatScaleContract):
             rule = Rule(call)
             right = Rule(replace(call, scales=check.contract.right_scales(call)))
             codes = call.codes.values, rounded(right.scaled, check.element, "saturate")
@@ -106,7 +101,7 @@ def flagged_by(index: int) -> list[str]:
     kernel = all_kernels()[index]
     verdict = kernel.verdict()
     flagged = [] if verdict else ["fp8-conformance"]
-    if not verdict and UNKNOWN not in verdict.diagnosis:
+    if not verdict and verdict.diagnosis.startswith("Your kernel"):
         flagged.append("named")
         if (kernel.cause or "") not in verdict.diagnosis:
             flagged.append("misnamed")

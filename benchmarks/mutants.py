@@ -26,11 +26,11 @@ from cosmic_ray.plugins import get_operator, operator_names
 ROOT = Path(__file__).resolve().parents[1]
 OF_PRODUCTS = ["tests/ops/gemm/test_excuses.py", "tests/ops/gemm/test_statistics.py"]
 TESTS = {
-    "ops/gemm/excuses.py": OF_PRODUCTS,
-    "ops/gemm/statistics.py": OF_PRODUCTS,
-    "ops/gemm/envelope.py": OF_PRODUCTS,
+    "ops/gemm/judge/excuses.py": OF_PRODUCTS,
+    "ops/gemm/judge/statistics.py": OF_PRODUCTS,
+    "ops/gemm/judge/envelope.py": OF_PRODUCTS,
     "tensorcore/overflow.py": OF_PRODUCTS,
-    "ops/quantize/banded_rule.py": ["tests/ops/quantize/test_rule.py"],
+    "ops/quantize/rules/float_scale_bounds.py": ["tests/ops/quantize/test_rule.py"],
     "catalogue/cast.py": [
         "tests/ops/test_regions.py",
         "tests/released/test_promises.py::test_case_ids_are_never_dropped",

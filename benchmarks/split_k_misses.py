@@ -9,7 +9,8 @@ from conformance.engine.samples import Data
 from conformance.ops.gemm.flags import Flags
 from conformance.ops.gemm.judge.compare import judge
 from conformance.ops.gemm.judge.result import Result
-from conformance.ops.gemm.pytorch_tests import FIXED_ATOL, FIXED_RTOL, UpstreamAddmmCheck, fixed_tolerance_errors
+from conformance.ops.gemm.pytorch_tests import FIXED_ATOL, FIXED_RTOL, fixed_tolerance_errors, upstream_sample
+from conformance.ops.gemm.spec import GemmSpec
 from conformance.reference.rounding import encode
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.plans import compute
@@ -19,8 +20,8 @@ SLAB = 1000
 
 def main() -> None:
     allowance = Flags(reduced_reduction=True).allowance(shipped_registry().sku("b200"), BF16, BF16)
-    check = UpstreamAddmmCheck(out=BF16, allowance=allowance, size=10_000, slab=SLAB)
-    gemm = check.spec.gemm(next(check.inputs.fixed("full")))
+    spec = GemmSpec(signature="addmm", a=BF16, b=BF16, out=BF16, allowance=allowance, addend_ranks=(2,))
+    gemm = spec.gemm(upstream_sample(BF16, 10_000, SLAB))
     print("| emulated plan | misses per million | largest miss | derived tolerance |\n|---|---|---|---|")
     for splits, partials in [
         (1, "float32"),

@@ -1,5 +1,8 @@
 """Every command, program and registry file in the docs runs."""
 
+from conformance.api.gemm import Precision
+from conformance.api.keywords import Options, keyword_types
+from conformance.api.quantize import Policies
 import inspect
 import operator
 import os
@@ -16,7 +19,7 @@ from conformance import catalogue
 from conformance.skus.schema import FindingKind
 from tests.helpers import ROOT, child_environment, overlay
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
 REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 
 
@@ -63,7 +66,8 @@ def test_commands(page, tmp_path):
 
 def test_ci_runs_the_readme_s_test_command_and_its_main_job():
     (main_job, tests), script = blocks(PAGES[0], "sh")[:2], (ROOT / ".ci" / "run").read_text()
-    assert tests in script and main_job.endswith("pytest -m sku\n") and "pytest -m sku" in script
+    assert tests in script and "tox -e integration" in script
+    assert main_job.endswith("pytest -m sku\n") and "pytest -m sku" in script
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -105,14 +109,26 @@ def test_the_reference_has_every_public_name_and_no_other():
 def test_the_reference_has_every_argument_with_its_default():
     for row in rows_under("Function"):
         name, _, positional = quoted(row[0])[0].removesuffix(")").partition("(")
-        shared = named_under("Shared keyword") if name.startswith("check_") else set()
-        parameters = inspect.signature(operator.attrgetter(name)(cf)).parameters
+        function = operator.attrgetter(name)(cf)
+        parameters = inspect.signature(function).parameters
         spelled = [
             each.name if each.default in (None, each.empty) else f"{each.name}={each.default!r}".replace("'", '"')
             for each in parameters.values()
-            if each.name not in shared and each.kind != each.VAR_KEYWORD
+            if each.kind != each.VAR_KEYWORD
         ]
-        assert [*positional.split(", "), *quoted(" ".join(row[1:]))] == spelled and shared <= parameters.keys()
+        assert [*positional.split(", "), *quoted(" ".join(row[1:]))] == spelled
+
+
+def test_the_reference_has_every_shared_keyword():
+    assert named_under("Shared keyword") == Options.__annotations__.keys()
+    assert named_under("Keyword of a GEMM") == Precision.__annotations__.keys()
+    assert named_under("Policy") >= Policies.__annotations__.keys()
+
+
+@pytest.mark.parametrize("name", [name for name in cf.__all__ if name.startswith(("check_", "assert_"))])
+def test_a_docstring_explains_every_keyword(name):
+    function = getattr(cf, name)
+    assert [keyword for keyword in keyword_types(function) if f"{keyword}: " not in function.__doc__] == []
 
 
 def test_the_reference_has_every_field_policy_and_region():

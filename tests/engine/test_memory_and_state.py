@@ -107,7 +107,7 @@ def test_replay_repeats_the_call():
         (cf.check_scaled_mm, {"tf32": True}, "tf32"),
         (cf.check_quantize, {"block": (None, None), "batch_invariant": True}, "batch_invariant"),
         (cf.check_cast, {"multiple_of": 10**9}, "too large to check"),
-        (cf.check_matmul, {"shapes": [(10**6, 10**6, 10**6)]}, "shapes"),
+        (cf.check_matmul, {"shapes": [(10**6, 10**6, 10**6)]}, "too large"),
     ],
 )
 def test_a_keyword_that_does_not_apply_or_is_absurd_is_refused(check, options, message):

@@ -117,7 +117,12 @@ def test_a_skipped_last_scale_is_caught_unless_partial_blocks_are_declined():
 
 
 @pytest.mark.parametrize(
-    "trigger", [lambda x: x.ndim == 3, lambda x: x.ndim == 2 and x.shape[1] > 8192, lambda x: (x.numel(), x.shape[-1]) == (32 * 512, 512)]
+    "trigger",
+    [
+        lambda x: x.ndim == 3,
+        lambda x: x.ndim == 2 and x.shape[1] > 8192,
+        lambda x: (x.numel(), x.shape[-1]) == (32 * 512, 512),
+    ],
 )
 @pytest.mark.usefixtures("no_diagnosis")
 def test_a_cast_is_swept(trigger):

@@ -37,7 +37,7 @@ def other_routes(kernel):
     if kernel.check is cf.check_mx_cast:
         yield as_quantize
     # A linear layer cannot show a fault that needs alpha or beta.
-    if kernel.check is cf.check_addmm and not re.search("alpha|beta", kernel.cause or ""):
+    if kernel.check is cf.check_addmm and not re.search("alpha|beta|scalars|nan_by_zero", kernel.name):
         yield as_matmul
     if kernel.check is cf.check_scaled_mm and not options.keys() & {"bias", "scale_result", "global_scale"}:
         yield as_batches

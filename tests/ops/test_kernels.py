@@ -8,6 +8,7 @@ from tests.kernels import all_kernels, casts
 from tests.kernels.sources import LEFT_OUT, REPORTS
 
 KERNELS = all_kernels()
+pytestmark = pytest.mark.integration
 
 
 def where(faulty):
@@ -15,14 +16,12 @@ def where(faulty):
     return pytest.mark.parametrize("kernel", chosen, ids=lambda each: each.name)
 
 
-@pytest.mark.slow
 @where(faulty=False)
 def test_a_correct_kernel_passes(kernel):
     verdict = kernel.verdict()
     assert verdict.passed and verdict.checked > 10_000 and verdict.witness is None, verdict
 
 
-@pytest.mark.slow
 @where(faulty=True)
 def test_a_faulty_kernel_is_caught_and_named(kernel):
     try:
@@ -41,6 +40,5 @@ def test_every_public_report_is_imitated_or_left_out_for_a_reason():
     assert not imitated & LEFT_OUT.keys()
 
 
-@pytest.mark.slow
 def test_a_tail_of_really_uninitialised_memory_is_caught():
     assert not cf.check_cast(lambda x: casts.leaves_the_tail_unwritten(x, torch.empty), raises=False)

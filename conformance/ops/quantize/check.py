@@ -24,7 +24,7 @@ from conformance.ops.quantize.result import ELEMENTS, GLOBAL_SCALE, SCALES, Elem
 from conformance.ops.quantize.rules import limits
 from conformance.ops.quantize.rules.contract import Contract
 from conformance.ops.quantize.rules.e8m0 import MxContract
-from conformance.ops.quantize.rules.float_scale import BandedContract
+from conformance.ops.quantize.rules.float_scale import FloatScaleContract
 from conformance.ops.quantize.rules.float_scale_bounds import GIVEN, Rule
 from conformance.ops.quantize.rules.libraries import MultiplierContract, RowwiseContract, SourceQuotientContract
 from conformance.ops.shared.arrays import large_arrays
@@ -34,7 +34,7 @@ from conformance.reference.scales import block_maxima
 
 _CONTRACTS: dict[str, type[Contract]] = {
     **dict.fromkeys((*scalings.MX_MODES, scalings.ANY_MX_MODE), MxContract),
-    scalings.FOUND: BandedContract,
+    scalings.FOUND: FloatScaleContract,
     scalings.MULTIPLIER: MultiplierContract,
     scalings.POWER_OF_TWO_MULTIPLIER: MultiplierContract,
     scalings.SOURCE_QUOTIENT: SourceQuotientContract,

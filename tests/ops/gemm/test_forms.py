@@ -17,7 +17,9 @@ def by_batch(a, b, scale_a, scale_b, **options):
 
 def from_8x4_tiles(flat, rows, blocks):
     row, block = torch.arange(rows)[:, None], torch.arange(blocks)
-    return flat.view(torch.uint8)[32 * (row // 8 * -(-blocks // 4) + block // 4) + 4 * (row % 8) + block % 4].view(flat.dtype)
+    return flat.view(torch.uint8)[32 * (row // 8 * -(-blocks // 4) + block // 4) + 4 * (row % 8) + block % 4].view(
+        flat.dtype
+    )
 
 
 def with_8x4_tiles(a, b, scale_a, scale_b, **options):
@@ -51,7 +53,9 @@ FORMS = {
 @pytest.mark.parametrize(("check", "kernel", "options"), FORMS.values(), ids=FORMS)
 def test_a_right_kernel_passes_and_one_that_shifts_its_scales_fails(check, kernel, options):
     def shifted(a, b, scale_a, scale_b, *args, **kwargs):
-        return kernel(a, b, scale_a, scale_b.contiguous().view(torch.uint8).roll(4).view(scale_b.dtype), *args, **kwargs)
+        return kernel(
+            a, b, scale_a, scale_b.contiguous().view(torch.uint8).roll(4).view(scale_b.dtype), *args, **kwargs
+        )
 
     verdict = check(kernel, **options)
     assert {"probes", "bound"} <= set(verdict.layers) and "partial" not in verdict.coverage

@@ -38,7 +38,7 @@ class GemmInputs(Inputs, Sweep):
     @property
     def plain_layouts(self) -> Mapping[str, Layout]:
         addend, a, b = self.builder.plain_layouts
-        return {"a": a, "b": b, "c": addend} if self.spec.signature == "addmm" else {"a": a, "b": b}
+        return {"a": a, "b": b, self.spec.addend: addend}
 
     def fixed(self, depth: str) -> Iterator[Sample]:
         return fixed(self.builder, depth)

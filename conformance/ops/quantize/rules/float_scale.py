@@ -20,7 +20,7 @@ from conformance.reference.compiled import Array
 
 
 @dataclass(frozen=True)
-class BandedContract(Contract):
+class FloatScaleContract(Contract):
     scale_regions = (ZERO_TENSOR,)
     element_regions = (SUBNORMAL_RESULT,)
     unexplained = 0.02
