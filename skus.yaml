@@ -47,9 +47,12 @@ features:
   mxfp8_gemm: {description: MXFP8 GEMM}
   nvfp4_gemm: {description: NVFP4 GEMM}
   mxfp4_gemm: {description: "MXFP4 GEMM, which needs a build with MSLK"}
+  # torch admits 10.x too, but there its kernel only traps, which kills the CUDA context. So only Hopper gets a trial.
+  # https://github.com/pytorch/pytorch/issues/187095
   fp8_grouped_gemm: {description: grouped fp8 GEMM with one scale per row}
   mx_grouped_gemm: {description: "grouped MXFP8, MXFP4 and NVFP4 GEMMs, which need a build with MSLK"}
   grouped_gemm: {description: grouped GEMM without scales, default: probe}
+  empty_k_groups: {description: "a group with no terms does not hang the kernel", default: {torch: ">=2.9"}}
   functional_gemms: {description: "scaled_mm in torch.nn.functional has a kernel for this device", default: probe}
   mxfp8_cast: {description: "hardware for torchao's CUDA and Triton MXFP8 casts"}
   compile: {description: torch.compile works, default: probe}
@@ -99,6 +102,7 @@ skus:
       fp8_rowwise_gemm_e5m2: {cuda: ">=12.9", torch: ">=2.9"}
       fp8_block_gemm: {cuda: ">=12.9", torch: ">=2.9"}
       fp8_grouped_gemm: probe
+    aligned_partials: float32
   blackwell-datacenter:
     usual_name: B200
     description: The arithmetic of 10.3 is inferred from 10.0.
@@ -109,7 +113,8 @@ skus:
        fp4: blackwell-fp4}
     features:
       {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe,
-       mxfp4_gemm: probe, fp8_grouped_gemm: probe, mx_grouped_gemm: probe}
+       mxfp4_gemm: probe, mx_grouped_gemm: probe}
+    aligned_partials: float32
   blackwell-rtx:
     usual_name: RTX 5090
     description: Also the RTX PRO 6000 Server Edition. The arithmetic of 12.1 is inferred from 12.0.
@@ -140,7 +145,6 @@ skus:
       mxfp8_cast: probe
       nvfp4_gemm: probe
       mxfp4_gemm: probe
-      fp8_grouped_gemm: probe
       mx_grouped_gemm: probe
 
 # Without an entry here, a check finds the policy that the subject follows and holds it to that.
@@ -161,6 +165,9 @@ policies:
     require: {overflow: nonfinite}
 
 overrides: {}
+
+# The versions on which the measured entries below were last run. On later ones an upstream fix is no failure.
+last_measured: {torch: "<=2.16.0", torchao: "<=0.18.0", fbgemm: "<=1.8.0"}
 
 expected_failures:
   torch-float64-rounds-twice:
@@ -410,6 +417,30 @@ expected_failures:
   torch-hopper-rowwise-fp16-holds-bf16:  # from CUDA 12.9 on, Hopper takes cuBLASLt's kernel
     <<: *bfloat16-codes
     when: {skus: [hopper], cuda: "<12.9", torch: ">=2.10,<2.14"}
+  torch-ada-rowwise-ignores-strides:
+    reason: torch's rowwise kernel for Ada takes K as the distance between rows, so it misreads padded or repeated rows.
+    link: https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/cuda/RowwiseScaledMM.cu
+    cases: ["scaled-mm/row/*", "functional-scaled-mm/row/*"]
+    when: {skus: [ada], torch: ">=2.8"}
+    region: strided-rows
+    evidence: reported
+    review_by: 2027-06-30
+  mslk-skips-empty-groups:
+    reason: MSLK leaves a group with no terms out of the launch, and torch does not fill its result with zeros.
+    link: https://github.com/meta-pytorch/MSLK/pull/158  # the fix for its bf16 kernel only
+    cases: ["scaled-grouped-mm/mx*/k", "scaled-grouped-mm/nvfp4/k"]
+    when: {skus: [blackwell-datacenter], torch: ">=2.10"}
+    region: empty-group
+    evidence: reported
+    review_by: 2027-06-30
+  cutlass-stale-empty-groups:
+    reason: Before CUTLASS 4.3, the sm_100 grouped kernel stores a stale accumulator for a group with no terms.
+    link: https://github.com/pytorch/pytorch/issues/172439
+    cases: ["grouped-mm/bfloat16/k"]
+    when: {skus: [blackwell-datacenter], torch: "<2.11"}
+    region: empty-group
+    evidence: reported
+    review_by: 2027-06-30
   inductor-drops-scale-result:
     reason: Inductor's lowering of _scaled_mm drops scale_result.
     link: https://github.com/pytorch/pytorch/issues/154807
@@ -475,6 +506,7 @@ audit_policy:
     partial-run: warning
     ignored-verdict: warning
     passed-on-rerun: warning
+    fixed-upstream: warning
     reported: warning
     unconfirmed: warning
     slack-override: warning

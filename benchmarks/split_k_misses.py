@@ -1,42 +1,42 @@
-"""How often emulated split-K plans miss PyTorch's fixed tolerance on its bf16 inputs of size 10000."""
+"""Counts the outputs of PyTorch's addmm test that miss its fixed tolerance, under the plans that fit two real logs.
 
-from dataclasses import replace
+The model is too slow for 100 million outputs. So the plan is first imitated in float32, and only the outputs that
+come near a miss there are run on the model. Usage: python -m benchmarks.split_k_misses
+"""
 
 import numpy as np
+import torch
 
-from conformance.core.formats import BF16
-from conformance.engine.samples import Data
-from conformance.ops.gemm.flags import Flags
-from conformance.ops.gemm.judge.compare import judge
-from conformance.ops.gemm.judge.result import Result
-from conformance.ops.gemm.pytorch_tests import FIXED_ATOL, FIXED_RTOL, fixed_tolerance_errors, upstream_sample
-from conformance.ops.gemm.spec import GemmSpec
-from conformance.reference.rounding import encode
-from conformance.skus.loading import shipped_registry
+from conformance.arguments.tensors import from_bits
+from conformance.ops.gemm.pytorch_tests import FIXED_ATOL, FIXED_RTOL
 from conformance.tensorcore.plans import compute
+from tests.tensorcore.test_upstream_logs import A10G, B200, SIZE, Log, inputs
 
-SLAB = 1000
+ROWS_AT_ONCE = 1024
+# The imitation's partial sums can round the other way, so outputs that come this near to a miss are modelled too.
+MARGIN = {"bfloat16": 8.0, "float16": 0.4}
 
 
-def main() -> None:
-    allowance = Flags(reduced_reduction=True).allowance(shipped_registry().sku("b200"), BF16, BF16)
-    spec = GemmSpec(signature="addmm", a=BF16, b=BF16, out=BF16, allowance=allowance, addend_ranks=(2,))
-    gemm = spec.gemm(upstream_sample(BF16, 10_000, SLAB))
-    print("| emulated plan | misses per million | largest miss | derived tolerance |\n|---|---|---|---|")
-    for splits, partials in [
-        (1, "float32"),
-        (8, "float32"),
-        *((n, p) for p in ("output", "in-place") for n in (2, 4, 8)),
-    ]:
-        with np.errstate(all="ignore"):
-            got = compute(gemm, replace(allowance.native_plan, splits=splits, partials=partials))
-            passes = not any(each.wrong.any() for each in judge(Result(gemm, allowance, encode(got, BF16), Data.GIVEN)))
-        error = fixed_tolerance_errors(gemm, got)[1]
-        missed = error > FIXED_ATOL[BF16] + FIXED_RTOL * np.abs(got)
-        name = f"{splits} parts, {partials}" if splits > 1 else "one chain"
-        largest = f"{error[missed].max():.0f}" if missed.any() else ""
-        print(f"| {name} | {missed.mean() * 1e6:.0f} | {largest} | {'passes' if passes else 'fails'} |")
+def misses(log: Log) -> int:
+    sample, atol, count = inputs(log.dtype), FIXED_ATOL[log.dtype], 0
+    c, a, b = (from_bits(sample[name].bits, log.dtype.name) for name in "cab")
+    wide_b, beta = b.float(), sample.scalars["beta"]
+    for top in range(0, len(a), ROWS_AT_ONCE):
+        rows = slice(top, top + ROWS_AT_ONCE)
+        exact = imitated = beta * c[rows].float()
+        for terms in torch.arange(SIZE).chunk(log.parts):
+            part = a[rows, terms].float() @ wide_b[terms]
+            exact, imitated = exact + part, (imitated + part).to(a.dtype).float()
+        reference = exact.to(a.dtype).float()
+        near = (reference - imitated).abs() > atol + FIXED_RTOL * imitated.abs() - MARGIN[log.dtype.name]
+        for row in near.any(1).nonzero().ravel().tolist():
+            cols = near[row].nonzero().ravel()
+            got = compute(log.gemm([top + row], cols.numpy()), log.plan)[0]
+            count += np.count_nonzero(np.abs(reference[row, cols].numpy() - got) > atol + FIXED_RTOL * np.abs(got))
+    return count
 
 
 if __name__ == "__main__":
-    main()
+    print("| GPU | Misses in the log (reported) | Misses of the model (emulated) |\n|---|---|---|")
+    for log in (B200, A10G):
+        print(f"| {log.sku} | {log.misses:,} | {misses(log):,} |", flush=True)

@@ -101,13 +101,15 @@ def addmm(
     split: str = "contiguous",
     tile: int = 128,
     partials: str = "float32",
+    leftover: str = "last",
 ) -> torch.Tensor:
     """`torch.addmm` on `sku`, by default as one chain. docs/tolerances.md describes the plan keywords."""
     tensors.require_tensors(a=a, c=c)
     gemm = read_gemm(a, b, format_of(a.dtype, GEMM_FLOATS, "a"), addend=c, alpha=alpha, beta=beta)
     target = context.current().sku(sku)
     allowance = Allowance.of(target, gemm.a_format, gemm.out, tf32=tf32, fp16_accumulation=fp16_accumulation)
-    return _run(gemm, allowance.native_plan, splits, split, tile, partials, a.device)
+    plan = replace(allowance.native_plan, splits=splits, split=split, tile=tile, partials=partials, leftover=leftover)
+    return _run(gemm, plan, a.device)
 
 
 def _order_of(scale_b: object) -> str | None:
@@ -135,6 +137,7 @@ def scaled_mm(
     split: str = "contiguous",
     tile: int = 128,
     partials: str = "float32",
+    leftover: str = "last",
 ) -> torch.Tensor:
     """`torch._scaled_mm` on `sku`. The scaling follows from the scales' shapes and dtype, as in torch."""
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result}
@@ -148,17 +151,17 @@ def scaled_mm(
     plan = Allowance.of(
         target, operand, gemm.out, other=gemm.b_format, scaling=gemm.scaling, fast_accum=use_fast_accum
     ).native_plan
-    return _run(gemm, replace(plan, promotion=promotion or plan.promotion), splits, split, tile, partials, a.device)
+    plan = replace(plan, splits=splits, split=split, tile=tile, partials=partials, leftover=leftover)
+    return _run(gemm, replace(plan, promotion=promotion or plan.promotion), a.device)
 
 
-def _run(
-    gemm: Gemm, plan: plans.Plan, splits: int, split: str, tile: int, partials: str, device: torch.device
-) -> torch.Tensor:
-    if min(splits, tile, plan.promotion or 1) < 1:
+def _run(gemm: Gemm, plan: plans.Plan, device: torch.device) -> torch.Tensor:
+    if min(plan.splits, plan.tile, plan.promotion or 1) < 1:
         raise InputError("splits, tile and promotion must be at least 1")
-    split, partials = one_of("split", split, plans.SPLITS), one_of("partials", partials, plans.PARTIALS)
-    result = plans.compute(gemm, replace(plan, splits=splits, split=split, tile=tile, partials=partials))
-    return tensors.from_values(result, gemm.out, device)
+    one_of("split", plan.split, plans.SPLITS)
+    one_of("partials", plan.partials, plans.PARTIALS)
+    one_of("leftover", plan.leftover, plans.LEFTOVERS)
+    return tensors.from_values(plans.compute(gemm, plan), gemm.out, device)
 
 
 def _operands(gemm: Gemm, a: torch.Tensor, b: torch.Tensor) -> list[Any]:

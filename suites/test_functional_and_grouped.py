@@ -1,10 +1,12 @@
 """`F.scaled_mm` with fp8 and fp4, `torch.bmm`, and the grouped GEMMs."""
 
+import torch
+
 import conformance as cf
 from conformance.catalogue import Case
 from conformance.plugin.suite import each_case, scope
-from conformance.subjects import torch_gemms
-from conformance.subjects.torch_ops import scaled_mm_accepts
+from conformance.subjects import torch_gemms, trials
+from conformance.subjects.torch_ops import blas_backend, scaled_mm_accepts
 
 
 @each_case("functional-scaled-mm")
@@ -16,8 +18,13 @@ def test_functional_scaled_mm(case: Case) -> None:
 
 
 @each_case("bmm")
-def test_bmm(case: Case) -> None:
-    cf.check_matmul(torch_gemms.bmm(), batched=True, **case.params, **scope(case))
+def test_bmm(case: Case, device: torch.device) -> None:
+    # On a GPU, torch may send K = 1 to a Triton kernel, which needs a compiler.
+    lacks_compiler = device.type == "cuda" and trials.feature(str(device), "compile")
+    multiple_of = (1, 1, 2) if lacks_compiler else 1
+    # Only cuBLASLt's batched call reads the flag that forbids 16-bit partial sums.
+    with blas_backend("cublaslt", device):
+        cf.check_matmul(torch_gemms.bmm(), batched=True, multiple_of=multiple_of, **case.params, **scope(case))
 
 
 @each_case("grouped-mm")

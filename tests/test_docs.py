@@ -1,8 +1,5 @@
 """Every command, program and registry file in the docs runs."""
 
-from conformance.api.gemm import Precision
-from conformance.api.keywords import Options, keyword_types
-from conformance.api.quantize import Policies
 import inspect
 import operator
 import os
@@ -16,6 +13,9 @@ import pytest
 
 import conformance as cf
 from conformance import catalogue
+from conformance.api.gemm import Precision
+from conformance.api.keywords import Options, keyword_types
+from conformance.api.quantize import Policies
 from conformance.skus.schema import FindingKind
 from tests.helpers import ROOT, child_environment, overlay
 

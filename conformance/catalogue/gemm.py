@@ -41,6 +41,12 @@ OF_PRODUCTS = (
         ("addmm/*",),
         lambda it: it.gemm.beta == 0 and it.has_nonfinite_addend & it.is_nan,
     ),
+    Region(
+        "strided-rows",
+        "an output of a GEMM whose operands have gaps between their rows, or a stride of 0",
+        ("scaled-mm/*", "functional-scaled-mm/*"),
+        lambda it: it.has_strided_rows,
+    ),
     BFLOAT16_CODES,
 )
 FIXED_TOLERANCE = Region(
@@ -58,6 +64,7 @@ EMPTY_GROUP = Region(
 REGIONS = (*OF_PRODUCTS, FIXED_TOLERANCE, EMPTY_GROUP)
 
 _BACKENDS: dict[str, tuple[str, ...]] = {"blas": (), "cublaslt": ("cublaslt",)}
+_OF_SPLIT = {"m": (), "k": ("empty_k_groups",)}
 _SCALING_FEATURES = {
     "tensor": "fp8_gemm",
     "row": "fp8_rowwise_gemm",
@@ -212,7 +219,7 @@ def _stacked() -> Iterator[Case]:
         yield Case(case_id("bmm", dtype), {"dtype": dtype}, depth=depth)
         for split in "mk":
             params = {"dtype": dtype, "split": split}
-            yield Case(case_id("grouped-mm", dtype, split), params, ("grouped_gemm",), depth)
+            yield Case(case_id("grouped-mm", dtype, split), params, ("grouped_gemm", *_OF_SPLIT[split]), depth)
     recipes: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
         "row": ({"scaling": "row", "dtype": E4M3}, ("fp8_grouped_gemm",)),
         "mx": ({"scaling": "mx", "dtype": E4M3}, ("mx_grouped_gemm",)),
@@ -221,7 +228,8 @@ def _stacked() -> Iterator[Case]:
     }
     for (name, (options, requires)), split in product(recipes.items(), "mk"):
         depth = "quick" if split == "m" else "full"
-        yield Case(case_id("scaled-grouped-mm", name, split), options | {"split": split}, requires, depth, trial=True)
+        params, features = options | {"split": split}, (*requires, *_OF_SPLIT[split])
+        yield Case(case_id("scaled-grouped-mm", name, split), params, features, depth, trial=True)
 
 
 def _float8_linear() -> Iterator[Case]:

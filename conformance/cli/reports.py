@@ -163,6 +163,8 @@ def audit(
 def _is_ours_to_mend(row: findings.Row) -> bool:
     """The review dates and warnings of the installed registry."""
     in_our_file: bool = row["file"] == shipped_registry().source.place("arithmetic").file
+    if row["kind"] == "never-ran":
+        return False  # it points at a feature in our file, but it is about the user's fleet
     return in_our_file and (row["severity"] != "error" or row["kind"] == "review-overdue")
 
 

@@ -14,12 +14,12 @@ from conformance.skus.loading import load_registry
 
 def tolerance(
     operation: Annotated[
-        str | None, typer.Argument(help="addmm or scaled-mm. By default, as the dtype suggests.")
+        str | None, typer.Argument(help="matmul, addmm or scaled-mm. By default, as the dtype suggests.")
     ] = None,
     dtype: Annotated[
         str | None, typer.Option(help="Of the operands. Default: bfloat16, or e4m3fn for scaled-mm.")
     ] = None,
-    shape: Annotated[str | None, typer.Option(metavar="MxNxK")] = None,
+    shape: Annotated[str | None, typer.Option(metavar="MxNxK", help="Default: 4096x4096x4096.")] = None,
     b_dtype: Annotated[str | None, typer.Option(help="scaled-mm: of the second operand, if it differs.")] = None,
     out_dtype: Annotated[str | None, typer.Option(help="Default: the dtype, or bfloat16 for scaled-mm.")] = None,
     scaling: Annotated[

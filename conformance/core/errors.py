@@ -1,8 +1,11 @@
-"""Errors that are about the request, not about the subject's numerics."""
+"""Errors that are about the request, not about the kernel's numerics."""
 
 import difflib
 from collections.abc import Iterable
 from unittest import SkipTest
+
+# A word that shares less than this with the nearest valid one gets no suggestion.
+_SIMILAR = 0.5
 
 
 class InputError(ValueError):
@@ -11,6 +14,10 @@ class InputError(ValueError):
 
 class Unsupported(SkipTest):
     """The check cannot run here. That is an outcome of its own, never a pass. Test runners show a skip."""
+
+
+class BrokenLibrary(Exception):
+    """A library is installed, but importing it fails. Unlike one that is absent, that makes its cases red."""
 
 
 class ConformanceWarning(UserWarning):
@@ -26,7 +33,7 @@ class DeviceLost(BaseException):
 
 def unknown(kind: str, word: object, valid: Iterable[str]) -> str:
     """A message for a word that is not in a closed vocabulary, naming the nearest one that is."""
-    nearest = difflib.get_close_matches(str(word).lower(), list(valid), n=1, cutoff=0)
+    nearest = difflib.get_close_matches(str(word).lower(), list(valid), n=1, cutoff=_SIMILAR)
     return f"unknown {kind} {word!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
 
 

@@ -19,6 +19,9 @@ from conformance.reference.compiled import Array, c_ordered
 from conformance.skus.conditions import meets
 from conformance.skus.expectations import Expectation
 
+# Registry files may call a quantiser's elements by the name of a cast's layer.
+_SAME_LAYER = {"elements": "codes"}
+
 
 def merged_tolerance(tolerances: Iterable[Tolerance | None]) -> Tolerance | None:
     if not (given := [each for each in tolerances if each]):
@@ -101,7 +104,8 @@ class Tally:
         if isinstance(region := self._regions[name], str):
             return comparison.inside(REGIONS[region], sample)
         sizes = self.check.sizes_of(sample)
-        if region.layer not in (None, comparison.layer) or not all(
+        layer = _SAME_LAYER.get(comparison.layer, comparison.layer)
+        if region.layer not in (None, comparison.layer, layer) or not all(
             key in sizes and meets(sizes[key], condition) for key, condition in region.shape.items()
         ):
             return np.asarray(False)

@@ -9,6 +9,7 @@ import pytest
 from conformance.core.records import CaseRecord, Environment
 from conformance.plugin.messages import Message, Refusal, report_folder
 from conformance.reporting import terminal
+from conformance.reporting.closing import closing_lines
 from conformance.reporting.writer import ReportWriter, identity, path_for
 
 _DIED = "the process ended while this case was running"
@@ -110,8 +111,8 @@ class Collector:
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         for writer in self.writers.values():
             terminalreporter.section(terminal.printable(writer.environment.title))
-            for line in terminal.closing_lines(list(writer.records.values())):
+            is_emulated = writer.environment.origin == "emulated"
+            for line in closing_lines(list(writer.records.values()), writer.path, is_emulated):
                 terminalreporter.write_line(line)
-            terminalreporter.write_line(f"report: {writer.path}")
         if self.refusal:
             terminalreporter.write_line(f"ERROR: {terminal.printable(self.refusal.reason)}", red=True, bold=True)

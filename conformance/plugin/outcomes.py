@@ -82,6 +82,8 @@ def _passed(record: CaseRecord) -> CaseRecord:
     if stale := [each.id for each in record.expectations if each.strict and not each.confirmed]:
         reason = f"XPASS: the witness of {', '.join(stale)} no longer fails. Narrow its `when`, or remove the entry."
         return record.model_copy(update={"outcome": "xpassed", "reason": reason})
+    fixed = [each.id for each in record.expectations if each.evidence == "measured" and each.witness == "passed"]
+    record.warnings += tuple(f"fixed upstream: the fault {name} no longer shows" for name in fixed)
     if seen := [each for each in record.expectations if each.confirmed or each.excused]:
         return record.model_copy(update={"outcome": "xfailed", "reason": ", ".join(each.id for each in seen)})
     return record

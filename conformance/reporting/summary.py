@@ -73,6 +73,23 @@ class KnownFault:
     excused: int
 
 
+def known_faults(records: Iterable[CaseRecord]) -> list[KnownFault]:
+    seen: dict[str, list[tuple[str, ExpectationResult]]] = defaultdict(list)
+    for record in records:
+        for result in record.expectations:
+            if result.confirmed or result.excused:
+                seen[result.id].append((record.id, result))
+        if record.outcome == "xfailed" and not record.expectations:
+            marked = ExpectationResult(
+                id=record.id, region="everywhere", evidence="reported", strict=False, reason=record.reason
+            )
+            seen[record.id].append((record.id, marked))
+    return [
+        KnownFault(pairs[0][1], [case for case, _ in pairs], sum(result.excused for _, result in pairs))
+        for pairs in seen.values()
+    ]
+
+
 @dataclass(frozen=True)
 class Device:
     """One report, arranged for reading. `distinction` sets it apart from others of the same label."""
@@ -156,20 +173,7 @@ class Device:
 
     @property
     def known_faults(self) -> list[KnownFault]:
-        seen: dict[str, list[tuple[str, ExpectationResult]]] = defaultdict(list)
-        for record in self.records:
-            for result in record.expectations:
-                if result.confirmed or result.excused:
-                    seen[result.id].append((record.id, result))
-            if record.outcome == "xfailed" and not record.expectations:
-                marked = ExpectationResult(
-                    id=record.id, region="everywhere", evidence="reported", strict=False, reason=record.reason
-                )
-                seen[record.id].append((record.id, marked))
-        return [
-            KnownFault(pairs[0][1], [case for case, _ in pairs], sum(result.excused for _, result in pairs))
-            for pairs in seen.values()
-        ]
+        return known_faults(self.records)
 
     @property
     def unsupported(self) -> dict[str, list[str]]:

@@ -1,17 +1,16 @@
 """Terminal output. Cells are `Text`, never markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from conformance.core.records import RED, CaseRecord, Environment
+from conformance.core.records import Environment
 from conformance.reporting.document import Block, Grid, Heading, printable
-from conformance.reporting.summary import by_operation, percent
 
-__all__ = ["closing_lines", "console", "header_lines", "printable", "show"]
+__all__ = ["console", "header_lines", "printable", "show"]
 
 _STYLES = {r"\b(EMULATED|INCOMPLETE)\b": "bold magenta", r"\d+ (failed|crashed|xpassed)|^error$": "bold red"}
 
@@ -52,26 +51,3 @@ def header_lines(environment: Environment, depth: str) -> list[str]:
     gpu = f", capability {environment.capability}, {environment.sm_count} SMs" if environment.sm_count else ""
     lines = [f"{environment.title}{gpu}, depth {depth}", environment.version_line, *environment.notices]
     return [printable(f"conformance: {line}") for line in lines]
-
-
-def closing_lines(records: Sequence[CaseRecord]) -> list[str]:
-    columns = ("operation", "passed", "xfailed", "unsupported", "red", "values", "excused", "tolerance used")
-    rows = [
-        (
-            printable(operation),
-            *(cell.counts[outcome] for outcome in columns[1:4]),
-            sum(cell.counts[outcome] for outcome in RED),
-            f"{sum(each.checked for each in cell.records):,}",
-            f"{sum(result.excused for each in cell.records for result in each.expectations):,}",
-            percent(cell.used),
-        )
-        for operation, cell in by_operation(records).items()
-    ]
-    widths = [max(len(str(cell)) for cell in column) for column in zip(columns, *rows, strict=True)]
-    lines = [
-        "  ".join(
-            [f"{row[0]:<{widths[0]}}", *(f"{cell:>{width}}" for cell, width in zip(row[1:], widths[1:], strict=True))]
-        ).rstrip()
-        for row in (columns, *rows)
-    ]
-    return lines + [printable(f"warning: {each.id}: {warning}") for each in records for warning in each.warnings]

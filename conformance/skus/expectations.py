@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from conformance.core.records import Environment
-from conformance.skus.registry import VERSION_KEYS, Registry, is_final_release
+from conformance.skus.registry import VERSION_KEYS, Registry, in_range, is_final_release, ranges_of
 from conformance.skus.schema import ExpectedFailure, Override, Rule
 
 
@@ -35,16 +35,34 @@ def claims_for(registry: Registry, environment: Environment, case_id: str, node:
         return Claims(override=override)
     expectations = []
     for name, entry in registry.applying(registry.file.expected_failures, environment, case_id, node).items():
-        measured = entry.evidence == "measured" and environment.device_type in entry.measured_on
+        measured = _is_measured_on(entry, environment)
         # Nobody has measured an entry on a GPU that the registry does not know, unless the entry says so.
         known = environment.sku != "unknown" or registry.lists(entry.when, "unknown")
-        strict = measured and known and on_final_releases(entry, environment)
+        may_be_fixed = is_past_our_evidence(registry, name, environment)
+        strict = measured and known and on_final_releases(entry, environment) and not may_be_fixed
         expectations.append(Expectation(name, entry, measured, strict))
     policies: dict[str, str] = {}
     for policy in registry.applying(registry.file.policies, environment, case_id, node).values():
         policies |= policy.require if on_final_releases(policy, environment) else {}
     inside = tuple(each for each in expectations if each.entry.cases)
     return Claims(inside, override, policies, tuple(each for each in expectations if each.entry.tests))
+
+
+def _is_measured_on(entry: ExpectedFailure, environment: Environment) -> bool:
+    return entry.evidence == "measured" and environment.device_type in entry.measured_on
+
+
+def is_past_our_evidence(registry: Registry, name: str, environment: Environment) -> bool:
+    """Whether this is a shipped entry that we never measured here. Its pass must not fail a user's run."""
+    entry = registry.file.expected_failures[name]
+    if not registry.is_shipped(name):
+        return False
+    newer = [
+        key
+        for key, measured in ranges_of(registry.file.last_measured).items()
+        if (key == "torch" or getattr(entry.when, key)) and not in_range(environment.versions.get(key), measured)
+    ]
+    return bool(newer) or not _is_measured_on(entry, environment)
 
 
 def on_final_releases(rule: Rule, environment: Environment) -> bool:

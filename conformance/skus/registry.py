@@ -106,6 +106,10 @@ class Registry:
         facts = environment.versions | {"capability": environment.capability, "sm_count": environment.sm_count}
         return all(in_range(facts.get(key), wanted) for key, wanted in ranges_of(scope).items())
 
+    def is_shipped(self, name: str) -> bool:
+        """Whether an expected failure comes from our own file, though an overlay may have changed some of its keys."""
+        return self.source.place("expected_failures", name).file == self.source.place("arithmetic").file
+
     def applying(
         self, rules: Mapping[str, AnyRule], environment: Environment, case_id: str, node: str = ""
     ) -> dict[str, AnyRule]:

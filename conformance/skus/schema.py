@@ -52,6 +52,7 @@ FindingKind = Literal[
     "hidden-failure",
     "ignored-verdict",
     "passed-on-rerun",
+    "fixed-upstream",
 ]
 OperandKind = Literal["float16", "bfloat16", "tf32", "fp8", "mxfp8", "fp4"]
 
@@ -157,6 +158,8 @@ class SkuEntry(Entry):
     aliases: Annotated[list[str], _ONE_OR_MANY] = []
     arithmetic: dict[OperandKind, str] = {}
     max_splits: int = Field(default=32, ge=1, le=1024)
+    # What cuBLAS is reported to do on aligned shapes with reduced-precision reduction. Only emulated runs use it.
+    aligned_partials: Literal["float32", "output"] = "output"
     features: dict[str, Availability] = {}
 
 
@@ -269,6 +272,7 @@ class RegistryFile(Entry):
     schema_version: Literal[1] = 1
     arithmetic: dict[str, Arithmetic] = {}
     features: dict[str, Feature] = {}
+    last_measured: Versions = Versions()
     skus: dict[str, SkuEntry] = {}
     policies: dict[str, Policy] = {}
     overrides: dict[str, Override] = {}

@@ -10,9 +10,13 @@ import torch
 from conformance import emulate
 from conformance.arguments.tensors import torch_dtype
 from conformance.core.formats import Format
+from conformance.core.sizes import ceil_div
 from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import source_of, with_source
 from conformance.skus import context
+
+# An emulated GEMM splits a K of this length. Its shape is aligned if its rows are whole vectors of 16 bytes.
+_SPLIT_FROM, _ALIGNMENT = 4096, 8
 
 
 def emulated_sku() -> str | None:
@@ -43,8 +47,12 @@ def is_reported_to_miss_upstream() -> bool:
 
 
 def emulated_addmm(sku: str, reduced: bool, flags: dict[str, Any], c: Any, a: Any, b: Any, **scalars: Any) -> Any:
-    """Where the flags allow it, a long K is split four ways with partials in the output type."""
-    plan: dict[str, Any] = {"splits": 4, "partials": "output"} if reduced and a.shape[1] >= 4096 else {}
+    """Where the flags allow it, a long K is split in the way that others have seen cuBLAS split it on that SKU."""
+    (k, n), plan = b.shape, dict[str, Any]()
+    if reduced and k >= _SPLIT_FROM and (k % _ALIGNMENT or n % _ALIGNMENT):
+        plan = {"splits": 2, "tile": ceil_div(k, 2), "partials": "in-place", "leftover": "first"}
+    elif reduced and k >= _SPLIT_FROM:
+        plan = {"splits": 4, "tile": 64, "partials": context.current().registry.file.skus[sku].aligned_partials}
     return emulate.addmm(c, a, b, sku=sku, **scalars, **flags, **plan)
 
 
@@ -55,9 +63,9 @@ def scaled_mm() -> Kernel:
 
 
 def scaled_mm_accepts(scaling: str) -> dict[str, Any]:
-    """cuBLASLt wants whole tiles, and for 128x128 a scale stride of 16 bytes. CUTLASS takes no padded rows."""
+    """cuBLASLt wants whole tiles, and for 128x128 a scale stride of 16 bytes."""
     multiples = {"1x128": (16, 128, 128), "128x128": (16, 128, 512)}
-    return {"multiple_of": multiples.get(scaling, 1), "contiguous_only": scaling != "tensor"}
+    return {"multiple_of": multiples.get(scaling, 1), "contiguous_only": scaling not in ("tensor", "row")}
 
 
 @contextmanager

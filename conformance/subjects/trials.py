@@ -2,30 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from conformance.api.gemm import scaled_spec
-from conformance.core.errors import Unsupported
+from conformance.core.errors import BrokenLibrary, Unsupported
 from conformance.core.formats import BF16, E2M1, E4M3, E5M2, FP16
 from conformance.engine.accepts import Accepts
-from conformance.engine.call import require_live_device, synchronize
 from conformance.engine.witness import Witness
 from conformance.ops.gemm import flags
 from conformance.ops.gemm.check import GemmCheck
 from conformance.ops.gemm.grouped import GroupedCheck
-from conformance.subjects import fbgemm_ops, torch_gemms, torch_ops, torchao_ops
-
-
-def _why_it_fails(trial: Callable[[str], object], device: str) -> str | None:
-    try:
-        trial(device)
-        synchronize(device)
-    except Exception as error:  # libraries refuse with anything from OSError to AssertionError
-        require_live_device(device, "a trial call")
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-    return None
+from conformance.subjects import fbgemm_ops, isolation, torch_gemms, torch_ops, torchao_ops
+from conformance.subjects.isolation import Trial
 
 
 def _arguments(device: str, split: Any = None, **params: Any) -> Witness:
@@ -95,7 +87,7 @@ def _compile(dtype: torch.dtype, device: str) -> None:
     torch_ops.compiled(lambda x: (x + 1).to(dtype))(torch.ones(64, device=device))
 
 
-_TRIALS: dict[str, Callable[[str], object]] = {
+_TRIALS: dict[str, Trial] = {
     "cublaslt": _cublaslt,
     "tf32": lambda device: _require(torch.cuda.is_tf32_supported(), "torch reports no TF32"),
     "fp16_accumulation": _fp16_accumulation,
@@ -124,10 +116,38 @@ _TRIALS: dict[str, Callable[[str], object]] = {
 }
 
 
+# These launch no kernel of a library, or must compile in the process that will use the result.
+_SAFE = ("tf32", "split_k_flag", "compile", "compile_fp8", "torchao", "torchao_blockwise", "fbgemm")
+_MODULES = {"torchao": "torchao", "fbgemm": "fbgemm_gpu"}
+
+
+def _require_importable(module: str) -> None:
+    if find_spec(module) is None:
+        return
+    try:
+        import_module(module)
+    except Exception as error:  # a build for another torch raises anything from OSError to AttributeError
+        raise BrokenLibrary(f"{module} is installed, but does not import: {type(error).__name__}: {error}") from error
+
+
+def _named_trial(name: str, device: str) -> None:
+    _TRIALS[name](device)
+
+
+def _why_it_fails(trial: Trial, device: str, is_safe: bool = False) -> str | None:
+    if is_safe or device == "cpu":
+        return isolation.why_it_fails(trial, device)
+    return isolation.why_it_fails_in_a_child(trial, device)
+
+
 @cache
 def feature(device: str, name: str) -> str | None:
-    """Why the feature is missing on `device`, or None."""
-    return _why_it_fails(_TRIALS[name], device) if name in _TRIALS else "no trial call is known for it"
+    """Why the feature is missing on `device`, or None. Raises BrokenLibrary where its library fails to import."""
+    if name not in _TRIALS:
+        return "no trial call is known for it"
+    if name in _MODULES:
+        _require_importable(_MODULES[name])
+    return _why_it_fails(partial(_named_trial, name), device, name in _SAFE)
 
 
 _VARIANTS: dict[str, Callable[..., None]] = {

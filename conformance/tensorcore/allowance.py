@@ -182,6 +182,15 @@ class Allowance:
             for splits in narrow:
                 yield from self._narrow_splits(native, splits, k)
         yield from self._interleavings(k)
+        yield from self._leftovers_first(k)
+
+    def _leftovers_first(self, k: int) -> Iterator[Plan]:
+        """On unaligned shapes, cuBLAS starts each part with its short step."""
+        plan = replace(self.native_plan, leftover="first")
+        if self.arithmetic and k % self.arithmetic.block_length:
+            yield plan
+        if self.arithmetic and self.output_partials and self.max_splits > 1 and k > 1:
+            yield next(self._narrow_splits(plan, 2, k))
 
     def _interleavings(self, k: int) -> Iterator[Plan]:
         native, narrow, most = self.native_plan, not self.sums_in_float32, min(self.max_splits, k)

@@ -18,6 +18,7 @@ from conformance.tensorcore.wide import GROUP, Groups, wide_chain
 
 SPLITS = ("contiguous", "interleaved")
 PARTIALS = ("float32", "pairwise", "output", "in-place")
+LEFTOVERS = ("last", "first")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Plan:
     K is cut into tiles, which are dealt to `splits` parts, "contiguous" or "interleaved". Within a part a
     fresh chain starts every `promotion` terms, and the chains are added in float32. The parts are merged in
     "float32" in order, in float32 "pairwise", after each is rounded to the "output" type, or "in-place" in
-    the output buffer.
+    the output buffer. A chain whose length is no multiple of the instruction's has its short step "last" or "first".
     """
 
     arithmetic: Arithmetic | None  # None: IEEE float32, no tensor core
@@ -38,6 +39,7 @@ class Plan:
     split: str = "contiguous"
     tile: int = 128
     partials: str = "float32"
+    leftover: str = "last"
     tf32: str | None = None  # how float32 operands lose their low bits: "truncate" or "nearest"
     native_mx: bool = False
     scale_first: bool = False
@@ -107,7 +109,14 @@ def _chainer(gemm: Gemm, plan: Plan) -> Callable[[Array], Array]:
         return lambda k: wide_chain(*in_groups(gemm, k), zero, adder)
     scales = gemm.with_scales(np.ones(a.shape), np.ones(b.shape)) if _scales_in_adder(gemm, plan) else (None, None)
     left, right = Factor.of(a, gemm.a_format, scales[0]), Factor.of(b, gemm.b_format, scales[1])
-    return lambda k: chain(left.take(_span(k), 1), right.take(_span(k), 0), zero, adder, plan.accumulator)
+
+    def on_tensor_cores(k: Array) -> Array:
+        total, short = zero, len(k) % adder.block_length if plan.leftover == "first" else 0
+        for terms in filter(len, (k[:short], k[short:])):
+            total = chain(left.take(_span(terms), 1), right.take(_span(terms), 0), total, adder, plan.accumulator)
+        return total
+
+    return on_tensor_cores
 
 
 def _scales_in_adder(gemm: Gemm, plan: Plan) -> bool:

@@ -17,6 +17,7 @@ from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
 from conformance.tools import advice
 
+_USUAL_SHAPE = "4096x4096x4096"
 _LONGEST_K = 1 << 18
 _OPERANDS = {"addmm": GEMM_FLOATS, "matmul": GEMM_FLOATS, "scaled-mm": MX_ELEMENTS}
 # A flag is worth a word where it makes atol this many times what it would be.
@@ -75,11 +76,11 @@ def problem_of(
 ) -> Problem:
     operation = operation and one_of("operation", operation.lower().replace("_", "-").strip("-"), _OPERANDS)
     out = format_of(out_dtype, GEMM_FLOATS + OCP_FP8, "--out-dtype") if out_dtype else None
-    if bool(tensors) == bool(shape) or (tensors and (dtype or b_dtype)):
+    if tensors and (shape or dtype or b_dtype):
         raise InputError("give either --shape MxNxK with a --dtype, or --tensors FILE")
     if tensors:
         return Problem(*advice.saved_gemm(Path(tensors), out), f"the tensors in {Path(tensors).name}")
-    m, n, k = _dimensions(shape or "")
+    m, n, k = _dimensions(shape or _USUAL_SHAPE)
     if not 0 < scale < math.inf:
         raise InputError("--scale must be positive and finite")
     allowed = _OPERANDS.get(operation or "", GEMM_FLOATS + MX_ELEMENTS)

@@ -150,7 +150,7 @@ def newer_refusal(case, capability, a, b, *rest, offs=None, **keywords):
     rules = {
         "fp4 and MX from 10.0": coded and capability < 10,
         "no MXFP4 on 12.0": "mxfp4" in case.id and capability >= 11,
-        "scaled groups only on 9.0 and 10.0": grouped and scaled and capability not in (9.0, 10.0),
+        "row-wise groups only on 9.0, and MX ones only on 10.0": grouped and scaled and capability != 9.0 + coded,
         "strides of 16 bytes": (grouped or scaled) and any(stride % 16 for stride in strides),
         "row-major times column-major": scaled and (a.stride(-1) != 1 or b.stride(-2) != 1),
         "K in 32s and N in 16s": coded and (k % 32 or b.shape[-1] % 16),

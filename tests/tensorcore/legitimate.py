@@ -13,7 +13,7 @@ from conformance.ops.gemm.judge.compare import judge
 from conformance.ops.gemm.judge.result import Result
 from conformance.reference.rounding import encode
 from conformance.skus.loading import shipped_registry
-from conformance.tensorcore.plans import PARTIALS, SPLITS, compute
+from conformance.tensorcore.plans import LEFTOVERS, PARTIALS, SPLITS, compute
 from tests.helpers import check_of
 from tests.tensorcore.data_kinds import KINDS
 
@@ -48,6 +48,7 @@ def draw_plan(rng, allowance, k):
         tile=pick(rng, [32, 64, 128, max(-(-k // splits), 1)]),
         partials=pick(rng, PARTIALS[:2] if allowance.sums_in_float32 else PARTIALS),
         promotion=pick(rng, [plan.promotion, plan.promotion, 64, 128]) if plan.arithmetic else None,
+        leftover=pick(rng, LEFTOVERS),
         tf32=plan.tf32 and pick(rng, ["truncate", "nearest"]),
     )
 

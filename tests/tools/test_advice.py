@@ -67,7 +67,7 @@ def test_saved_tensors(cli, tmp_path):
     )
 
 
-@pytest.mark.parametrize("arguments", ["--shape 4x4", "addmm --dtype e4m3 --shape 4x4x4", "conv --shape 4x4x4", ""])
+@pytest.mark.parametrize("arguments", ["--shape 4x4", "addmm --dtype e4m3 --shape 4x4x4", "conv --shape 4x4x4"])
 def test_bad_usage_is_one_line_and_status_2(cli, arguments):
     status, _, error = cli("tolerance", *arguments.split())
     assert status == 2 and error.startswith("error: ") and error.count("\n") == 1

@@ -81,12 +81,13 @@ class GemmCheck(Check):
             return
         addend = sample.operands.get(spec.addend)
         has_bias = addend is not None and len(addend.shape) == 1
+        is_strided = any(sample[name].layout.pad or sample[name].layout.broadcast for name in "ab")
         whole = Whole(spec.coded(sample), spec.allowance, outputs[0], sample.data, terms.override)
         for result, comparison in whole.judged():
             if self.rejects_zeros:
                 comparison = failed_if_zeros_pass(result, comparison, whole.would_pass_zeros)
             warning = "; ".join(filter(None, [caveat, comparison.warning]))
-            yield replace(comparison, regions=OF_PRODUCTS, facts=Facts(result, has_bias), warning=warning)
+            yield replace(comparison, regions=OF_PRODUCTS, facts=Facts(result, has_bias, is_strided), warning=warning)
 
 
 def given_sample(coded: CodedGemm, name: str) -> Sample:

@@ -50,11 +50,16 @@ class Flags:
             raise InputError(f"reduced_reduction takes True, False or (False, False), got {self.reduced_reduction!r}")
 
     def resolved(self, dtype: Format) -> "Flags":
+        """The flags with torch's own setting in place of each None."""
+        precision = getattr(_matmul, _tf32_flag())
+        if self.tf32 is None and dtype == FP32 and precision not in (True, False, "none", "ieee", "tf32"):
+            raise InputError(f"torch's fp32_precision is {precision!r}, which has no model; pass tf32=True or False")
         reduction = _read(_REDUCTION_FLAGS[dtype]) if dtype in _REDUCTION_FLAGS else False
         return Flags(
             reduction if self.reduced_reduction is None else self.reduced_reduction,
             _matmul.allow_fp16_accumulation if self.fp16_accumulation is None else self.fp16_accumulation,
-            getattr(_matmul, _tf32_flag()) in (True, "tf32") if self.tf32 is None else self.tf32,
+            precision in (True, "tf32") if self.tf32 is None else self.tf32,
+            self.overflow,
         )
 
     def allowance(

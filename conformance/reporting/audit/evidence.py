@@ -9,7 +9,7 @@ from conformance.core.records import CaseRecord, Environment
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.audit.runs import audit_run
 from conformance.reporting.store import Stored
-from conformance.skus.expectations import on_final_releases
+from conformance.skus.expectations import is_past_our_evidence, on_final_releases
 from conformance.skus.registry import VERSION_KEYS, Registry, names
 from conformance.skus.schema import ExpectedFailure
 
@@ -38,6 +38,8 @@ Sighting = tuple[str, Setting]  # a case id, and where it ran
 class Sightings:
     failed: set[Sighting] = field(default_factory=set)
     passed: set[Sighting] = field(default_factory=set)
+    # Passes of a shipped entry on a version or a device where we never measured it.
+    unmeasured: set[Sighting] = field(default_factory=set)
 
 
 @dataclass
@@ -82,6 +84,7 @@ class Evidence:
         in_scope = {name for name, entry in entries.items() if self.registry.in_scope(entry.when, environment)}
         # A nightly that passes may already hold a fix which the release of that number lacks.
         conclusive = {name for name in in_scope if on_final_releases(entries[name], environment)}
+        past_our_evidence = {name for name in in_scope if is_past_our_evidence(self.registry, name, environment)}
         self.depths.add(stored.report.depth)
         for record in stored.report.cases:
             if not record.executed:
@@ -97,7 +100,8 @@ class Evidence:
                     self.entries[name].failed.add(sighting)
                     covered |= _covers(record, entries[name])
                 elif record.outcome in ("passed", "xpassed", "xfailed") and name in conclusive:
-                    self.entries[name].passed.add(sighting)
+                    seen = self.entries[name]
+                    (seen.unmeasured if name in past_our_evidence else seen.passed).add(sighting)
             # An xfail whose entry has since been removed or narrowed is a failure again.
             orphaned = record.outcome == "xfailed" and not all(
                 any(entries[name].excuses in (each.region, "everywhere") for name in applying)

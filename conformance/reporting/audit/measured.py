@@ -10,7 +10,7 @@ import yaml
 from conformance import catalogue
 from conformance.reporting.audit.evidence import Evidence, Sighting, Sightings, Uncovered
 from conformance.reporting.audit.findings import Finding
-from conformance.reporting.audit.narrowing import narrowed
+from conformance.reporting.audit.narrowing import narrowed, upper_bound
 from conformance.reporting.summary import percent, some
 from conformance.skus.registry import Registry
 from conformance.skus.schema import ExpectedFailure, FindingKind
@@ -69,10 +69,15 @@ def _judge_entry(registry: Registry, entry: ExpectedFailure, seen: Sightings) ->
         fix = "give it a witness that fails on every run, or set `evidence: reported`"
         yield "flaky", f"{_cases(flaky)} both fails and passes on {_where(flaky)}", fix
     passed = seen.passed - seen.failed
-    if not seen.failed and not passed:
+    if gone := seen.unmeasured - seen.failed:
+        fix = narrowed(registry, entry, seen.failed, gone) or "nothing; the entry does no harm where it passes"
+        yield "fixed-upstream", f"the fault does not show on {_where(gone)} for {_cases(gone)}", fix
+    if not seen.failed and not passed and not gone:
         yield "unconfirmed", "no measured run falls under it", "run its cases on a machine that it applies to"
-    elif not seen.failed and not _untried(registry, entry, passed):
-        yield "stale", f"it passes wherever it applies: {_where(passed)}", "remove the entry"
+    elif passed and not seen.failed and not _untried(registry, entry, passed):
+        bound = upper_bound(entry, passed)
+        fix = f"remove the entry, or keep it for older versions with\n{bound}" if bound else "remove the entry"
+        yield "stale", f"it passes wherever it applies: {_where(passed)}", fix
     elif passed:
         elsewhere = f"fails on {_where(seen.failed)}" if seen.failed else "has no measured run elsewhere"
         edit = narrowed(registry, entry, seen.failed, passed)

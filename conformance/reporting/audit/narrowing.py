@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from packaging.specifiers import SpecifierSet
+
 from conformance import catalogue
 from conformance.reporting.audit.evidence import Sighting
 from conformance.skus.registry import VERSION_KEYS, Registry, in_range, release_of
@@ -15,6 +17,8 @@ Cut = tuple[str, Any, Callable[[Sighting], bool]]
 
 def narrowed(registry: Registry, entry: ExpectedFailure, failed: set[Sighting], passed: set[Sighting]) -> str | None:
     """As YAML lines to put in the entry. What was never run stays covered. None if no edit parts the two."""
+    if not failed and (bound := upper_bound(entry, passed)):
+        return bound
     edits: dict[str, Any] = {}
     remaining = set(passed)
     cuts = list(_cuts(registry, entry, failed, passed))
@@ -34,6 +38,21 @@ def narrowed(registry: Registry, entry: ExpectedFailure, failed: set[Sighting], 
         if "skus" in edits:
             keys["when"].pop("capability", None)
     return keys_text(keys)
+
+
+def upper_bound(entry: ExpectedFailure, passed: set[Sighting]) -> str | None:
+    """A `when` that ends below the versions that passed. Older ones may still fail, so no case is dropped for them."""
+    # The last keys are the libraries, which are the likeliest to hold the fix.
+    for index, key in reversed(list(enumerate(VERSION_KEYS))):
+        current = getattr(entry.when, key)
+        releases = [release_of(setting.versions[index]) for _, setting in passed]
+        if not current or None in releases:
+            continue
+        oldest = min(filter(None, releases))
+        starts = [release_of(each.version) for each in SpecifierSet(current) if each.operator in (">", ">=", "==")]
+        if all(start and start < oldest for start in starts):
+            return keys_text({"when": entry.when.model_dump(exclude_none=True) | {key: f"{current},<{oldest}"}})
+    return None
 
 
 def _cuts(registry: Registry, entry: ExpectedFailure, failed: set[Sighting], passed: set[Sighting]) -> Iterator[Cut]:

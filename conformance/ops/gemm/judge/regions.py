@@ -15,6 +15,7 @@ from conformance.reference.gemm import Gemm
 class Facts:
     result: Result
     has_bias: bool
+    has_strided_rows: bool = False
 
     @property
     def gemm(self) -> Gemm:

@@ -1,0 +1,74 @@
+"""The lines that end a run: a table, the known faults that were seen, what was skipped, and what to do next."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from shlex import quote
+
+from conformance.core.records import RED, CaseRecord
+from conformance.reporting.document import printable
+from conformance.reporting.summary import by_operation, known_faults, percent, some
+
+_COLUMNS = ("operation", "passed", "known fault", "skipped", "red", "values checked", "tolerance used")
+
+
+def closing_lines(records: Sequence[CaseRecord], report: Path, is_emulated: bool) -> list[str]:
+    sections = (_table, _known_faults, _skipped, _warnings)
+    lines = []
+    for section in filter(None, (list(section(records)) for section in sections)):
+        lines += [*section, ""]
+    return [printable(line) for line in (*lines, _conclusion(records, is_emulated), *_next_commands(report))]
+
+
+def _cases(count: int) -> str:
+    return "1 case" if count == 1 else f"{count} cases"
+
+
+def _table(records: Sequence[CaseRecord]) -> Iterator[str]:
+    rows = [_COLUMNS]
+    for operation, cell in by_operation(records).items():
+        passed, known, skipped = (str(cell.counts[outcome]) for outcome in ("passed", "xfailed", "unsupported"))
+        red, checked = sum(cell.counts[outcome] for outcome in RED), sum(each.checked for each in cell.records)
+        rows.append((operation, passed, known, skipped, str(red), f"{checked:,}", percent(cell.used)))
+    first_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *figures in rows:
+        yield "  ".join([name.ljust(first_width), *map(str.rjust, figures, widths)]).rstrip()
+
+
+def _known_faults(records: Sequence[CaseRecord]) -> Iterator[str]:
+    if faults := known_faults(records):
+        yield "Known faults that showed. pytest counts these cases as xfailed; all their other values are right."
+    for fault in faults:
+        yield f"  {fault.result.id} ({_cases(len(fault.cases))}): {fault.result.reason}"
+
+
+def _skipped(records: Sequence[CaseRecord]) -> Iterator[str]:
+    if reasons := Counter(each.reason for each in records if not each.executed):
+        yield "Skipped:"
+    for reason, count in reasons.most_common():
+        yield f"  {_cases(count)}: {reason}"
+
+
+def _warnings(records: Sequence[CaseRecord]) -> Iterator[str]:
+    cases: dict[str, list[str]] = {}
+    for record in records:
+        for warning in record.warnings:
+            cases.setdefault(warning, []).append(record.id)
+    for warning, ids in cases.items():
+        yield f"warning: {some(ids)}: {warning}"
+
+
+def _conclusion(records: Sequence[CaseRecord], is_emulated: bool) -> str:
+    executed, red = sum(each.executed for each in records), [each.id for each in records if each.outcome in RED]
+    if red:
+        return f"Not fine: {len(red)} of {_cases(executed)} went wrong: {some(red)}."
+    if not executed:
+        return "Nothing was checked."
+    what = "The emulated run" if is_emulated else "This machine"
+    return f"{what} is fine: {_cases(executed)} ran, and none showed a new fault."
+
+
+def _next_commands(report: Path) -> Iterator[str]:
+    yield f"report: {report}"
+    yield f"To read it:  conformance report {quote(str(report))}"
+    yield "To see how far the right atol differs between GPUs:  conformance tolerance scaled-mm --fast-accum"
