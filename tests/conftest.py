@@ -8,6 +8,12 @@ settings.register_profile("ours", derandomize=True, deadline=None, max_examples=
 settings.load_profile("ours")
 
 
+def pytest_itemcollected(item):
+    """A whole sweep takes seconds, so those tests run with the integration tests."""
+    if item.get_closest_marker("whole_sweep"):
+        item.add_marker("integration")
+
+
 @pytest.fixture(autouse=True)
 def _brief_sweeps(request, monkeypatch):
     """Hundreds of tests run a check, and a whole sweep takes seconds. Those that are about it carry the marker."""

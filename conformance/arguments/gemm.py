@@ -14,7 +14,7 @@ from conformance.arguments import tensors
 from conformance.core.errors import InputError
 from conformance.core.formats import E2M1, E4M3, E8M0, FP32, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, Format, format_of
 from conformance.core.scaling import ROW, SCALE_TILES, Scaling
-from conformance.core.sizes import ceil_div
+from conformance.core.sizes import Shape, ceil_div
 from conformance.reference import tiles
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import CodedGemm, Gemm
@@ -75,10 +75,14 @@ def read_coded(
         scale_result=1.0 if scale_result is None or not out.narrow else _lone("scale_result", scale_result),
     )
     if scale_b is not None:
-        of_b, scaling = _scales("scale_b", _as_tensor(scale_b), n, k, scale_layout, scale_b_order)
         of_a, other = (
             (np.ones((m, 1)), ROW) if scale_a is None else _scales("scale_a", _as_tensor(scale_a), m, k, scale_layout)
         )
+        scale_b = _as_tensor(scale_b)
+        # One column of square blocks can have as many scales as there are columns. Beside block scales, it is blocks.
+        lone_columns: dict[Shape, str] = {(of_a.shape[1], 1): "kn", (1, of_a.shape[1]): "nk"}
+        order = scale_b_order or (lone_columns.get(tuple(scale_b.shape)) if 1 < n <= other.length else None)
+        of_b, scaling = _scales("scale_b", scale_b, n, k, scale_layout, order)
         scaling = _shared(other, scaling) if scale_a is not None else scaling
         blocks = max(of_a.shape[1], of_b.shape[1])
         of_a, of_b = np.broadcast_to(of_a, (m, blocks)), np.broadcast_to(of_b, (n, blocks))

@@ -7,7 +7,7 @@ from conformance.ops.cast import exhaustive
 from conformance.reference.gemm import Gemm
 from tests.kernels import addmm, casts
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 def to_e5m2(x):

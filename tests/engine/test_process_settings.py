@@ -20,7 +20,7 @@ CAST = (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("setup", "options", "printed"),
     [

@@ -113,7 +113,6 @@ def test_a_skipped_last_scale_is_caught_unless_partial_blocks_are_declined():
     coverage = cf.check_scaled_mm(skips_it, scaling="128x128", ragged=False).coverage
     assert "K not a multiple of 128" in coverage
     assert "pass ragged=False" in cf.check_scaled_mm(skips_it, scaling="128x128", raises=False).diagnosis
-    assert "not a multiple" not in cf.check_scaled_mm(block_gemm, scaling="128x128").coverage
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,17 @@ def test_empty_group(offs, inside):
     assert holds("empty-group", "grouped-mm/bfloat16/k", sample_of) == inside
 
 
+@pytest.mark.parametrize(
+    ("layout", "inside"), [(Layout(pad=16), True), (Layout(broadcast=True), True), (Layout(offset=256), False)]
+)
+def test_strided_rows(layout, inside):
+    def sample_of(check):
+        sample = ones()(check)
+        return sample.with_operands(a=sample["a"].laid_out(layout))
+
+    assert holds("strided-rows", "scaled-mm/row/e4m3fn-e4m3fn/bfloat16/slow", sample_of) == inside
+
+
 def test_every_region_is_tested_here():
     text = Path(__file__).read_text()
     assert [name for name in catalogue.REGIONS if f'"{name}"' not in text] == []

@@ -60,6 +60,12 @@ def may_be_refused(sample):
     return sample.name == "no rows" or any(operand.layout.broadcast for operand in sample.operands.values())
 
 
+def is_aligned(operand):
+    return all(stride == 1 or stride % 8 == 0 for stride in operand.layout.strides(operand.shape)[-2:]) and (
+        operand.layout.step == 1
+    )
+
+
 def swept(check):
     if part := check.parts.sweep:
         for turn, shape in enumerate(sweep.planned(part, check.accepts, "brief")[1]):
@@ -170,7 +176,7 @@ def test_every_planned_newer_gemm_call_is_one_that_cuda_takes(case_id):
     check, subject = captured(case)
     capabilities = [CAPABILITY[sku] for sku in CAPABILITY if planned(case, sku, "13.0")]
     for sample in filterfalse(may_be_refused, chain(check.inputs.fixed("quick"), swept(check))):
-        if case.operation == "grouped-mm" and any(each.layout.pad % 8 for each in sample.operands.values()):
+        if case.operation == "grouped-mm" and not all(map(is_aligned, (sample["a"], sample["b"]))):
             continue  # torch refuses such a view, and the check goes on with a contiguous copy
         with FakeTensorMode():
             args, kwargs = on_fake_cuda(check, sample)

@@ -29,7 +29,7 @@ def first_case(name):
     return pytest.skip("the entry is for other versions")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", MEASURED)
 @pytest.mark.usefixtures("known_causes_only")
 def test_the_suite_finds_it_and_is_red_without_it(name, tmp_path):
@@ -48,7 +48,7 @@ def outputs_of(name):
     return range(2 if operation in ("mx-cast", "mx-kernel", "float8-cast", "float8-tensor") else 1)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "output"), [(name, output) for name in MEASURED for output in outputs_of(name)])
 @pytest.mark.usefixtures("known_causes_only")
 def test_a_second_fault_beside_it_is_red(name, output, monkeypatch):
@@ -101,7 +101,7 @@ def test_the_registry_holds_torch_to_its_overflow_policy(monkeypatch):
     assert "overflow policy 'saturate', not 'nonfinite'" in run_case("cast/float32/e5m2").failure.diagnosis
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("override", "outcome"), [("factor: 100000", "passed"), ("atol: 0.5", "passed"), ("atol: 0.0001", "failed")]
 )

@@ -225,7 +225,7 @@ def with_a_second_fault(kernel, output):
     return spoilt
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("predicted", PREDICTIONS, ids=lambda each: f"{each.entry} {each.case} {each.sku}")
 @pytest.mark.usefixtures("known_causes_only")
 def test_it_is_an_xfail_that_is_named_without_its_entry_and_hides_no_second_fault(predicted, monkeypatch, tmp_path):
@@ -245,7 +245,7 @@ def test_it_is_an_xfail_that_is_named_without_its_entry_and_hides_no_second_faul
         assert predicted.entry not in [each.id for each in claims.expectations]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("k", "roundings", "outcome"), [(96, 1, "xfailed"), (512, 8, "failed"), (96, 8, "failed")])
 @pytest.mark.usefixtures("known_causes_only")
 def test_fused_bias_excuses_one_rounding_of_the_product_and_no_more(monkeypatch, k, roundings, outcome):

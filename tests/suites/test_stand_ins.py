@@ -21,7 +21,7 @@ from conformance.subjects import fbgemm_ops, torch_ops, torchao_ops, trials
 from tests.helpers import ROOT, gpu, inspect, run_case
 from tests.kernels import casts, mx
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 @pytest.fixture

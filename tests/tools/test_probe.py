@@ -32,7 +32,7 @@ def test_every_shipped_set_but_that_of_fp4_is_recovered(name):
     assert found.candidates[0].promotion is None and found.confirmed >= 4096
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(24))
 def test_random_sets_are_recovered(seed):
     rng = np.random.default_rng(seed)
@@ -47,7 +47,7 @@ def test_random_sets_are_recovered(seed):
     assert adders(cf.probe(chain(arithmetic), dtype=("bfloat16", "e4m3", "float16")[seed % 3])) == [truth]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("plan", "promotion"),
     [
@@ -65,7 +65,7 @@ def test_promotion_is_told_from_split_k(plan, promotion):
     assert [each.promotion for each in found.candidates] == [promotion]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("partials", "narrow"), [("float32", False), ("output", True), ("in-place", True)])
 def test_partials_in_the_output_type_are_seen(partials, narrow):
     found = cf.probe(
@@ -124,13 +124,13 @@ def in_parts(owner):
     return matmul
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("owner", [lambda k: k // 704, lambda k: k // 32 % 2], ids=["units of 64", "stripes of 32"])
 def test_cublas_s_known_plans_fit(owner):
     assert adders(cf.probe(in_parts(owner))) == [(16, 25, 23, "toward-zero")]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("sku", "departs"), [("hopper", False), ("ampere", True)])
 def test_an_unknown_plan_is_inconclusive_only_if_the_adder_agrees(monkeypatch, sku, departs):
     path = probe_device._Path("bfloat16", BF16, in_parts(lambda k: (k / 32).sqrt().long() % 3), nullcontext())

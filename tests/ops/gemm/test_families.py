@@ -110,7 +110,7 @@ def test_a_batch_stride_fault():
     "options",
     [
         {"scaling": "row"},
-        {"scaling": "128x128", "ragged": False},
+        {"scaling": "128x128"},
         {"scaling": "mx"},
         {"scaling": "mx", "scale_layout": "linear"},
         {"scaling": "nvfp4", "global_scale": True},

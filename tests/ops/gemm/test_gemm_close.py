@@ -174,6 +174,16 @@ def test_a_square_scale_b_is_refused_unless_its_order_is_given():
         assert not judge(scale_b=given, scale_b_order=other)
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_one_column_of_128x128_scales_is_not_taken_for_row_scales(is_transposed):
+    """At N = 128 and K = 16,384 both have 128 entries."""
+    a, b = operands(m=4, n=128, k=16_384)
+    scale_a, scale_b = torch.rand(4, 128) + 1, torch.rand(128, 1) + 1
+    out = (a.double() * scale_a.repeat_interleave(128, 1)) @ (b.double() * scale_b.repeat_interleave(128, 0))
+    scales = {"scale_a": scale_a, "scale_b": scale_b.T if is_transposed else scale_b}
+    assert cf.assert_gemm_close(out.bfloat16(), a, b, **scales, sku="h100")
+
+
 def test_python_scales_ignore_the_default_dtype():
     a, b = operands(k=64)
     out = (a.double() @ b.double() * 0.3 * 0.7).float()

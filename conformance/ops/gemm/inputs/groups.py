@@ -167,7 +167,7 @@ class GroupInputs(Inputs, Sweep):
             for each in self.stacking.members(sample)
         ]
         padded = self.stacking.joined(sample.name, members)
-        operands = {name: padded[name].laid_out(sample[name].layout) for name in self.plain_layouts}
+        operands = {name: padded[name].laid_out(sample[name].layout) for name in "ab"}
         padded = replace(padded, operands={**padded.operands, **operands}, conditions=sample.conditions)
         return padded.named_for(shape_of(padded))
 

@@ -38,7 +38,7 @@ class GemmInputs(Inputs, Sweep):
     @property
     def plain_layouts(self) -> Mapping[str, Layout]:
         addend, a, b = self.builder.plain_layouts
-        return {"a": a, "b": b, self.spec.addend: addend}
+        return {"a": a, "b": b} | ({self.spec.addend: addend} if self.spec.addend_ranks else {})
 
     def fixed(self, depth: str) -> Iterator[Sample]:
         return fixed(self.builder, depth)
