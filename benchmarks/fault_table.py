@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import conformance as cf
 from conformance.arguments.tensors import from_values
 from conformance.core.formats import E8M0
-from conformance.core.scaling import MULTIPLIER, POWER_OF_TWO_MULTIPLIER
+from conformance.core.scaling import ANY_MX_MODE, MULTIPLIER, POWER_OF_TWO_MULTIPLIER
 from conformance.engine.call import Caller
 from conformance.engine.check import Check
 from conformance.engine.comparison import Terms
@@ -90,7 +90,8 @@ def usual_test(kernel: Kernel, policies: dict[str, str]) -> tuple[torch.Tensor, 
             )
         scales = call.scales.values
         factors = 1 / scales if check.scaling.rule in (MULTIPLIER, POWER_OF_TWO_MULTIPLIER) else scales
-        pairs = (call.codes.values, factors), quantize(call.x, check.element, check.scaling)
+        scaling = replace(check.scaling, rule=call.mode) if check.scaling.rule == ANY_MX_MODE else check.scaling
+        pairs = (call.codes.values, factors), quantize(call.x, check.element, scaling)
         got, want = (torch.from_numpy(values * call.per_element(factors)).float() for values, factors in pairs)
     return got, want
 
@@ -116,7 +117,7 @@ def flagged_by(index: int) -> list[str]:
 def group_of(kernel: Kernel) -> str:
     if not kernel.cause:
         return "correct"
-    return "faulty GEMMs" if "mm" in kernel.check.__name__ else "faulty casts"
+    return "faulty GEMMs" if kernel.check in (cf.check_addmm, cf.check_scaled_mm) else "faulty casts"
 
 
 def small_table() -> None:

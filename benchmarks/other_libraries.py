@@ -21,6 +21,8 @@ import conformance as cf
 from conformance.subjects import torchao_ops
 
 NVFP4 = {"element": "e2m1", "block": (1, 16), "scale_dtype": "e4m3", "global_scale": True}
+# modelopt pads a partial block of NVFP4, and transformers leaves such a weight unquantised.
+WHOLE = {"ragged": False}
 FLOAT32 = {"source": "float32"}
 
 
@@ -69,7 +71,7 @@ TRIALS = [
     ),
     ("compressed-tensors", "NVFP4, float32 input", cf.check_quantize, compressed_nvfp4, NVFP4 | FLOAT32),
     ("compressed-tensors", "NVFP4, bf16 input", cf.check_quantize, compressed_nvfp4, NVFP4),
-    ("nvidia-modelopt", "NVFP4", cf.check_quantize, partial(modelopt, NVFP4QTensor, block_size=16), NVFP4),
+    ("nvidia-modelopt", "NVFP4", cf.check_quantize, partial(modelopt, NVFP4QTensor, block_size=16), NVFP4 | WHOLE),
     ("nvidia-modelopt", "MXFP8", cf.check_mx_cast, partial(modelopt, MXFP8QTensor), {"contiguous_only": True}),
     ("nvidia-modelopt", "MXFP4", cf.check_mx_cast, modelopt_mxfp4, {"element": "e2m1", "contiguous_only": True}),
     (
@@ -79,13 +81,13 @@ TRIALS = [
         partial(modelopt, FP8QTensor, block_sizes={-1: 128, -2: 128}),
         FLOAT32 | {"block": (128, 128)},
     ),
-    ("transformers", "fp8 128x128", cf.check_quantize, transformers_fp8, {"block": (128, 128)}),
+    ("transformers", "fp8 128x128", cf.check_quantize, transformers_fp8, {"block": (128, 128)} | WHOLE),
     (
         "transformers",
         "fp8 128x128, e8m0 scales",
         cf.check_quantize,
         partial(transformers_fp8, scale_fmt="ue8m0"),
-        {"block": (128, 128), "scale_dtype": "e8m0"},
+        {"block": (128, 128), "scale_dtype": "e8m0"} | WHOLE,
     ),
     ("torchao", "fp8 1x128", cf.check_quantize, torchao_ops.blockwise((1, 128)), {}),
     ("torchao", "fp8 128x128", cf.check_quantize, torchao_ops.blockwise((128, 128)), {"block": (128, 128)}),

@@ -61,9 +61,8 @@ def may_be_refused(sample):
 
 
 def is_aligned(operand):
-    return all(stride == 1 or stride % 8 == 0 for stride in operand.layout.strides(operand.shape)[-2:]) and (
-        operand.layout.step == 1
-    )
+    inner, outer = sorted(operand.layout.strides(operand.shape)[-2:])
+    return inner == 1 and outer % 8 == 0
 
 
 def swept(check):
