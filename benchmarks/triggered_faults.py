@@ -14,7 +14,7 @@ from tests.kernels.triggered_faults import judged
 
 
 def outcome(seed: int, active: bool) -> tuple[str, str, bool]:
-    """The check, the trigger, and whether the verdict is right. The diagnosis is skipped, since it takes the longest."""
+    """The check, the trigger, and whether the verdict is right. It skips the slow diagnosis."""
     warnings.simplefilter("ignore")
     with (
         mock.patch.object(Explainer, "_shrunk", lambda self, failing: failing),

@@ -1,1 +1,1 @@
-"""Runs any check on a subject, judges it and says what is wrong. It never asks which operation that is."""
+"""Runs any check on a kernel, judges it and says what is wrong. It never asks which operation that is."""

@@ -164,5 +164,5 @@ class Observation:
         return not any((miss.wrong & ~miss.inside(region, self.sample)).any() for miss in self.misses)
 
 
-# Calls the subject once more, for a diagnosis or a shrink.
+# Calls the kernel once more, for a diagnosis or a shrink.
 Observe = Callable[[Sample], Observation]

@@ -33,7 +33,7 @@ _TRIAL_SHARE, _MEMORY_MARGIN = 32, 1.25
 _TRIAL = "large, to measure the memory"
 _GIB = 1 << 30
 
-# Each input with the subject's outputs. The list is emptied once it is judged, which frees the memory.
+# Each input with the kernel's outputs. The list is emptied once it is judged, which frees the memory.
 Calls = Iterator[tuple[Sample, list[torch.Tensor]]]
 
 
@@ -58,7 +58,7 @@ def calls(call: Caller, size: str, asked_for_alone: bool) -> Calls:
 
 
 def _affordable(call: Caller, period: Sample, repeats: int) -> Calls:
-    """A small trial shows how much the subject takes for its temporaries."""
+    """A small trial shows how much the kernel takes for its temporaries."""
     sample = replace(period, repeats=repeats)
     outline = tiled_outline(call.check, sample)
     needed = sum(each.bits.nbytes for each in outline.operands.values())

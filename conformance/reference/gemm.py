@@ -11,7 +11,7 @@ from conformance.reference.compiled import Array
 from conformance.reference.rounding import values_of
 
 Index = Array | slice
-# Up to this many multiplies, BLAS saves little. Its threads would then spin, and slow the subject's next calls.
+# Up to this many multiplies, BLAS saves little. Its threads would then spin, and slow the kernel's next calls.
 _SMALL_PRODUCT = 1 << 23
 
 

@@ -38,7 +38,7 @@ def code_dtype(fmt: Format) -> np.dtype[Any]:
 
 
 def _require_subnormals() -> None:
-    """Checked at every use, since a subject can switch the CPU's mode and leave it so."""
+    """Checked at every use, since a kernel can switch the CPU's mode and leave it so."""
     if sys.float_info.min / 2 == 0:
         raise InputError(
             "this process flushes subnormals to zero, which would make the reference wrong. That comes from "

@@ -57,7 +57,7 @@ def grouped(a, b, offs):
 
 @dataclass(frozen=True)
 class Subject:
-    """`data` numbers the arguments that come in several layouts, and `floats` is how many hold floating-point values."""
+    """`data` numbers the arguments that come in several layouts. The first `floats` hold floats."""
 
     check: Callable
     kernel: Callable

@@ -1,4 +1,4 @@
-"""Calls the subject again, on fresh inputs of any shape, to measure a fault."""
+"""Calls the kernel again, on fresh inputs of any shape, to measure a fault."""
 
 import math
 import time
@@ -26,7 +26,7 @@ class OutOfTime(Exception):
 
 @dataclass(frozen=True)
 class Description:
-    """What the subject does, as a clause. It explains `explained` of the `failing` inputs that it was held against."""
+    """What the kernel does, as a clause. It explains `explained` of the `failing` inputs that it was held against."""
 
     clause: str
     explained: int = 1
@@ -61,7 +61,7 @@ class Laboratory:
     _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def more_time(self) -> None:
-        """What the subject does gets the time that is left, and at least half as much as its trigger had."""
+        """What the kernel does gets the time that is left, and at least half as much as its trigger had."""
         self._deadline = max(self._deadline, time.monotonic() + SECONDS / 2)
 
     def call(self, sample: Sample) -> Outputs:

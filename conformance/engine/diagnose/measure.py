@@ -1,4 +1,4 @@
-"""The diagnosis of a fault that no list holds: when it shows and what it does, from further calls of the subject."""
+"""The diagnosis of a fault that no list holds: when it shows and what it does, from further calls of the kernel."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -28,7 +28,7 @@ class Measured:
 
 
 def unsteadiness(call: Caller, tally: Tally, failing: Sequence[Observation]) -> str | None:
-    """How the subject is wrong, as a phrase, if the same input does not always give the same verdict."""
+    """How the kernel is wrong, as a phrase, if the same input does not always give the same verdict."""
     chosen = min(failing, key=lambda each: each.sample.size)
     repeats = _REPEATS if chosen.sample.size < _LARGE else 1
     failures = sum(bool(tally.judge(chosen.sample, call(chosen.sample)).misses) for _ in range(repeats))

@@ -11,7 +11,7 @@ from conformance.ops.shared.rounding_faults import Change
 from conformance.reference.compiled import Array
 
 Fault = tuple[str, Change]
-# With more than this, a fit would say more about the length of the list than about the subject.
+# With more than this, a fit would say more about the length of the list than about the kernel.
 _MOST_FAULTS = 3
 _SCREENED = 256
 

@@ -42,7 +42,7 @@ def cause(rule: CastRule, required: Sequence[str], observations: Sequence[Observ
 
 @dataclass(frozen=True)
 class _Table:
-    """The subject's result for each distinct input."""
+    """The kernel's result for each distinct input."""
 
     rule: CastRule
     required: Sequence[str]
@@ -91,7 +91,7 @@ def _after(rule: CastRule, change: Change, codes: Array) -> Array:
 
 
 def _behaviours(rule: CastRule) -> Iterator[tuple[str, Change]]:
-    """Each takes the source codes to the values that the subject would return."""
+    """Each takes the source codes to the values that the kernel would return."""
     for phrase, decode in decoding_faults(rule.source):
         yield phrase, partial(lambda decode, codes: rule.cast(decode(codes)), decode)
     for phrase, change in rounding_faults(rule.source, rule.target):

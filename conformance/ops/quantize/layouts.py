@@ -23,7 +23,7 @@ _TMA_ENTRIES = 4
 
 @dataclass(frozen=True)
 class Linear:
-    """One scale per block. `column_major` says, for data and scales, which strides the subject promises."""
+    """One scale per block. `column_major` says, for data and scales, which strides the kernel promises."""
 
     element: Format
     scaling: Scaling

@@ -91,7 +91,7 @@ def test_a_verdict_that_would_accept_zeros_fails_unless_that_is_allowed():
     a, b = torch.cat([a, a], 1), torch.cat([b, (-b.float()).to(b.dtype)])
     b[0] = 0
     out = a.float() @ b.float()
-    with pytest.raises(cf.Mismatch, match="cannot be told from zeros.*allow_zeros=True"):
+    with pytest.raises(cf.Mismatch, match=r"cannot be told from zeros.*allow_zeros=True"):
         cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True)
     assert out.item() and cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True, allow_zeros=True)
     assert not cf.assert_gemm_close(out, a, b, sku="b200").warnings

@@ -93,7 +93,7 @@ class GemmDiagnosis:
         large = [each for each in products if each.got.size >= _FEWEST_TO_MATCH]
         has_addend = any(each.wrong.any() and each.gemm.scaled_addend.any() for each in large)
         for phrase, epilogue in _early_roundings() if has_addend else ():
-            # A result that cancels shows the product's last bits, which only the subject's own order gives.
+            # A result that cancels shows the product's last bits, which only the kernel's own order gives.
             if all(each.matches(epilogue(each.gemm)) for each in large):
                 return phrase
         return self._narrow_sum(products)

@@ -18,7 +18,7 @@ from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import code_dtype, values_of
 from conformance.tensorcore.plans import round_output
 
-# Takes a problem and the subject's outputs to a problem and outputs that agree, if the finding is true.
+# Takes a problem and the kernel's outputs to a problem and outputs that agree, if the finding is true.
 Undo = Callable[[Gemm, Array], tuple[Gemm, Array]]
 Finding = tuple[str, Undo]
 # An index is read as digits from 1 to 4, which every format holds.
@@ -41,7 +41,7 @@ class Bench:
         return self.lab.shape_of(self.template)
 
     def run(self, **values: Array | float) -> tuple[Array, Array]:
-        """What the subject gave, and what it should have."""
+        """What the kernel gave, and what it should have."""
         operands = {}
         for name, each in self.template.operands.items():
             assert each.fmt
@@ -243,7 +243,7 @@ def _ignored(where: Rectangle, value: float | None, gemm: Gemm, got: Array) -> t
 
 
 def _undone(where: Rectangle, factor: float, offset: float, gemm: Gemm, got: Array) -> tuple[Gemm, Array]:
-    """The subject may have rounded before its mistake and after, so there each output gets two roundings."""
+    """The kernel may have rounded before its mistake and after, so there each output gets two roundings."""
     inside, predicted = where.among(got.shape), gemm.exact * factor + offset
     slack = (
         3 * gemm.out.unit_roundoff * (np.abs(predicted) + np.abs(gemm.exact * factor))

@@ -84,7 +84,7 @@ def _wrong_quotients(element: Format, fmt: Format) -> Iterator[Fault]:
         if top != element.max:
             phrase = f"scales a block's maximum to {top:,}, not {element.max:,g}"
             yield phrase, partial(_from_quotient, partial(np.multiply, element.max / top))
-            # A floor that was measured from the subject's own scales has the factor in it already.
+            # A floor that was measured from the kernel's own scales has the factor in it already.
             yield phrase, partial(_from_maxima, partial(_multiplied_maxima, element.max / top))
     if fmt != FP32:
         yield "truncates its scales", partial(_from_quotient, partial(truncated, fmt=fmt))

@@ -140,7 +140,7 @@ class Measurement:
         call, judged = call_of(observation), observation.comparisons[-1]
         table = Table(self.contract.scaled(call), judged.got.values, judged.expected.values, self.contract.cast)
         unsure = self.contract.unsure_codes(call) | judged.excused
-        # A subject that halves or doubles its values has ties of its own among the subnormals.
+        # A kernel that halves or doubles its values has ties of its own among the subnormals.
         for factor in (0.5, 2):
             below, above = (table.cast(table.x * factor * (1 + side * BAND)) for side in (-1, 1))
             unsure = unsure | (below != above)

@@ -17,7 +17,7 @@ from conformance.ops.quantize.result import Quantized
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, values_of
 
-# A phrase, and the values that a subject with that fault would return for a call.
+# A phrase, and the values that a kernel with that fault would return for a call.
 Fault = tuple[str, Callable[[Quantized], Array]]
 
 
@@ -57,7 +57,7 @@ class Contract(ABC):
 
     @abstractmethod
     def scaled(self, call: Quantized) -> Array:
-        """The values that are rounded to elements, under the scales that the subject returned."""
+        """The values that are rounded to elements, under the scales that the kernel returned."""
 
     def cast(self, values: Array) -> Array:
         return values_of(encode(values, self.element, "saturate"), self.element)

@@ -23,7 +23,7 @@ def per_scale(element: Format, mode: str) -> float:
 
 
 def with_limits(call: Quantized, codes: Array) -> Array:
-    """Under the subject's floor, cap and scale for a zero block."""
+    """Under the kernel's floor, cap and scale for a zero block."""
     if not call.policies.keys() & set(limits.NAMES):
         return codes
     ends = limits.effective(call, np.array([0, FP32.max]), per_scale(call.element, call.mode))

@@ -24,7 +24,7 @@ def is_power_of_two(values: Array | float) -> Array:
 
 @dataclass(frozen=True)
 class Rule:
-    """A scale here is a divisor, in units of the global scale. `stored` turns it into what the subject returns."""
+    """A scale here is a divisor, in units of the global scale. `stored` turns it into what the kernel returns."""
 
     call: Quantized
 
@@ -92,7 +92,7 @@ class Rule:
         return amax / self.top if fmt == FP32 else self.stored(rounded(self.stored(amax / self.top), fmt, "saturate"))
 
     def scale_for(self, amax: Array, nudge: float = 0) -> Array:
-        """`nudge` is the relative error of the subject's own arithmetic."""
+        """`nudge` is the relative error of the kernel's own arithmetic."""
         call = self.call
         relative = np.where(amax > 0, amax / self.outer, 0)
         scales = self.unlimited(limits.effective(call, relative, self.per_scale) * (1 + nudge))
