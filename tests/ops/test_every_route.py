@@ -17,7 +17,7 @@ def as_quantize(fn, axis=-1, scale_mode="rceil", scale_dtype="e8m0", **options):
     return cf.check_quantize(fn, block=block, scale_mode=scale_mode, scale_dtype=scale_dtype, **options)
 
 
-def as_matmul(fn, **options):
+def as_matmul(fn, addend_ranks=None, **options):
     """A linear layer is an addmm with a 1-D addend, and alpha and beta of 1."""
     return cf.check_matmul(lambda a, b, bias: fn(bias, a, b, beta=1.0, alpha=1.0), bias=True, **options)
 

@@ -134,7 +134,7 @@ def test_an_emulated_run_takes_only_gemm_suites_and_is_marked(tmp_path):
     assert list(outcomes_of(report).values()) == ["passed", "unsupported", "passed"]
 
 
-def test_a_missing_library_is_unsupported_with_the_reason(tmp_path):
+def test_a_library_that_fails_to_import_is_red_with_the_reason(tmp_path):
     (tmp_path / "fbgemm_gpu.py").write_text("raise OSError('undefined symbol: frobnicate')")
     arguments = (
         "-m",
@@ -145,10 +145,9 @@ def test_a_missing_library_is_unsupported_with_the_reason(tmp_path):
         "-k",
         "hfp8-decode/e4-bias7 or cast/e5m2/float32",
     )
-    assert python(*arguments, env={"PYTHONPATH": str(tmp_path)}).returncode == 0
-    skipped = only_report(tmp_path).cases[1]
-    assert (skipped.outcome, skipped.reason) == ("unsupported", "needs fbgemm: OSError: undefined symbol: frobnicate")
-    assert "hfp8-decode/e4-bias7" in python(ROOT / ".ci" / "require_executed.py", tmp_path).stderr
+    assert python(*arguments, env={"PYTHONPATH": str(tmp_path)}).returncode == 1
+    broken = only_report(tmp_path).cases[1]
+    assert broken.outcome == "crashed" and "does not import: OSError: undefined symbol: frobnicate" in broken.reason
 
 
 def test_the_example_project(tmp_path, cli):
