@@ -118,15 +118,21 @@ def _brings_nearer(mistaken: Gemm, product: Product) -> bool:
 
 
 def _explains(mistake: Callable[[Gemm], Gemm], allowance: Allowance, products: Sequence[Product]) -> bool:
-    """Outputs whose scales would come from unknown memory are left out, but most wrong ones must not be."""
+    """Outputs whose scales would come from unknown memory are left out, but most wrong ones must not be.
+
+    Padding holds NaN, so such an output counts as explained if it is NaN.
+    """
     explained = []
     for product in products:
         known = replace(product, gemm=(gemm := product.mistaken(mistake)))
+        from_padding = 0
         if gemm.scale_a is not None and gemm.scale_b is not None:
-            known = known.select(~np.isnan(gemm.scale_a.sum(axis=1)), ~np.isnan(gemm.scale_b.sum(axis=0)))
+            rows, cols = ~np.isnan(gemm.scale_a.sum(axis=1)), ~np.isnan(gemm.scale_b.sum(axis=0))
+            known = known.select(rows, cols)
+            from_padding = int((product.wrong & np.isnan(product.got) & ~np.outer(rows, cols)).sum())
         if known.got.size and any(each.wrong.any() for each in judge(known.under(allowance))):
             return False
-        explained.append(known.wrong.any() and known.wrong.sum() >= product.wrong.sum() / 2)
+        explained.append(known.wrong.any() and known.wrong.sum() + from_padding >= product.wrong.sum() / 2)
     return any(explained)
 
 

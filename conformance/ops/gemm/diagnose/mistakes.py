@@ -105,17 +105,11 @@ def _mx_layouts() -> Iterator[tuple[str, ScaleChange]]:
         memory = np.pad(scale.ravel(), (0, padded(scale).size - scale.size), constant_values=np.nan)
         return unswizzle_scales(memory, *scale.shape)
 
-    def as_passed(scale: Array) -> Array:
-        """The padding along K holds code 0, and the rows of padding hold NaN."""
-        whole = tiles.padded(scale, filler=2.0**-127)
-        whole[len(scale) :] = np.nan
-        return swizzle_scales(whole)
-
     def as_packed(scale: Array) -> Array:
-        return as_passed(scale)[: scale.size].reshape(scale.shape)
+        return swizzle_scales(padded(scale))[: scale.size].reshape(scale.shape)
 
     def as_padded(scale: Array) -> Array:
-        return as_passed(scale).reshape(padded(scale).shape)[: len(scale), : scale.shape[1]]
+        return swizzle_scales(padded(scale)).reshape(padded(scale).shape)[: len(scale), : scale.shape[1]]
 
     yield "reads linear scales as swizzled", packed_as_swizzled
     yield "reads linear scales as swizzled", lambda scale: unswizzle_scales(padded(scale), *scale.shape)
