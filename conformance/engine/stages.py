@@ -175,6 +175,9 @@ class Stages:
         self.call.terms = self.tally.terms
         for call in calls:
             self.observations.append(self.tally.measure(self.tally.count(self.tally.judge(*call))))
+            if time.monotonic() > self.deadline:
+                self._left_out.append("some of the inputs that show the policies")
+                return
 
     def _fixed(self, depth: str) -> None:
         for observation in self._observed(self._fitted(self.check.inputs.fixed(depth))):
