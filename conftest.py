@@ -1,10 +1,12 @@
 """The options, marker and fixtures live in the plugin, so that they also work from a wheel."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 import conformance
+from conformance.plugin.workers import thread_limits, worker_count
 
 pytest_plugins = ["conformance.plugin"]
 
@@ -19,3 +21,14 @@ if Path(conformance.__file__).resolve().parents[1] != _CLONE:
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """The main job must not need the test extras."""
     return (config.option.markexpr == "sku" and collection_path.is_relative_to(_CLONE / "tests")) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    """Spreads the whole main job over several processes, unless the command line says how to run it."""
+    options = config.option
+    is_main_job = options.markexpr == "sku" and not (options.keyword or options.file_or_dir or options.collectonly)
+    is_open = getattr(options, "numprocesses", 0) is None and not options.usepdb and not hasattr(config, "workerinput")
+    if is_main_job and is_open and (workers := worker_count(options.sku_depth)) > 1:
+        options.numprocesses = workers
+        os.environ.update(thread_limits(workers))

@@ -14,7 +14,7 @@ from tests.tensorcore.test_upstream_logs import A10G, B200, SIZE, Log, inputs
 
 ROWS_AT_ONCE = 1024
 # The imitation's partial sums can round the other way, so outputs that come this near to a miss are modelled too.
-MARGIN = {"bfloat16": 8.0, "float16": 0.4}
+MARGIN = {"bfloat16": 8.0, "float16": 1.5}
 
 
 def misses(log: Log) -> int:
@@ -23,11 +23,10 @@ def misses(log: Log) -> int:
     wide_b, beta = b.float(), sample.scalars["beta"]
     for top in range(0, len(a), ROWS_AT_ONCE):
         rows = slice(top, top + ROWS_AT_ONCE)
-        exact = imitated = beta * c[rows].float()
+        imitated = beta * c[rows].float()
         for terms in torch.arange(SIZE).chunk(log.parts):
-            part = a[rows, terms].float() @ wide_b[terms]
-            exact, imitated = exact + part, (imitated + part).to(a.dtype).float()
-        reference = exact.to(a.dtype).float()
+            imitated = (imitated + a[rows, terms].float() @ wide_b[terms]).to(a.dtype).float()
+        reference = torch.addmm(c[rows].float(), a[rows].float(), wide_b, beta=beta).to(a.dtype).float()
         near = (reference - imitated).abs() > atol + FIXED_RTOL * imitated.abs() - MARGIN[log.dtype.name]
         for row in near.any(1).nonzero().ravel().tolist():
             cols = near[row].nonzero().ravel()

@@ -13,6 +13,7 @@ from conformance.catalogue import DEPTHS
 from conformance.cli.options import SkuFiles
 from conformance.core.errors import InputError, one_of
 from conformance.core.resources import shipped
+from conformance.plugin.workers import thread_limits, worker_count
 from conformance.skus.loading import load_registry
 
 _TIMEOUTS = {"quick": 300, "full": 1800, "exhaustive": 3600}
@@ -44,6 +45,7 @@ def run(
         targets = [[f"--sku-device={each}"] for each in _devices(device)] if device else [[]]
 
     suites, seconds = shipped("suites"), timeout or _TIMEOUTS[one_of("depth", depth, DEPTHS)]
+    workers = worker_count("quick" if emulate else depth)
     command = [
         *(sys.executable, "-m", "pytest", str(suites), "-m", "sku", "-q", "-p", "no:cacheprovider"),
         *("-c", str(suites / "run.ini"), f"--confcutdir={suites}", f"--sku-depth={one_of('depth', depth, DEPTHS)}"),
@@ -53,8 +55,7 @@ def run(
         *(f"--sku-file={path.resolve()}" for path in skus or ()),
         *([f"--sku-require={require}"] if require else []),
         # xdist replaces a worker that dies. The timeout kills a hung one, and faulthandler one that holds the GIL.
-        *(("-n", "logical", "--maxprocesses=4") if emulate else ("-n", "1")),
-        *("--max-worker-restart=10000", f"--timeout={seconds}", "--timeout-method=thread"),
+        *(f"--numprocesses={workers}", "--max-worker-restart=10000", f"--timeout={seconds}", "--timeout-method=thread"),
         f"--sku-exit-after={seconds + _GRACE_SECONDS}",
     ]
     statuses = []
@@ -64,9 +65,8 @@ def run(
             "PYTHONSAFEPATH": "1",
             "PYTHONPATH": os.pathsep.join(sys.path),
             "HYPOTHESIS_STORAGE_DIRECTORY": scratch,
+            **thread_limits(workers),
         }
-        if emulate:  # its many small products go faster on one thread in each of several workers
-            environment |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
         for target in targets:
             statuses.append(_wait(subprocess.Popen([*command, *target, *(pytest_arguments or ())], env=environment)))
             if statuses[-1] in (_USAGE_ERROR, _INTERRUPTED):

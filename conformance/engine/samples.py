@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -174,6 +174,7 @@ class Pool:
     cols: Array
 
 
+@lru_cache(maxsize=2048)
 def picks(count: int, pool: int, group: int = 1, salt: int = 0) -> Array:
     """Which entry of a pool each of `count` repeats. Groups that share a scale stay together.
 
@@ -182,7 +183,9 @@ def picks(count: int, pool: int, group: int = 1, salt: int = 0) -> Array:
     rng, groups = seeded("picks", count, pool, salt), ceil_div(pool, group)
     chosen = rng.integers(0, groups, ceil_div(count, group))
     chosen[:groups] = ((np.arange(groups) + salt) % groups)[: len(chosen)]
-    return np.asarray(np.minimum(chosen[:, None] * group + np.arange(group), pool - 1).ravel()[:count])
+    picked: Array = np.minimum(chosen[:, None] * group + np.arange(group), pool - 1).ravel()[:count]
+    picked.flags.writeable = False  # every check that sweeps this size shares it
+    return picked
 
 
 @dataclass(frozen=True)

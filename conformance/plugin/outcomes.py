@@ -8,6 +8,7 @@ import pytest
 
 from conformance.core.records import CaseRecord, ExpectationResult, Mismatch
 from conformance.engine.tally import loosest, merged_tolerance
+from conformance.skus.loading import shipped_registry
 
 
 def combined(case_id: str, records: Sequence[CaseRecord]) -> CaseRecord:
@@ -82,8 +83,10 @@ def _passed(record: CaseRecord) -> CaseRecord:
     if stale := [each.id for each in record.expectations if each.strict and not each.confirmed]:
         reason = f"XPASS: the witness of {', '.join(stale)} no longer fails. Narrow its `when`, or remove the entry."
         return record.model_copy(update={"outcome": "xpassed", "reason": reason})
-    fixed = [each.id for each in record.expectations if each.evidence == "measured" and each.witness == "passed"]
-    record.warnings += tuple(f"fixed upstream: the fault {name} no longer shows" for name in fixed)
+    for each in record.expectations:
+        if each.evidence == "measured" and each.witness == "passed":
+            is_ours = each.id in shipped_registry().file.expected_failures
+            record.warnings += (f"{'fixed upstream: ' if is_ours else ''}the fault {each.id} no longer shows",)
     if seen := [each for each in record.expectations if each.confirmed or each.excused]:
         return record.model_copy(update={"outcome": "xfailed", "reason": ", ".join(each.id for each in seen)})
     return record

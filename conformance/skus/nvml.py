@@ -44,6 +44,11 @@ class Nvml:
         handles = [self._ask(f"open GPU {i}", pynvml.nvmlDeviceGetHandleByIndex, i) for i in range(count or 0)]
         return [self._board(handle) if handle else Board(None, None, None) for handle in handles]
 
+    def compute_modes(self) -> list[int | None]:
+        count = self._ask(None, pynvml.nvmlDeviceGetCount) if self.started else 0
+        handles = [self._ask(None, pynvml.nvmlDeviceGetHandleByIndex, i) for i in range(count or 0)]
+        return [self._ask(None, pynvml.nvmlDeviceGetComputeMode, handle) for handle in handles if handle]
+
     def board_with(self, cuda_uuid: str) -> Board | None:
         """CUDA's UUID has no prefix, and does not say whether it names a GPU or a MIG slice."""
         if not self.started:
@@ -81,3 +86,9 @@ def nvml_session() -> Iterator[Nvml]:
     finally:
         if nvml.started:
             nvml._ask(None, pynvml.nvmlShutdown)
+
+
+def gpus_can_be_shared() -> bool:
+    """False if a GPU is in exclusive-process mode, in which a second process cannot use it."""
+    with nvml_session() as nvml:
+        return pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS not in nvml.compute_modes()

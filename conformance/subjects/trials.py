@@ -16,6 +16,7 @@ from conformance.engine.witness import Witness
 from conformance.ops.gemm import flags
 from conformance.ops.gemm.check import GemmCheck
 from conformance.ops.gemm.grouped import GroupedCheck
+from conformance.skus.nvml import gpus_can_be_shared
 from conformance.subjects import fbgemm_ops, isolation, torch_gemms, torch_ops, torchao_ops
 from conformance.subjects.isolation import Trial
 
@@ -135,7 +136,7 @@ def _named_trial(name: str, device: str) -> None:
 
 
 def _why_it_fails(trial: Trial, device: str, is_safe: bool = False) -> str | None:
-    if is_safe or device == "cpu":
+    if is_safe or device == "cpu" or not gpus_can_be_shared():
         return isolation.why_it_fails(trial, device)
     return isolation.why_it_fails_in_a_child(trial, device)
 

@@ -1,6 +1,7 @@
 /* A stand-in for libnvidia-ml.so.1.
  *
  * FAKE_GPUS:  "name|major|minor|mig;..."  GPU i has the UUID GPU-i. With mig set it has one slice, MIG-slice-i.
+ *             A GPU with "exclusive" in its name is in exclusive-process mode.
  * FAKE_ERROR: "function:code" or "function:code:gpu" makes that call fail.
  */
 #include <stdio.h>
@@ -57,6 +58,7 @@ int nvmlDeviceGetCudaComputeCapability(Gpu *gpu, int *major, int *minor) {
     *minor = gpu->minor;
     return gpu->major && !gpu->slice ? 0 : 3;
 }
+int nvmlDeviceGetComputeMode(Gpu *gpu, int *mode) { MAY_FAIL(gpu); *mode = strstr(gpu->name, "exclusive") ? 3 : 0; return 0; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { MAY_FAIL(NULL); snprintf(out, size, "580.126.09"); return 0; }
 #ifndef OLD_DRIVER
 int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *now, unsigned *pending) {

@@ -11,6 +11,7 @@ import torch
 from conformance.core.errors import InputError
 from conformance.skus import detection
 from conformance.skus.loading import shipped_registry
+from conformance.skus.nvml import gpus_can_be_shared
 
 
 def play(gpus="", error="", cuda=(), hip=None, launch_error=None):
@@ -32,7 +33,11 @@ def play(gpus="", error="", cuda=(), hip=None, launch_error=None):
         detection.require_kernels.cache_clear()
         listed = [each.model_dump() for each in detection.list_devices(shipped_registry())]
         try:
-            return {"listed": listed, "run": detection.detect(shipped_registry()).model_dump()}
+            return {
+                "listed": listed,
+                "run": detection.detect(shipped_registry()).model_dump(),
+                "shared": gpus_can_be_shared(),
+            }
         except InputError as refusal:
             return {"listed": listed, "refused": str(refusal)}
 

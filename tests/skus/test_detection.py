@@ -44,6 +44,7 @@ SCENARIOS = {
         "cuda": [["NVIDIA GeForce RTX 5090", 12, 0, 170, "0"]],
         "launch_error": "CUDA error: no kernel image is available for execution on the device\nCompile with...",
     },
+    "exclusive": {"gpus": "exclusive H100|9|0|0;", "cuda": [CUDA_H100]},
     "rocm": {"cuda": [["AMD Radeon", 12, 0, 64, "0"]], "hip": "6.4"},
     **{error: {"gpus": H100, "cuda": [CUDA_H100], "error": error} for error in ERRORS},
     **{f"{error}, no cuda": {"gpus": H100, "error": error} for error in ERRORS},
@@ -158,3 +159,7 @@ def test_requiring_a_gpu_that_only_nvml_sees_fails(library, tmp_path):
     result = python("-m", "conformance", *arguments, env=library | {"FAKE_GPUS": H100})
     assert result.returncode == 1 and "SKU hopper is required" in result.stdout and "NVML sees" in result.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_a_gpu_in_exclusive_process_mode_gets_no_second_process(seen):
+    assert seen["mixed"]["shared"] and not seen["exclusive"]["shared"]
