@@ -86,10 +86,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         from conformance.plugin.naming import mark_named_tests
 
         mark_named_tests(config, items)
-    yield  # after -m and -k have had their say
+    collected = list(items)
+    yield  # after -m, -k and any plugin that shards have had their say
+    if config.option.sku_require and _package_is_ours() and _runner(config).refusal and items:
+        items[0].add_marker("sku")  # a worker can tell of the wrong device only through a test's report
     marks = [mark for item in items for mark in item.iter_markers("sku")]
     if marks and _package_is_ours() and _marker_is_ours(config, marks):
-        _runner(config).select(items)
+        _runner(config).select(items, collected)
 
 
 def _package_is_ours() -> bool:

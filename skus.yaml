@@ -483,6 +483,8 @@ expected_failures:
 # How `conformance audit` treats each kind of finding.
 audit_policy:
   slack_factor: 10
+  max_age_days: 7
+  max_review_days: 730
   severity:
     missing-reason: error
     missing-link: error
@@ -503,6 +505,15 @@ audit_policy:
     nothing-checked: error
     missing-sku: error
     hidden-failure: error
+    red-outcome: error
+    missing-shard: error
+    old-run: error
+    blanket-entry: error
+    distant-review: warning
+    matches-no-test: warning
+    unused-override: warning
+    unused-baseline-line: warning
+    not-in-registry: warning
     partial-run: warning
     ignored-verdict: warning
     passed-on-rerun: warning

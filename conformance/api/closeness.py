@@ -9,6 +9,7 @@ from conformance.api.keywords import Amount, public
 from conformance.arguments.tensors import why_unreadable
 from conformance.core.errors import InputError
 from conformance.core.records import CaseRecord, Failure, Swallowed, Tolerance
+from conformance.ops.shared.distance import differences, needed_pair
 from conformance.skus import context
 
 # (atol, rtol), as `torch.testing.assert_close` documents them. Other dtypes must be equal.
@@ -20,9 +21,7 @@ _DEFAULTS = {
     torch.complex64: (1e-5, 1.3e-6),
     torch.complex128: (1e-7, 1e-7),
 }
-_AT_ONCE = 1 << 22
-# JSON holds no Inf. A needed pair is raised by this share, so that it still passes once it is rounded for print.
-_HUGE, _ROUNDING = 1e300, 1.01
+_HUGE = 1e300  # JSON holds no Inf
 Pair = tuple[float, float]
 
 
@@ -71,19 +70,14 @@ def assert_close(
         )
         atol, rtol = pair
         tolerance.overridden, tolerance.override_used = pair[0], (share := _share(leaves, pair))
-    applied = pair
-    if share >= _HUGE:
-        pair, share = (1.0, 0.0), _share(leaves, (1.0, 0.0))
-    if share < _HUGE:
-        needed = [float(f"{min(each * share * _ROUNDING, _HUGE):.3g}") for each in pair]
-        tolerance.needed = needed[0], needed[1]
+    tolerance.needed = needed_pair(leaves)
     checked = sum(pair[0].numel() for pair in leaves)
     record = CaseRecord(id="", outcome="passed", checked=checked, layers=("close",), tolerance=tolerance)
     now.records.append(record)
     try:
         torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, **options)
         if not allow_zeros:
-            _require_telling(leaves, applied)
+            _require_telling(leaves, pair)
     except AssertionError as error:
         advice = (
             " It would pass with atol={:g}, rtol={:g}.".format(*tolerance.needed)
@@ -129,11 +123,6 @@ def _leaves(actual: Any, expected: Any) -> list[tuple[torch.Tensor, torch.Tensor
 def _share(leaves: list[tuple[torch.Tensor, torch.Tensor]], pair: Pair) -> float:
     share = 0.0
     for actual, expected in leaves:
-        wide = torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
-        for parts in zip(actual.flatten().split(_AT_ONCE), expected.flatten().split(_AT_ONCE), strict=True):
-            got, want = (part.to(actual.device).to(wide) for part in parts)
-            differs = (got != want) & ~(got.isnan() & want.isnan())
-            if differs.any():
-                shares = (got - want).abs() / (pair[0] + pair[1] * want.abs())
-                share = max(share, float(shares[differs].nan_to_num(_HUGE, _HUGE).max()))
+        for error, size in differences(actual, expected):
+            share = max(share, float((error / (pair[0] + pair[1] * size)).nan_to_num(_HUGE, _HUGE).max()))
     return min(share, _HUGE)

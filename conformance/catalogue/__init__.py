@@ -11,6 +11,7 @@ from conformance.catalogue import cast, embedding, gemm, quantize
 from conformance.catalogue.terms import ANY_OPERATION, DEPTHS, LARGE_SIZES, Case, Region
 
 __all__ = [
+    "COMPARED",
     "DEPTHS",
     "EMULATED_OPERATIONS",
     "LARGE_SIZES",
@@ -38,6 +39,20 @@ EMULATED_OPERATIONS = (
     "grouped-mm",
     "scaled-grouped-mm",
 )
+# The cases that a report sets side by side: one for each arithmetic, flag and output type.
+COMPARED = (
+    "addmm/*/blas/ieee",
+    "addmm/*/blas/tf32",
+    "addmm/*/blas/full",
+    "addmm/*/blas/reduced",
+    "addmm/float16/blas/full-fp16-accumulation",
+    "scaled-mm/tensor/e4m3fn-e4m3fn/float32/slow",
+    "scaled-mm/tensor/e4m3fn-e4m3fn/float32/fast",
+    "scaled-mm/*/e4m3fn-e4m3fn/bfloat16/slow",
+    "scaled-mm/tensor/e4m3fn-e4m3fn/bfloat16/fast",
+    "functional-scaled-mm/*fp4/bfloat16",
+    "user/*",
+)
 REGIONS: dict[str, Region] = {
     region.name: region for regions in (ANY_OPERATION, *(each.REGIONS for each in _OPERATIONS)) for region in regions
 }
@@ -51,16 +66,16 @@ def cases() -> dict[str, Case]:
 
 
 @cache
-def _pattern(pattern: str) -> re.Pattern[str]:
+def _pattern(pattern: str, any_case: bool) -> re.Pattern[str]:
     # Not fnmatch: brackets are part of users' case ids. Each inner `*` is atomic, so matching stays linear.
-    first, *rest = map(re.escape, pattern.lower().split("*"))
+    first, *rest = map(re.escape, pattern.split("*"))
     inner = "".join(f"(?=(?P<g{i}>.*?{piece}))(?P=g{i})" for i, piece in enumerate(rest[:-1]))
-    return re.compile(first + inner + (f".*{rest[-1]}" if rest else ""), re.DOTALL | re.IGNORECASE)
+    return re.compile(first + inner + (f".*{rest[-1]}" if rest else ""), re.DOTALL | (re.IGNORECASE if any_case else 0))
 
 
-def matches(patterns: Iterable[str], text: str) -> bool:
-    """Whole-text match in any letter case, where `*` stands for any characters, slashes included."""
-    return any(_pattern(pattern).fullmatch(text) for pattern in patterns)
+def matches(patterns: Iterable[str], text: str, any_case: bool = True) -> bool:
+    """Whole-text match, where `*` stands for any characters, slashes included."""
+    return any(_pattern(pattern, any_case).fullmatch(text) for pattern in patterns)
 
 
 def matching(patterns: Iterable[str]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from conformance.cli import devices, reports, running, tolerances
+from conformance.cli import audit, devices, reports, running, tolerances
 from conformance.core.errors import InputError
 from conformance.reporting.document import printable
 
@@ -23,7 +23,7 @@ for command in (
     reports.report,
     reports.diff,
     reports.history,
-    reports.audit,
+    audit.audit,
     tolerances.tolerance,
     devices.probe,
 ):

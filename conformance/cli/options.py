@@ -1,16 +1,43 @@
-"""Options that several commands share."""
+"""Options and output that several commands share."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from conformance.core.errors import InputError
+
 SkuFiles = Annotated[
     list[Path] | None, typer.Option("--skus", metavar="FILE", help="A registry file to lay over skus.yaml. Repeatable.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+MarkdownFile = Annotated[Path | None, typer.Option("--markdown", metavar="FILE", help="Write Markdown; - prints it.")]
+
+
+def refuse_to_overwrite(target: Path | None, inputs: Iterable[Path]) -> None:
+    if target and any(target.resolve() == each.resolve() for each in inputs):
+        raise InputError(f"{target} is one of the files to read; writing there would destroy it")
+
+
+def write_text(path: Path, text: str) -> None:
+    if str(path) == "-":
+        print(text, end="")
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str))
+
+
+def overlays(named: list[Path] | None) -> list[Path]:
+    """The project's `sku_files` and then those of `--skus`, as pytest lays them."""
+    from conformance.plugin.project import sku_files  # pytest is slow to import
+
+    return [*sku_files(), *(named or ())]

@@ -1,15 +1,21 @@
 """`conformance tolerance`."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from conformance.cli.options import AsJson, SkuFiles, print_json
 from conformance.reporting import terminal
-from conformance.reporting.document import Grid, Listing
+from conformance.reporting.document import Block, Grid, Heading, Listing
+from conformance.reporting.torch_flags import REFERENCE, main_flag, setting
 from conformance.skus.loading import load_registry
+
+if TYPE_CHECKING:  # these import torch, which the other commands do without
+    from conformance.ops.gemm.advice import Advice
+    from conformance.tools.tolerances import Problem
 
 
 def tolerance(
@@ -51,40 +57,56 @@ def tolerance(
         "tf32": tf32,
         "fast_accum": fast_accum,
     }
-    rows = {
-        each.id: problem.advice_for(each, flags)
+    chosen = [
+        each
         for each in map(registry.sku, sku or registry.file.skus)
         if sku or problem.feature is None or each.features.get(problem.feature)
-    }
-    gemm, outputs, source = problem.gemm, problem.outputs, problem.source
-    assumptions = [
-        f"Every figure is emulated. {gemm.a_format.name} x {gemm.b_format.name} -> {gemm.out.name}, "
-        f"K = {gemm.k:,}, {outputs:,} outputs.",
-        f"Inputs: {source}.",
-        f"Flags on: {', '.join(name for name, value in flags.items() if value) or 'none'}.",
-        "Compare as |result - reference| <= atol + rtol * |reference|, "
-        "with a float64 reference from the same rounded operands.",
-        f"atol is 3 times the largest error of any allowed plan on {gemm.shape[0]} x {gemm.shape[1]} outputs, "
-        "raised for more outputs.",
     ]
+    operand = problem.gemm.a_format
+    other = flags | {main_flag(operand): not flags[main_flag(operand)]}
+    asked, opposite = ({each.id: problem.advice_for(each, given) for each in chosen} for given in (flags, other))
+    notes = _assumptions(problem)
     if as_json:
+        rows = {name: asdict(row) for name, row in asked.items()}
+        other_rows = {name: asdict(row) for name, row in opposite.items()}
         print_json(
             {
                 "origin": "emulated",
-                "assumptions": assumptions,
-                "skus": {name: asdict(row) for name, row in rows.items()},
+                "assumptions": notes,
+                "setting": setting(operand, flags),
+                "skus": rows,
+                "other_setting": {"setting": setting(operand, other), "skus": other_rows},
             }
         )
         return
+    warnings = [f"Warning, {name} (EMULATED): {row.warning}." for name, row in asked.items() if row.warning]
+    tables = [*_table(setting(operand, flags), asked), *_table(setting(operand, other), opposite)]
+    terminal.show([*tables, Listing("\n".join(warnings + notes))])
+
+
+def _table(title: str, rows: Mapping[str, "Advice"]) -> Iterator[Block]:
+    yield Heading(f"With {title}", 2)
     cells = [
         (
             name,
-            *(f"{value:.2g}" for value in (row.typical_error, row.worst_case_bound, row.atol)),
+            f"{row.atol:.2g}",
             f"{row.rtol:.3g}",
+            f"{row.typical_error:.2g}",
+            f"{row.worst_case_bound:.2g}",
             row.rule,
         )
         for name, row in rows.items()
     ]
-    warnings = [f"Warning, {name} (EMULATED): {row.warning}." for name, row in rows.items() if row.warning]
-    grid = Grid(["SKU (EMULATED)", "typical error", "worst-case bound", "atol", "rtol", "arithmetic"], cells)
-    terminal.show([grid, Listing("\n".join(warnings + assumptions))])
+    yield Grid(["SKU (EMULATED)", "atol", "rtol", "typical error", "worst-case bound", "arithmetic"], cells)
+
+
+def _assumptions(problem: "Problem") -> list[str]:
+    gemm = problem.gemm
+    return [
+        f"Every figure is emulated. {gemm.a_format.name} x {gemm.b_format.name} -> {gemm.out.name}, "
+        f"K = {gemm.k:,}, {problem.outputs:,} outputs.",
+        f"Inputs: {problem.source}.",
+        REFERENCE,
+        f"atol is 3 times the largest error of any allowed summation on {gemm.shape[0]} x {gemm.shape[1]} outputs, "
+        "raised for more outputs.",
+    ]

@@ -17,7 +17,10 @@ ACCUMULATIONS: tuple[Accumulation, ...] = get_args(Accumulation)[1:]
 Text = Annotated[str, PlainSerializer(lambda text: text.encode(errors="backslashreplace").decode(), return_type=str)]
 # The start of the reason of a case that the test's own xfail excused.
 OWN_XFAIL = "pytest xfail: "
-ADVISED_OUTPUTS = 4096 * 4096
+# The start of the reason of a test that the registry skipped.
+REGISTRY_SKIP = "skipped by the registry entry "
+# A report gives its atol and rtol for a product with this M, N and K.
+STATED_SIDE = 4096
 RED = ("xpassed", "failed", "crashed")
 
 
@@ -50,16 +53,14 @@ class Environment(BaseModel):
 
 
 class ErrorPoint(BaseModel):
-    """The error of one random GEMM, and the worst-case bound, as shares of the sum of |a||b|.
-
-    `atol` and `rtol` would pass every allowed plan at this K, on 4096 x 4096 outputs of standard normal operands.
-    """
+    """The error of one random GEMM, and the worst-case bound, as shares of the sum of |a||b|."""
 
     inputs: str
     k: int
     rms: Figure
     max: Figure
     bound: Figure
+    # Only in reports of version 0.1.0. No view shows them, since they were too tight for scales other than 1.
     atol: Figure | None = None
     rtol: Figure | None = None
 
@@ -67,7 +68,8 @@ class ErrorPoint(BaseModel):
 class Tolerance(BaseModel):
     """`derived` and `overridden` are the largest absolute errors allowed; `used` is the largest share taken.
 
-    `needed` is from `assert_close`: the smallest multiple of its (atol, rtol) that would have passed.
+    `needed` is an (atol, rtol) with which the tensors of `assert_close` or `assert_matches` pass. `advised` is the
+    pair that `conformance tolerance` gives for a GEMM's types and flags at 4096 x 4096 x 4096.
     """
 
     rule: str
@@ -77,6 +79,7 @@ class Tolerance(BaseModel):
     overridden: Figure | None = None
     override_used: Figure | None = None
     needed: tuple[Figure, Figure] | None = None
+    advised: tuple[Figure, Figure] | None = None
 
 
 class ExpectationResult(BaseModel):
@@ -126,7 +129,10 @@ class Swallowed(BaseModel):
 
 
 class CaseRecord(BaseModel):
-    """`node` is pytest's id for a test of the user's. `carried_from` dates a result that a later run left standing."""
+    """`node` and `line` locate a test of the user's. `carried_from` dates a result that a later run left standing.
+
+    `skipped_by` names the registry entry that kept the test from running.
+    """
 
     id: Text
     outcome: Outcome
@@ -147,6 +153,8 @@ class CaseRecord(BaseModel):
     coverage: str = ""
     sweep_digest: str = ""  # only in reports of version 0.1.0
     node: Text = ""
+    line: int = 0
+    skipped_by: str = ""
     raised: tuple[str, ...] = ()
     swallowed: tuple[Swallowed, ...] = ()
     reruns: int = 0
@@ -166,7 +174,10 @@ class CaseRecord(BaseModel):
 
 
 class Report(BaseModel):
-    """`selection` says how the tests were chosen, if no run in it took them all. `problems` belong to no case."""
+    """`selection` says how the tests were chosen, if no run in it took them all. `problems` belong to no case.
+
+    `awaited` lists the cases that were left to other shards, and whose results are not in this file.
+    """
 
     format: Literal["fp8-conformance-report"]
     schema_version: Literal[1]
@@ -177,6 +188,15 @@ class Report(BaseModel):
     cases: list[CaseRecord]
     selection: Text = ""
     problems: list[Text] = []
+    awaited: list[Text] = []
+    commit: Text = ""
+    ci_run: Text = ""
+
+    @property
+    def checked_nothing(self) -> bool:
+        """A report that only lists the registry's skips is as it should be: the tests that ran are not marked."""
+        only_skips = bool(self.cases) and all(each.skipped_by for each in self.cases)
+        return not only_skips and not any(each.executed for each in self.cases)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance.catalogue import DEPTHS, LARGE_SIZES, cases
+from conformance.catalogue import COMPARED, DEPTHS, LARGE_SIZES, cases, matches
 from conformance.core.errors import ConformanceWarning, InputError, one_of
 from conformance.core.records import Failure, Mismatch, Swallowed, Verdict
 from conformance.engine.call import Caller, Kernel
@@ -145,6 +145,10 @@ def _conclude(
     if failure:
         outcome = "crashed" if crashed else "failed"
     record = tally.record().model_copy(update={"outcome": outcome, "failure": failure, "cast_map": cast_map})
+    # The advice takes about a second, so it is worked out only where a report will show it.
+    advice = tally.check.parts.advice
+    if advice and record.tolerance and record.errors and now.is_reported and matches(COMPARED, now.case_id):
+        record.tolerance.advised = advice()
     now.records.append(record)
     if failure:
         now.failures.append(Swallowed(diagnosis=failure.diagnosis, raised=raises))

@@ -195,5 +195,7 @@ class Parts:
     settings: Settings | None = None
     # Runs what the exhaustive depth adds, and yields the calls that failed.
     exhaust: Callable[[BulkRunner], Iterable[Observation]] | None = None
+    # The (atol, rtol) that a plain test of this operation should use, for the report.
+    advice: Callable[[], tuple[float, float] | None] | None = None
     # Sums up the outputs on the fixed inputs, for the report's `cast_map`.
     cast_map: Callable[[Sequence[Observation]], str] | None = None

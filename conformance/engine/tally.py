@@ -33,9 +33,13 @@ def merged_tolerance(tolerances: Iterable[Tolerance | None]) -> Tolerance | None
     }
     rule = "; ".join(dict.fromkeys(each.rule for each in given))
     override = next((each.override for each in given if each.override), None)
-    pairs = [each.needed for each in given if each.needed]
-    needed = (max(pair[0] for pair in pairs), max(pair[1] for pair in pairs)) if pairs else None
-    return Tolerance(rule=rule, override=override, needed=needed, **figures)
+    needed, advised = _widest([each.needed for each in given]), _widest([each.advised for each in given])
+    return Tolerance(rule=rule, override=override, needed=needed, advised=advised, **figures)
+
+
+def _widest(pairs: Sequence[tuple[float, float] | None]) -> tuple[float, float] | None:
+    given = [pair for pair in pairs if pair]
+    return (max(atol for atol, _ in given), max(rtol for _, rtol in given)) if given else None
 
 
 def loosest(accumulations: Iterable[str]) -> Accumulation:

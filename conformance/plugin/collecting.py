@@ -1,16 +1,18 @@
 """The side of the plugin that writes reports. Under xdist it lives in the controller."""
 
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from conformance.core.records import CaseRecord, Environment
+from conformance.plugin import project
 from conformance.plugin.messages import Message, Refusal, report_folder
 from conformance.reporting import terminal
 from conformance.reporting.closing import closing_lines
-from conformance.reporting.writer import ReportWriter, identity, path_for
+from conformance.reporting.writer import Job, ReportWriter, claim, identity
 
 _DIED = "the process ended while this case was running"
 
@@ -24,20 +26,25 @@ class Collector:
         self.running: dict[str, tuple[ReportWriter, str]] = {}
         self.last: Message | None = None
         self.refusal: Refusal | None = None
+        self.job = Job(project.commit(config.invocation_params.dir), project.ci_run())
+        self.locks = ExitStack()
+        config.add_cleanup(self.locks.close)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not hasattr(report, "conformance"):
             # xdist's word that the worker died comes in no phase.
             if report.when not in ("setup", "call", "teardown") and (began := self.running.pop(report.nodeid, None)):
-                with self._writing(began[0]):
+                with self._writing():
                     began[0].add(began[0].begun[began[1]])
             return
         self.last = message = Message.model_validate_json(report.conformance)
         self.refusal = self.refusal or message.refusal
         if self.refusal:
             return
-        writer = self.open_report(message.environment)
-        with self._writing(writer):
+        if message.left_to_other_shards:
+            self.job = replace(self.job, left_to_other_shards=frozenset(message.left_to_other_shards))
+        with self._writing():
+            writer = self.open_report(message.environment)
             if began := self.running.pop(report.nodeid, None):
                 began[0].discard(began[1])  # its checks may have chosen another device than the run's
             if message.record:
@@ -48,10 +55,9 @@ class Collector:
 
     def open_report(self, environment: Environment) -> ReportWriter:
         if (key := identity(environment)) not in self.writers:
-            depth, taken = self.config.option.sku_depth, [each.path for each in self.writers.values()]
-            self.writers[key] = ReportWriter(
-                path_for(report_folder(self.config), environment, taken), environment, depth
-            )
+            depth = self.config.option.sku_depth
+            path, *absorbed = claim(report_folder(self.config), environment, self.locks)
+            self.writers[key] = ReportWriter(path, environment, depth, self.job, absorbed)
             reporter: Any = self.config.pluginmanager.get_plugin("terminalreporter")
             if self.show_header and reporter:
                 for line in terminal.header_lines(environment, depth):
@@ -59,11 +65,11 @@ class Collector:
         return self.writers[key]
 
     @contextmanager
-    def _writing(self, writer: ReportWriter) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            reason = f"cannot write {writer.path}: {error.strerror}"
+            reason = f"cannot write {error.filename or report_folder(self.config)}: {error.strerror}"
             self.refusal = Refusal(reason=reason, status=pytest.ExitCode.USAGE_ERROR)
 
     def _selection(self) -> str:
@@ -101,7 +107,7 @@ class Collector:
             writer.begun.clear()
             if complete and not selection:
                 writer.forget(self._is_gone)
-            with self._writing(writer):
+            with self._writing():
                 writer.save(complete, selection, list(dict.fromkeys(self.problems)))
         if not self.refusal and self.last and self.last.sku_run and not any(each.executed for each in records):
             self.refusal = Refusal(reason="no check was executed", status=pytest.ExitCode.TESTS_FAILED)

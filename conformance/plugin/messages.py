@@ -23,6 +23,7 @@ class Message(BaseModel):
     sku_run: bool
     refusal: Refusal | None
     record: CaseRecord | None
+    left_to_other_shards: list[Text]
 
 
 def report_folder(config: pytest.Config) -> Path:

@@ -1,13 +1,20 @@
 """Which tests are cases, and under which ids. It needs no torch, so an overlay that names no test costs little."""
 
+import os
+from copy import copy
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from warnings import WarningMessage
 
 import pytest
 
 from conformance.catalogue import USER_PREFIX, Case
-from conformance.core.errors import InputError
-from conformance.skus.loading import RULE_SECTIONS, load_registry
-from conformance.skus.registry import Registry, names_test
+from conformance.core.errors import ConformanceWarning, InputError
+from conformance.core.resources import shipped
+from conformance.reporting.document import printable
+from conformance.skus.loading import load_registry
+from conformance.skus.registry import Registry
 
 # Set on a test that is a case only because an overlay names it.
 NAMED = pytest.StashKey[bool]()
@@ -21,18 +28,54 @@ def registry_of(config: pytest.Config) -> Registry:
 def mark_named_tests(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Whatever an entry's `when` says, so that the audit also sees where its test passes."""
     try:
-        file = registry_of(config).file
+        registry = registry_of(config)
     except InputError as error:
         if not hasattr(config, "workerinput"):
             raise pytest.UsageError(str(error)) from None
         named = items[:1]  # a worker can tell of a bad file only through a test's report
     else:
-        rules = [rule for section in RULE_SECTIONS for rule in getattr(file, section).values() if rule.tests]
-        named = [item for item in items if any(names_test(rule, item.nodeid) for rule in rules)]
+        patterns = {item: registry.test_patterns.naming(item.nodeid) for item in items}
+        named = [item for item in items if patterns[item]]
+        unused = registry.rules_by_test_pattern.keys() - {pattern for each in patterns.values() for pattern in each}
+        _warn_of_dead_patterns(config, registry, unused, items)
     for item in named:
         if not item.get_closest_marker("sku"):
             item.add_marker("sku")
             item.stash[NAMED] = True
+
+
+def _warn_of_dead_patterns(
+    config: pytest.Config, registry: Registry, unused: set[str], items: list[pytest.Item]
+) -> None:
+    """A pattern is dead if its file is not there, or was collected whole. Of any other, this run knows nothing."""
+    if config.rootpath == shipped("suites"):
+        return  # `conformance run` collects none of the user's tests
+    is_partial = any("::" in argument for argument in config.args) or getattr(config.option, "lf", False)
+    collected = set() if is_partial else {item.nodeid.partition("::")[0] for item in items}
+    for pattern in sorted(unused):
+        file = pattern.partition("::")[0]
+        if file in collected or ("*" not in file and not os.path.isfile(config.rootpath / file)):  # noqa: PTH113
+            section, name = registry.rules_by_test_pattern[pattern][0]
+            place = registry.source.place(section, name, "tests")
+            text = f"{name}: {pattern!r} names no test. Node ids start from {config.rootpath}, and letter case counts."
+            # Through the hook, since a filter that makes warnings errors would end the run here.
+            warning = WarningMessage(ConformanceWarning(printable(text)), ConformanceWarning, place.file, place.line)
+            keywords = {"warning_message": warning, "when": "collect", "nodeid": "", "location": None}
+            config.hook.pytest_warning_recorded.call_historic(kwargs=keywords)
+
+
+def left_to_other_shards(config: pytest.Config, dropped: list[pytest.Item]) -> list[pytest.Item]:
+    """Of the tests that were dropped from the run, those that -k, -m and --deselect would have kept."""
+    if getattr(config.option, "lf", False) or getattr(config.option, "stepwise", False):
+        return []
+    # pytest's own filters run once more, on a copy of the configuration that tells nobody what they deselect.
+    kept = list(dropped)
+    quiet_config: Any = copy(config)
+    quiet_config.hook = SimpleNamespace(pytest_deselected=lambda items: None)
+    for name in ("main", "mark"):
+        plugin: Any = config.pluginmanager.get_plugin(name)
+        plugin.pytest_collection_modifyitems(items=kept, config=quiet_config)
+    return kept
 
 
 def case_of(item: pytest.Item) -> Case | None:

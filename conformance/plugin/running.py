@@ -16,7 +16,7 @@ from conformance.core.records import CaseRecord, Environment
 from conformance.engine.call import require_live_device
 from conformance.plugin.attempts import Attempts
 from conformance.plugin.messages import Message, Refusal, report_folder
-from conformance.plugin.naming import NAMED, case_of, registry_of
+from conformance.plugin.naming import NAMED, case_of, left_to_other_shards, registry_of
 from conformance.reporting.terminal import header_lines
 from conformance.skus import context, detection
 from conformance.skus.support import why_unsupported
@@ -45,6 +45,8 @@ class Runner:
         self.config, self.options = config, config.option
         self.refusal: Refusal | None = None
         self.selected, self.sku_run, self.device_lost = 0, False, False
+        # The cases left to other shards. The list can be long, so only the first message carries it.
+        self._untold: list[str] = []
         self.environment = Environment(origin="measured", sku="cpu", device="cpu", name="")
         try:
             self.registry = registry_of(config)
@@ -77,25 +79,30 @@ class Runner:
         else:
             pytest.exit(reason, status)
 
-    def select(self, items: list[pytest.Item]) -> None:
-        """Built-in cases beyond the depth, or without a model in an emulated run, are not part of the run."""
+    def _case_of(self, item: pytest.Item) -> Case | None:
+        try:
+            return case_of(item)
+        except InputError as error:
+            self._refuse(str(error), pytest.ExitCode.USAGE_ERROR)
+            return Case(USER_PREFIX)
+
+    def _is_part_of_the_run(self, case: Case) -> bool:
+        """Built-in cases beyond the depth, or without a model in an emulated run, are not."""
+        has_model = case.operation in EMULATED_OPERATIONS and not case.compiled and case.size == "corpus"
+        emulable = has_model or case.operation == "user"
+        return case.runs_at(self.options.sku_depth) and (emulable or not self.options.sku_emulate)
+
+    def select(self, items: list[pytest.Item], collected: list[pytest.Item]) -> None:
+        """`items` are what pytest and other plugins have kept of all the tests that were `collected`."""
+        nodes = {item.nodeid for item in items}
+        others = left_to_other_shards(self.config, [item for item in collected if item.nodeid not in nodes])
+        self._untold = [case.id for case in map(self._case_of, others) if case and self._is_part_of_the_run(case)]
         kept: list[pytest.Item] = []
         dropped: list[pytest.Item] = []
         for item in items:
-            try:
-                case = case_of(item)
-            except InputError as error:
-                case = Case(USER_PREFIX)
-                self._refuse(str(error), pytest.ExitCode.USAGE_ERROR)
-            if case:
+            if case := self._case_of(item):
                 item.stash[_CASE] = case
-            emulable = (
-                not case
-                or case.operation == "user"
-                or (case.operation in EMULATED_OPERATIONS and not case.compiled and case.size == "corpus")
-            )
-            runs = (not case or case.runs_at(self.options.sku_depth)) and (emulable or not self.options.sku_emulate)
-            (kept if runs else dropped).append(item)
+            (kept if not case or self._is_part_of_the_run(case) else dropped).append(item)
         if dropped:
             self.config.hook.pytest_deselected(items=dropped)
         items[:] = kept
@@ -204,6 +211,8 @@ class Runner:
             sku_run=self.sku_run,
             refusal=self.refusal,
             record=record,
+            left_to_other_shards=self._untold,
         )
+        self._untold = []
         report.conformance = message.model_dump_json()  # type: ignore[attr-defined]
         return report

@@ -7,7 +7,7 @@ from shlex import quote
 
 from conformance.core.records import RED, CaseRecord
 from conformance.reporting.document import printable
-from conformance.reporting.summary import by_operation, known_faults, percent, some
+from conformance.reporting.summary import by_operation, counted, known_faults, percent, some
 
 _COLUMNS = ("operation", "passed", "known fault", "skipped", "red", "values checked", "tolerance used")
 
@@ -18,10 +18,6 @@ def closing_lines(records: Sequence[CaseRecord], report: Path, is_emulated: bool
     for section in filter(None, (list(section(records)) for section in sections)):
         lines += [*section, ""]
     return [printable(line) for line in (*lines, _conclusion(records, is_emulated), *_next_commands(report))]
-
-
-def _cases(count: int) -> str:
-    return "1 case" if count == 1 else f"{count} cases"
 
 
 def _table(records: Sequence[CaseRecord]) -> Iterator[str]:
@@ -39,14 +35,14 @@ def _known_faults(records: Sequence[CaseRecord]) -> Iterator[str]:
     if faults := known_faults(records):
         yield "Known faults that showed. pytest counts these cases as xfailed; all their other values are right."
     for fault in faults:
-        yield f"  {fault.result.id} ({_cases(len(fault.cases))}): {fault.result.reason}"
+        yield f"  {fault.result.id} ({counted(len(fault.cases), 'case')}): {fault.result.reason}"
 
 
 def _skipped(records: Sequence[CaseRecord]) -> Iterator[str]:
     if reasons := Counter(each.reason for each in records if not each.executed):
         yield "Skipped:"
     for reason, count in reasons.most_common():
-        yield f"  {_cases(count)}: {reason}"
+        yield f"  {counted(count, 'case')}: {reason}"
 
 
 def _warnings(records: Sequence[CaseRecord]) -> Iterator[str]:
@@ -61,11 +57,13 @@ def _warnings(records: Sequence[CaseRecord]) -> Iterator[str]:
 def _conclusion(records: Sequence[CaseRecord], is_emulated: bool) -> str:
     executed, red = sum(each.executed for each in records), [each.id for each in records if each.outcome in RED]
     if red:
-        return f"Not fine: {len(red)} of {_cases(executed)} went wrong: {some(red)}."
+        return f"Not fine: {len(red)} of {counted(executed, 'case')} went wrong: {some(red)}."
+    if not executed and records and all(each.skipped_by for each in records):
+        return "The registry skips these tests here. No other test is marked or named, so the report has only those."
     if not executed:
         return "Nothing was checked."
     what = "The emulated run" if is_emulated else "This machine"
-    return f"{what} is fine: {_cases(executed)} ran, and none showed a new fault."
+    return f"{what} is fine: {counted(executed, 'case')} ran, and none showed a new fault."
 
 
 def _next_commands(report: Path) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Did an upgrade change the numerics?"""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from conformance.core.errors import InputError
 from conformance.core.records import ACCUMULATIONS, RED, CaseRecord, Environment
 from conformance.reporting.document import Block, Grid, Heading, Listing
 from conformance.reporting.store import Stored
-from conformance.reporting.summary import Device, some
+from conformance.reporting.summary import Device, some, without_figures
 
 # Another summation order moves the error by some percent. This much is another kind of arithmetic.
 GROWTH_LIMIT = 1.5
@@ -60,9 +59,7 @@ def by_cause(changes: Sequence[Change]) -> list[list[Change]]:
     """Changes that differ only in their figures have one cause. Regressions come first, and the widest of each."""
     groups: dict[Hashable, list[Change]] = defaultdict(list)
     for each in changes:
-        groups[each.regression, each.kind, re.sub(r"0x\w+|\d[\d.,e+-]*", "", each.detail.partition("; ")[0])].append(
-            each
-        )
+        groups[each.regression, each.kind, without_figures(each.detail.partition("; ")[0])].append(each)
     return sorted(groups.values(), key=lambda same: (not same[0].regression, -len(same)))
 
 
@@ -133,6 +130,8 @@ def diff_reports(old: Stored, new: Stored) -> Diff:
     ]
     if not new.report.complete:
         changes.append(Change("all", "incomplete", True, "the new run did not finish"))
+    if new.report.awaited:
+        changes.append(Change("all", "incomplete", True, f"a shard is missing, with {some(new.report.awaited)}"))
     compared = sum(_comparable(record, after[case]) for case, record in before.items() if case in after)
     changes.sort(key=lambda each: not each.regression)
     return Diff(Device(old).label, Device(new).label, versions, changes, compared)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from conformance.reporting.side_by_side import ASSUMPTIONS, SideBySide
+from conformance.reporting.side_by_side import SideBySide
 from conformance.reporting.summary import Device, Fleet, some
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -32,55 +32,63 @@ class Listing:
     text: str
 
 
-Block = Heading | Grid | Listing
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+Block = Heading | Grid | Listing | Paragraph
 
 
 def summary(fleet: Fleet, devices_per_table: int) -> Iterator[Block]:
-    """The table and the failures."""
-    yield from _fleet(fleet, devices_per_table)
-    for device in fleet.devices:
-        yield from _failures(device)
+    """The verdict, the failures, and the tables that set the devices side by side."""
+    compared, labels = SideBySide(fleet.devices), [each.label for each in fleet.devices]
+    yield Heading(fleet.headline, 1)
+    yield Paragraph(f"{fleet.scope} {compared.main_difference}")
+    yield Grid(["device", "result"], [(each.label, "; ".join([each.totals, *each.gaps])) for each in fleet.devices])
+    yield from _failures(fleet)
+    yield Heading("Operations", 1)
+    rows = [
+        [name, *(str(each.operations.get(name) or fleet.absence(each, name)) for each in fleet.devices)]
+        for name in fleet.operations
+    ]
+    yield from _by_device("operation", labels, rows, devices_per_table)
+    for table in compared.tables:
+        yield Heading(table.title, 1)
+        yield Paragraph(table.note)
+        rows = [[", ".join(filter(None, [row.title, row.setting])), *map(", ".join, row.cells)] for row in table.rows]
+        names = [each.environment.sku for each in fleet.devices] if table.is_emulated else labels
+        yield from _by_device("case", names, rows, devices_per_table)
+    yield from map(Paragraph, compared.remarks)
 
 
 def outline(fleet: Fleet, devices_per_table: int) -> Iterator[Block]:
-    yield from _fleet(fleet, devices_per_table)
-    compared = SideBySide(fleet.devices)
-    for title, rows in (("Tolerances", compared.rows), ("What your own tests need", compared.own_rows)):
-        if rows:
-            yield Heading(title, 1)
-            yield from _by_device("case", rows, fleet, devices_per_table)
-    if compared.rows:
-        yield Listing("\n".join([ASSUMPTIONS, *compared.remarks]))
+    yield from summary(fleet, devices_per_table)
     for device in fleet.devices:
         yield from _device(device)
 
 
-def _by_device(first: str, rows: Sequence[Sequence[str]], fleet: Fleet, per_table: int) -> Iterator[Grid]:
-    for start in range(0, len(fleet.devices), per_table):
-        labels = [each.label for each in fleet.devices[start : start + per_table]]
-        yield Grid([first, *labels], [[row[0], *row[1 + start : 1 + start + per_table]] for row in rows])
+def _by_device(first: str, labels: Sequence[str], rows: Sequence[Sequence[str]], per_table: int) -> Iterator[Grid]:
+    for start in range(0, len(labels), per_table):
+        cells = [[row[0], *row[1 + start : 1 + start + per_table]] for row in rows]
+        yield Grid([first, *labels[start : start + per_table]], cells)
 
 
-def _fleet(fleet: Fleet, devices_per_table: int) -> Iterator[Block]:
-    yield Heading(f"The fleet. {fleet.headline}", 1)
-    rows = [[name, *(str(each.operations.get(name, "not run")) for each in fleet.devices)] for name in fleet.operations]
-    yield from _by_device("operation", rows, fleet, devices_per_table)
-
-
-def _failures(device: Device) -> Iterator[Block]:
-    if device.stored.report.problems:
-        yield Heading(f"Problems on {device.label}", 2)
-        yield Listing("\n".join(device.stored.report.problems))
-    for record in device.failures:
+def _failures(fleet: Fleet) -> Iterator[Block]:
+    for cause in fleet.causes:
+        device, record = cause.found[0]
         yield Heading(f"{record.outcome.upper()}: {record.id}, on {device.label}", 2)
-        extras = [record.failure.details, record.failure.snippet, record.failure.entry] if record.failure else []
-        yield Listing("\n".join(filter(None, [record.explanation, *extras])))
+        yield Listing("\n".join(filter(None, [record.explanation, cause.listing])))
+        if others := [(each.id, where.label) for where, each in cause.found[1:]]:
+            yield Grid(["with the same cause", "on"], others)
+    if fleet.entries:
+        yield Paragraph("To expect these failures, add this to your registry file, and fill in the reasons and links.")
+        yield Listing(fleet.entries)
 
 
 def _device(device: Device) -> Iterator[Block]:
     yield Heading(device.label, 1)
     yield Grid(["environment", ""], list(device.facts.items()))
-    yield from _failures(device)
     faults = [
         (
             f"{each.result.id} ({each.result.evidence})",
@@ -94,7 +102,10 @@ def _device(device: Device) -> Iterator[Block]:
         "Nearest their limit": Grid(["case", "used", "override", "rule"], device.nearest),
         "Expected failures": Grid(["entry", "cases", "cause", "witness"], faults),
         "Warnings": Grid(["case", "warning"], device.warnings),
-        "Unsupported": Grid(["why", "cases"], [(why, some(cases)) for why, cases in device.unsupported.items()]),
+        "Not run": Grid(
+            ["why", "count", "cases"],
+            [(why, str(len(cases)), some(cases)) for why, cases in device.unsupported.items()],
+        ),
     }
     for title, grid in tables.items():
         if grid.rows:

@@ -35,10 +35,15 @@ def onsets(reports: Sequence[Stored]) -> list[Onset]:
 def _of_one_device(device: str, nights: Sequence[Stored]) -> Iterator[Onset]:
     """A case is held against the last night on which it ran, so that a night that broke off hides nothing."""
     last_run: dict[str, Stored] = {}
+    last_date: dict[str, str] = {}
     still_red: dict[str, Onset] = {}
     for night in nights:
         worse: dict[int, dict[str, str]] = {}
-        for record in (each for each in night.report.cases if each.executed and not each.carried_from):
+        for record in night.report.cases:
+            # A result that was carried over counts once. It may be that of an earlier shard of the same night.
+            if not record.executed or (record.carried_from and record.carried_from <= last_date.get(record.id, "")):
+                continue
+            last_date[record.id] = record.carried_from or night.report.created
             before, last_run[record.id] = last_run.get(record.id), night
             if record.id in still_red:
                 if record.outcome not in RED:

@@ -4,8 +4,8 @@ import jinja2
 from markupsafe import Markup
 
 from conformance.reporting.document import printable
-from conformance.reporting.plots import SERIES, error_against_k
-from conformance.reporting.side_by_side import ASSUMPTIONS, SideBySide
+from conformance.reporting.plots import SERIES, SYMBOLS, error_against_k
+from conformance.reporting.side_by_side import SideBySide
 from conformance.reporting.summary import Fleet, percent
 
 
@@ -29,5 +29,5 @@ def render(fleet: Fleet) -> str:
     environment.filters["percent"] = percent
     environment.tests["web_address"] = lambda text: text.startswith(("https://", "http://"))
     return environment.get_template("report.html").render(
-        fleet=fleet, compared=compared, plots=plots, assumptions=ASSUMPTIONS, series=SERIES
+        fleet=fleet, compared=compared, plots=plots, series=SERIES, symbols=SYMBOLS
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from conformance.reporting.document import Block, Grid, Heading, printable
+from conformance.reporting.document import Block, Grid, Heading, Paragraph, printable
 
 
 def escaped(text: object) -> str:
@@ -18,6 +18,8 @@ def _lines(block: Block) -> Iterator[str]:
     elif isinstance(block, Grid):
         header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in (block.columns, *block.rows))
         yield from (header, "|---" * len(block.columns) + "|", *rows)
+    elif isinstance(block, Paragraph):
+        yield escaped(block.text)
     else:
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
         yield from (f"{fence}text", printable(block.text), fence)

@@ -10,13 +10,16 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
+# matplotlib's markers, and the same as text for the legend.
+_MARKERS, SYMBOLS = "os^Dv<>*", "○□△◇▽◁▷☆"
+_SIDE_STEP = 1.15
 # Placeholders, swapped for the page's CSS variables once the SVG is written.
 SERIES = 8
 _COLOURS = {"ink": "#010101", "line": "#020202"} | {f"series-{i}": f"#03030{i}" for i in range(SERIES)}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "conformance",
-    "font.size": 9,
+    "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": _COLOURS["line"],
@@ -33,15 +36,17 @@ def error_against_k(
         figure = Figure(figsize=(3.6, 2.3))
         axes = figure.add_axes((0.15, 0.19, 0.8, 0.77), xscale="log", yscale="log", xlabel="K")
         for number, curve in enumerate(curves):
-            # Markers shrink from one device to the next, so that curves which coincide all show.
+            # Each device has its own hollow marker, set a little to the side, so that equal curves all show.
             style: dict[str, Any] = {
                 "color": _COLOURS[f"series-{number % SERIES}"],
-                "markersize": max(10 - 1.2 * number, 2),
-                "linewidth": 1.2,
+                "marker": _MARKERS[number % SERIES],
+                "markerfacecolor": "none",
+                "markersize": 5,
+                "linestyle": "--" if emulated[number] else "-",
+                "linewidth": 0.8,
             }
-            axes.plot(
-                [k for k, _ in curve], [error for _, error in curve], "o--" if emulated[number] else "s-", **style
-            )
+            shift = _SIDE_STEP ** (number - (len(curves) - 1) / 2)
+            axes.plot([k * shift for k, _ in curve], [error for _, error in curve], **style)
         axes.set_ylim(10 ** math.floor(math.log10(limits[0] / 1.5)), 10 ** math.ceil(math.log10(limits[1] * 1.5)))
         ks = sorted({k for curve in curves for k, _ in curve})
         axes.set_xticks(ks, [f"{k:,}" for k in ks])

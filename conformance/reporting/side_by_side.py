@@ -1,41 +1,74 @@
 """The GPUs side by side on the same cases: the error of each, and the atol and rtol that a test should give it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
-from conformance.catalogue import matches
-from conformance.core.records import CaseRecord, ErrorPoint
-from conformance.reporting.summary import Device, percent, share_used
+from conformance.catalogue import COMPARED, cases, matches
+from conformance.core.records import STATED_SIDE, CaseRecord, ErrorPoint
+from conformance.reporting.summary import Device, percent, share_used, short_reason
+from conformance.reporting.torch_flags import REFERENCE, setting
 
-STATED_K = 4096
-ASSUMPTIONS = (
-    f"For a 4096 x 4096 x {STATED_K} product of standard normal operands, against float64. atol scales with the "
-    "size of the outputs. The error is the run's own, as a share of a typical output; atol and rtol are derived from "
-    "the model of that GPU, and pass every way of summing that the flags allow."
+_TOLERANCE_NOTE = (
+    f"For a {STATED_SIDE} x {STATED_SIDE} x {STATED_SIDE} product of standard normal values, quantised where the type "
+    f"needs it. {REFERENCE} Each pair comes from the model of that GPU, and passes every way of summing that the "
+    "setting allows. atol grows with the outputs; `conformance tolerance` gives it for other shapes and data."
 )
-# One case for each arithmetic, flag and output type. The others would repeat these.
-_COMPARED = (
-    "addmm/*/blas/ieee",
-    "addmm/*/blas/tf32",
-    "addmm/*/blas/full",
-    "addmm/*/blas/reduced",
-    "addmm/float16/blas/full-fp16-accumulation",
-    "scaled-mm/tensor/e4m3fn-e4m3fn/float32/slow",
-    "scaled-mm/tensor/e4m3fn-e4m3fn/float32/fast",
-    "scaled-mm/*/e4m3fn-e4m3fn/bfloat16/slow",
-    "functional-scaled-mm/*fp4/bfloat16",
-    "user/*",
+_ERROR_NOTE = f"The root mean square error of each run at K = {STATED_SIDE}, as a share of a typical output."
+_OWN_NOTE = (
+    "A pair with which each test's tensors pass. rtol is one step of their type, and atol covers the rest. "
+    "The share is that of the tolerance which the test applied."
 )
-# The end of a case id with a flag on, that with it off, and what users call the flag.
-_FLAGS = (
-    ("/reduced", "/full", "reduced-precision reduction"),
-    ("/fast", "/slow", "fast accumulation"),
-    ("/tf32", "/ieee", "TF32"),
-)
-_COSTLY = 4
+# The end of a case id with a flag on, and that with it off.
+_FLAG_ENDINGS = (("/reduced", "/full"), ("/fast", "/slow"), ("/tf32", "/ieee"))
+# Tolerances this many times apart are worth a sentence.
+_FAR_APART = 4
+
+
+@dataclass(frozen=True)
+class Row:
+    """`cells` has the lines to show for each device."""
+
+    case: str
+    cells: list[list[str]]
+
+    @property
+    def title(self) -> str:
+        return _kind_of_product(self.case)
+
+    @property
+    def setting(self) -> str:
+        return _setting(self.case)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The figures of an `is_emulated` table come from the model, whichever device ran the case."""
+
+    title: str
+    note: str
+    rows: list[Row]
+    is_emulated: bool = False
+
+
+def _kind_of_product(case: str) -> str:
+    if case not in cases():
+        return case
+    params = cases()[case].params
+    if "dtype" in params:
+        return f"{params['dtype'].name} matmul"
+    return f"{params['a_dtype'].short} to {params['out_dtype'].name}, {params['scaling']} scales"
+
+
+def _setting(case: str) -> str:
+    params = cases()[case].params if case in cases() else {}
+    return setting(params.get("dtype") or params["a_dtype"], params) if params else ""
+
+
+def _described(case: str) -> str:
+    return " with ".join(filter(None, [_kind_of_product(case), _setting(case)]))
 
 
 def typical_error(point: ErrorPoint) -> float:
@@ -48,6 +81,33 @@ def _normal_points(record: CaseRecord | None) -> list[ErrorPoint]:
     return [points[k] for k in sorted(points)]
 
 
+def _stated_point(record: CaseRecord) -> ErrorPoint | None:
+    return next((each for each in _normal_points(record) if each.k == STATED_SIDE), None)
+
+
+def _atol(record: CaseRecord | None) -> float:
+    return record.tolerance.advised[0] if record and record.tolerance and record.tolerance.advised else 0.0
+
+
+def _tolerance_cell(record: CaseRecord) -> list[str]:
+    if not (record.tolerance and record.tolerance.advised):
+        return ["not in this report; see `conformance tolerance`"]
+    atol, rtol = record.tolerance.advised
+    return [f"atol {atol:g}", f"rtol {rtol:.3g}"]
+
+
+def _error_cell(record: CaseRecord) -> list[str]:
+    point = _stated_point(record)
+    return [f"{typical_error(point):.1e}" if point else f"{record.outcome} with no figure"]
+
+
+def _own_cell(record: CaseRecord) -> list[str]:
+    if not (record.tolerance and record.tolerance.needed):
+        return [f"{record.outcome} with no figure"]
+    atol, rtol = record.tolerance.needed
+    return [f"atol {atol:g}", f"rtol {rtol:g}", f"{percent(share_used(record))} used"]
+
+
 @dataclass(frozen=True)
 class SideBySide:
     devices: Sequence[Device]
@@ -56,34 +116,37 @@ class SideBySide:
     def _records(self) -> list[dict[str, CaseRecord]]:
         return [{each.id: each for each in device.records} for device in self.devices]
 
-    def _stated(self, case: str) -> list[ErrorPoint | None]:
-        return [next((p for p in _normal_points(each.get(case)) if p.k == STATED_K), None) for each in self._records]
+    def _cases_with(self, figure: Callable[[CaseRecord], object]) -> list[str]:
+        return sorted({case for records in self._records for case, each in records.items() if figure(each)})
 
     @cached_property
     def cases(self) -> list[str]:
-        named = {case for records in self._records for case in records if matches(_COMPARED, case)}
-        return sorted(case for case in named if any(self._stated(case)))
+        return [case for case in self._cases_with(_stated_point) if matches(COMPARED, case)]
 
-    @property
-    def rows(self) -> list[list[str]]:
-        return [[case, *map(_cell, self._stated(case))] for case in self.cases]
+    def _rows(self, chosen: Sequence[str], cell: Callable[[CaseRecord], list[str]]) -> list[Row]:
+        def lines(case: str, device: Device, record: CaseRecord | None) -> list[str]:
+            if record and record.executed:
+                return cell(record)
+            return [f"1 not run: {short_reason(record) if record else device.why_absent(case)}"]
 
-    @property
-    def own_rows(self) -> list[list[str]]:
-        """Of the tests that call `assert_close`."""
-        cases = {
-            case
-            for records in self._records
-            for case, each in records.items()
-            if each.tolerance and each.tolerance.needed
-        }
-        return [[case, *(_own_cell(records.get(case)) for records in self._records)] for case in sorted(cases)]
+        pairs = list(zip(self.devices, self._records, strict=True))
+        return [Row(case, [lines(case, device, records.get(case)) for device, records in pairs]) for case in chosen]
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        own = self._cases_with(lambda each: each.tolerance and each.tolerance.needed)
+        tables = [
+            Table("Tolerances (EMULATED)", _TOLERANCE_NOTE, self._rows(self._cases_with(_atol), _tolerance_cell), True),
+            Table("What your own tests need", _OWN_NOTE, self._rows(own, _own_cell)),
+            Table("Errors", _ERROR_NOTE, self._rows(self.cases, _error_cell)),
+        ]
+        return [each for each in tables if each.rows]
 
     @property
     def curves(self) -> dict[str, list[list[tuple[int, float]]]]:
-        """For each case and each device, (K, typical error)."""
+        """For each kind of product and each device, (K, typical error)."""
         return {
-            case: [
+            _described(case): [
                 [(p.k, typical_error(p)) for p in _normal_points(records.get(case)) if p.rms]
                 for records in self._records
             ]
@@ -91,8 +154,28 @@ class SideBySide:
         }
 
     @property
+    def main_difference(self) -> str:
+        """A sentence on the case whose tolerance differs most between the GPUs. Empty unless there are several."""
+        spreads = []
+        for case in self._cases_with(_atol):
+            skus = (device.environment.sku for device in self.devices)
+            atols = [(_atol(records.get(case)), sku) for sku, records in zip(skus, self._records, strict=True)]
+            atols = [(atol, sku) for atol, sku in atols if atol and sku != "cpu"]
+            if len({sku for _, sku in atols}) > 1:
+                spreads.append((max(atols)[0] / min(atols)[0], case, max(atols), min(atols)))
+        if not spreads:
+            return ""
+        ratio, case, (loose, on_loose), (tight, on_tight) = max(spreads)
+        if ratio < _FAR_APART:
+            return f"These GPUs need similar tolerances: none is more than {ratio:.2g} times another's (emulated)."
+        return (
+            f"The largest difference between the GPUs: {_described(case)} needs atol {loose:g} on {on_loose} and "
+            f"{tight:g} on {on_tight} (emulated)."
+        )
+
+    @property
     def remarks(self) -> list[str]:
-        return [*self._identical(), *self._costly_flags()]
+        return [*self._costly_flags(), *self._identical()]
 
     def _identical(self) -> Iterator[str]:
         for (one, ours), (other, theirs) in combinations(zip(self.devices, self._records, strict=True), 2):
@@ -107,26 +190,12 @@ class SideBySide:
 
     def _costly_flags(self) -> Iterator[str]:
         for case in self.cases:
-            for on, off, flag in (each for each in _FLAGS if case.endswith(each[0])):
-                pairs = zip(self.devices, self._stated(case), self._stated(case.removesuffix(on) + off), strict=True)
-                costs = [
-                    f"{loose.atol:g} against {tight.atol:g} on {device.label}"
-                    for device, loose, tight in pairs
-                    if loose and tight and loose.atol and tight.atol and loose.atol > _COSTLY * tight.atol
-                ]
+            for on, off in (pair for pair in _FLAG_ENDINGS if case.endswith(pair[0])):
+                costs = {
+                    f"from {tight:g} to {loose:g} on {device.environment.sku}": None
+                    for device, records in zip(self.devices, self._records, strict=True)
+                    for loose, tight in [(_atol(records.get(case)), _atol(records.get(case.removesuffix(on) + off)))]
+                    if tight and loose > _FAR_APART * tight
+                }
                 if costs:
-                    yield f"In {case}, {flag} costs most of the tolerance: atol {'; '.join(costs)}."
-
-
-def _cell(point: ErrorPoint | None) -> str:
-    if point is None:
-        return "not run"
-    pair = f"; atol {point.atol:g}, rtol {point.rtol:.2g}" if point.atol is not None else ""
-    return f"error {typical_error(point):.1e}{pair}"
-
-
-def _own_cell(record: CaseRecord | None) -> str:
-    if not record or not record.tolerance or not record.tolerance.needed:
-        return "not run"
-    atol, rtol = record.tolerance.needed
-    return f"needs atol {atol:g}, rtol {rtol:g}; {percent(share_used(record))} used"
+                    yield f"For {_kind_of_product(case)}, {_setting(case)} raises atol {', '.join(costs)} (emulated)."

@@ -1,7 +1,7 @@
 """Reads report files."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -14,8 +14,11 @@ MAX_REPORT_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Stored:
+    """A run and its file. If it was joined from shards, `elsewhere` has the file of each case that is in another."""
+
     path: Path
     report: Report
+    elsewhere: Mapping[str, Path] = field(default_factory=dict)
 
     @property
     def environment(self) -> Environment:
@@ -36,7 +39,7 @@ def report_files(paths: Iterable[Path]) -> list[Path]:
 
 
 def read_reports(paths: Iterable[Path]) -> Iterator[Stored]:
-    """One at a time, so that a caller need not hold them all."""
+    """Each file on its own. `shards.read_runs` joins those that belong together."""
     for path in report_files(paths):
         yield Stored(path, read_report(path))
 

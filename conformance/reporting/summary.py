@@ -1,16 +1,20 @@
 """What the terminal, Markdown and HTML views all show, worked out once."""
 
+import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from conformance.catalogue import EMULATED_OPERATIONS
 from conformance.core.records import ACCUMULATIONS, RED, CaseRecord, Environment, ExpectationResult
 from conformance.reporting.store import Stored
 from conformance.skus.loading import shipped_registry
 
 _WORST_FIRST = ("crashed", "failed", "xpassed", "xfailed", "passed", "unsupported")
-_NEAREST = 8
+_NEAREST, _SUMMARY_LENGTH = 8, 160
+_ENTRIES_HEADING = "expected_failures:\n"
 
 
 def percent(share: float | None) -> str:
@@ -46,7 +50,7 @@ class Cell:
 
     @property
     def tally(self) -> str:
-        parts = [f"{self.counts[outcome]} {outcome}" for outcome in _WORST_FIRST if self.counts[outcome]]
+        parts = [f"{self.counts[outcome]} {outcome}" for outcome in _WORST_FIRST[:-1] if self.counts[outcome]]
         if warned := sum(bool(each.warnings) for each in self.records):
             parts.append(f"{warned} with warnings")
         return ", ".join(parts)
@@ -55,8 +59,19 @@ class Cell:
     def first_red(self) -> CaseRecord | None:
         return next((each for each in self.records if each.outcome in RED), None)
 
+    @property
+    def not_run(self) -> list[str]:
+        reasons = Counter(short_reason(each) for each in self.records if not each.executed)
+        return [f"{count} not run: {reason}" for reason, count in reasons.most_common()]
+
     def __str__(self) -> str:
-        return self.tally + ("" if self.used is None else f"; {percent(self.used)} of tolerance")
+        used = "" if self.used is None else f"{percent(self.used)} of tolerance"
+        return "; ".join(filter(None, [self.tally, used, *self.not_run]))
+
+
+def short_reason(record: CaseRecord) -> str:
+    """Why a case was not run, without the explanation that follows a colon."""
+    return record.reason.partition(": ")[0] or "no reason was given"
 
 
 def by_operation(records: Iterable[CaseRecord]) -> dict[str, Cell]:
@@ -119,9 +134,43 @@ class Device:
         return ", ".join(filter(None, [*parts, self.distinction]))
 
     @property
+    def is_whole(self) -> bool:
+        return self.stored.report.complete and not self.stored.report.awaited
+
+    @property
+    def gaps(self) -> list[str]:
+        """What makes the run itself red, apart from its cases."""
+        report = self.stored.report
+        gaps = {
+            "; ".join(["the run did not finish", *report.problems]): not report.complete,
+            f"a shard with {counted(len(report.awaited), 'case')} is missing": bool(report.awaited),
+            "it checked nothing": report.checked_nothing,
+        }
+        return [text for text, applies in gaps.items() if applies]
+
+    @property
+    def totals(self) -> str:
+        executed, known = sum(each.executed for each in self.records), len(self.known_faults)
+        parts = [f"{counted(executed, 'case')} ran", f"{len(self.failures)} red"]
+        parts += [counted(known, "known fault")] if known else []
+        parts += [f"{len(self.records) - executed} not run"] if executed < len(self.records) else []
+        return ", ".join(parts)
+
+    def why_absent(self, case: str) -> str:
+        """Why the report lacks a case that another device ran."""
+        report = self.stored.report
+        if self.environment.origin == "emulated" and case.partition("/")[0] not in EMULATED_OPERATIONS:
+            return "only the built-in GEMMs are emulated"
+        if case in report.awaited:
+            return "its shard is missing"
+        if not report.complete:
+            return "the run did not finish"
+        return f"the run took only {report.selection}" if report.selection else "not among this run's tests"
+
+    @property
     def label(self) -> str:
         origin = "EMULATED" if self.environment.origin == "emulated" else "measured"
-        state = "" if self.stored.report.complete else "INCOMPLETE"
+        state = "" if self.is_whole else "INCOMPLETE"
         return f"{self.environment.sku} ({', '.join(filter(None, [origin, self.subtitle, state]))})"
 
     @property
@@ -135,11 +184,13 @@ class Device:
             "versions": environment.version_line,
             "run": f"{report.created}, depth {report.depth}, {'complete' if report.complete else 'INCOMPLETE'}",
             "accumulation seen": "; ".join(f"{kind} in {some(ids)}" for kind, ids in self.accumulations.items()),
+            "commit": report.commit,
+            "CI run": report.ci_run,
             "selection": report.selection,
             "problems": "; ".join(report.problems),
             "from earlier runs": some([each.id for each in self.records if each.carried_from]),
             "notices": "; ".join(environment.notices),
-            "file": self.stored.path.name,
+            "file": some([each.name for each in dict.fromkeys([self.stored.path, *self.stored.elsewhere.values()])]),
         }
         return {name: str(value) for name, value in facts.items() if value}
 
@@ -189,6 +240,27 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """Red cases with the same explanation, each with its device. The first stands for them all."""
+
+    number: int
+    found: list[tuple[Device, CaseRecord]]
+
+    @property
+    def first(self) -> CaseRecord:
+        return self.found[0][1]
+
+    @property
+    def summary(self) -> str:
+        return textwrap.shorten(self.first.explanation, _SUMMARY_LENGTH, placeholder=" ...") or self.first.outcome
+
+    @property
+    def listing(self) -> str:
+        failure = self.first.failure
+        return "\n".join(filter(None, [failure.details, failure.snippet])) if failure else ""
+
+
+@dataclass(frozen=True)
 class Fleet:
     devices: list[Device]
 
@@ -198,19 +270,66 @@ class Fleet:
         return Fleet([replace(each, distinction=_distinction(each, devices)) for each in devices])
 
     @property
+    def is_red(self) -> bool:
+        return any(each.failures or each.gaps for each in self.devices)
+
+    @property
     def headline(self) -> str:
-        red = sum(len(each.failures) for each in self.devices)
-        unfinished = sum(not each.stored.report.complete for each in self.devices)
-        idle = sum(not any(record.executed for record in each.records) for each in self.devices)
-        counts = {"failed, crashed or unexpectedly passed": red}
-        parts = [f"{count} {'case' if count == 1 else 'cases'} {what}" for what, count in counts.items() if count]
-        runs = {"did not finish": unfinished, "checked nothing": idle}
-        parts += [f"{count} {'run' if count == 1 else 'runs'} {what}" for what, count in runs.items() if count]
-        return f"RED: {'; '.join(parts)}." if parts else "No case is red."
+        """It names the devices, since a report cannot know of one that sent nothing."""
+        red = [each for each in self.devices if each.failures or each.gaps]
+        skus = some(list(dict.fromkeys(each.environment.sku for each in red or self.devices)), 8)
+        if not red:
+            return f"No case is red in {counted(len(self.devices), 'run')}, on {skus}."
+        cases, runs = sum(len(each.failures) for each in red), sum(bool(each.gaps) for each in red)
+        parts = [f"{counted(cases, 'case')} went wrong"] if cases else []
+        parts += [f"{counted(runs, 'run')} with results missing"] if runs else []
+        return f"RED: {' and '.join(parts)}, on {skus}."
+
+    @property
+    def scope(self) -> str:
+        """A sentence on what was checked."""
+        executed = [each for device in self.devices for each in device.records if each.executed]
+        cases, operations = len({each.id for each in executed}), sorted({each.operation for each in executed})
+        origins = Counter(each.environment.origin for each in self.devices)
+        runs = " and ".join(counted(count, f"{origin} run") for origin, count in origins.items())
+        return f"{counted(cases, 'case')} checked in {runs}: {', '.join(operations) or 'none'}."
+
+    @cached_property
+    def causes(self) -> list[Cause]:
+        """The red cases of all devices, grouped by cause. The commonest is first."""
+        groups: dict[tuple[str, str], list[tuple[Device, CaseRecord]]] = defaultdict(list)
+        for device in self.devices:
+            for record in device.failures:
+                groups[record.outcome, without_figures(record.explanation)].append((device, record))
+        return [Cause(number, found) for number, found in enumerate(sorted(groups.values(), key=len, reverse=True), 1)]
+
+    def causes_on(self, device: Device) -> list[Cause]:
+        return [cause for cause in self.causes if any(each is device for each, _ in cause.found)]
+
+    def cause_of(self, record: CaseRecord) -> Cause:
+        return next(cause for cause in self.causes if any(each is record for _, each in cause.found))
+
+    @property
+    def entries(self) -> str:
+        """The registry entries that the failures suggest, as one text. Each starts with a comment and a heading."""
+        texts = [each.failure.entry for cause in self.causes for _, each in cause.found if each.failure]
+        bodies = [text.partition(_ENTRIES_HEADING)[2] for text in texts]
+        by_name = {body.partition("\n")[0]: body for body in bodies if body}
+        return _ENTRIES_HEADING + "\n".join(by_name.values()) if by_name else ""
 
     @property
     def operations(self) -> list[str]:
         return sorted({operation for device in self.devices for operation in device.operations})
+
+    def absence(self, device: Device, operation: str) -> str:
+        """What to say of an operation that only other devices have."""
+        cases = sorted({each.id for other in self.devices for each in other.records if each.operation == operation})
+        return f"{len(cases)} not run: {device.why_absent(cases[0])}"
+
+
+def without_figures(text: str) -> str:
+    """Two explanations that differ only in their numbers have one cause."""
+    return re.sub(r"0x\w+|\d[\d.,e+-]*", "", text)
 
 
 def _distinction(device: Device, devices: Sequence[Device]) -> str:
@@ -226,6 +345,10 @@ def _distinction(device: Device, devices: Sequence[Device]) -> str:
 
 def _version(name: str, device: Device) -> str:
     return f"{name} {device.environment.versions.get(name, 'absent')}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

@@ -5,15 +5,31 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from datetime import datetime, timezone
+from itertools import chain, count
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from conformance.core.errors import InputError
 from conformance.core.records import REPORT_FORMAT, REPORT_VERSION, CaseRecord, Environment, Report
 from conformance.reporting.store import read_report
 
 _END = b"\n]}\n"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The commit and the CI run that a pytest process belongs to, and the cases that it leaves to other shards."""
+
+    commit: str = ""
+    ci_run: str = ""
+    left_to_other_shards: frozenset[str] = frozenset()
+
+
+NO_JOB = Job()
 
 
 def file_name(environment: Environment) -> str:
@@ -41,13 +57,37 @@ def _earlier(path: Path) -> Report | None:
     return None
 
 
-def path_for(folder: Path, environment: Environment, taken: Sequence[Path] = ()) -> Path:
-    """The plain name, unless another device's or another installation's results have it."""
-    plain = folder / f"{file_name(environment)}.json"
-    own = folder / f"{file_name(environment)}-{identity(environment)}.json"
-    earlier = _earlier(plain)
-    is_free = plain not in taken and (earlier is None or identity(earlier.environment) == identity(environment))
-    return plain if is_free and not own.exists() else own
+def _locked(path: Path, held: ExitStack) -> bool:
+    """Takes the lock of a report, unless a running job has it."""
+    try:
+        held.enter_context(FileLock(path.with_name(f".{path.name}.lock"), timeout=0))
+    except Timeout:
+        return False
+    return True
+
+
+def claim(folder: Path, environment: Environment, held: ExitStack) -> list[Path]:
+    """The file to write, and then any others in which finished jobs left results of this device.
+
+    A file gets a suffix if its name is taken by another device, other libraries or a job that is still running.
+    All of them stay locked until `held` is closed.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    plain, own = folder / f"{file_name(environment)}.json", f"{file_name(environment)}-{identity(environment)}"
+
+    def is_ours_to_write(path: Path) -> bool:
+        with ExitStack() as lock:
+            if not _locked(path, lock):
+                return False
+            if (earlier := _earlier(path)) and identity(earlier.environment) != identity(environment):
+                return False
+            held.push(lock.pop_all())
+            return True
+
+    suffixed = (folder / f"{own}{f'-{number}' if number > 1 else ''}.json" for number in count(1))
+    target = next(filter(is_ours_to_write, chain([plain], suffixed)))
+    others = [path for path in sorted(folder.glob(f"{own}*.json")) if path != target]
+    return [target, *filter(is_ours_to_write, others)]
 
 
 class ReportWriter:
@@ -56,18 +96,32 @@ class ReportWriter:
     A case costs only its own line: those that are over are appended, and those that have begun follow them.
     """
 
-    def __init__(self, path: Path, environment: Environment, depth: str) -> None:
-        self.path, self.environment, self.depth = path, environment, depth
+    def __init__(
+        self, path: Path, environment: Environment, depth: str, job: Job = NO_JOB, absorbed: Sequence[Path] = ()
+    ) -> None:
+        """The results in the files of `absorbed` move into this one."""
+        self.path, self.environment, self.depth, self.job = path, environment, depth, job
         self.records: dict[str, CaseRecord] = {}
         self.begun: dict[str, CaseRecord] = {}
+        self._absorbed = list(absorbed)
         self._created = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        earlier = _earlier(path)
-        self._earlier = earlier if earlier and identity(earlier.environment) == identity(environment) else None
-        self._carried = {
-            each.id: each.model_copy(update={"carried_from": each.carried_from or self._earlier.created})
-            for each in (self._earlier.cases if self._earlier else ())
-            if self._earlier
+        found = [each for each in map(_earlier, (path, *absorbed)) if each]
+        earlier = [each for each in found if identity(each.environment) == identity(environment)]
+        self._earlier = earlier[0] if earlier else None
+        dated = [
+            each.model_copy(update={"carried_from": each.carried_from or report.created})
+            for report in earlier
+            for each in report.cases
+        ]
+        self._carried = {each.id: each for each in sorted(dated, key=lambda each: each.carried_from)}
+        # The results of another commit or CI run do not stand in for a shard of this one.
+        delivered = {
+            case
+            for report in earlier
+            if (report.commit, report.ci_run) == (job.commit, job.ci_run)
+            for case in {each.id for each in report.cases}.difference(report.awaited)
         }
+        self._awaited = {*job.left_to_other_shards, *(case for each in earlier for case in each.awaited)} - delivered
         # Where the cases that are over end, how many they are, and how long the file is.
         self._settled, self._count, self._length = 0, 0, 0
 
@@ -84,7 +138,10 @@ class ReportWriter:
         self.begun.pop(case_id, None)
 
     def forget(self, is_gone: Callable[[CaseRecord], bool]) -> None:
-        self._carried = {case_id: each for case_id, each in self._carried.items() if not is_gone(each)}
+        """Drops what earlier runs said of tests that are no longer there."""
+        still_there = self.job.left_to_other_shards
+        self._carried = {case: each for case, each in self._carried.items() if case in still_there or not is_gone(each)}
+        self._awaited &= still_there
 
     def _append(self, over: list[CaseRecord]) -> None:
         """A case that replaces an earlier result stands twice until `save`, and a reader takes the later."""
@@ -114,6 +171,9 @@ class ReportWriter:
             cases=[],
             selection=selection,
             problems=list(problems),
+            awaited=sorted(self._awaited - self.records.keys()),
+            commit=self.job.commit,
+            ci_run=self.job.ci_run,
         )
         cases = sorted((self._carried | self.records).values(), key=lambda each: each.id)
         text = (
@@ -125,6 +185,8 @@ class ReportWriter:
         scratch = self.path.with_name(f".{self.path.name}.{os.getpid()}.tmp")
         scratch.write_bytes(text + _END)
         scratch.replace(self.path)
+        while self._absorbed:
+            self._absorbed.pop().unlink(missing_ok=True)
         self._settled, self._count, self._length = len(text), len(cases), len(text + _END)
 
 

@@ -33,6 +33,11 @@ class Context:
     # Every failed check, in case the test goes on as if nothing had happened.
     failures: list[Swallowed] = field(default_factory=list)
 
+    @property
+    def is_reported(self) -> bool:
+        """Whether the records go into a report, as they do under the pytest plugin."""
+        return self.witness_folder is not None
+
     @cached_property
     def claims(self) -> Claims:
         return claims_for(self.registry, self.environment, self.case_id, self.node) if self.environment else Claims()

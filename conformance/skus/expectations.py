@@ -29,12 +29,12 @@ class Claims:
 
 def claims_for(registry: Registry, environment: Environment, case_id: str, node: str = "") -> Claims:
     """Of several overrides or policies for one case, the last one written wins."""
-    overrides = list(registry.applying(registry.file.overrides, environment, case_id, node).items())
+    overrides = list(registry.applying("overrides", environment, case_id, node).items())
     override = overrides[-1] if overrides else None
     if environment.origin == "emulated":
         return Claims(override=override)
     expectations = []
-    for name, entry in registry.applying(registry.file.expected_failures, environment, case_id, node).items():
+    for name, entry in registry.applying("expected_failures", environment, case_id, node).items():
         measured = _is_measured_on(entry, environment)
         # Nobody has measured an entry on a GPU that the registry does not know, unless the entry says so.
         known = environment.sku != "unknown" or registry.lists(entry.when, "unknown")
@@ -42,7 +42,7 @@ def claims_for(registry: Registry, environment: Environment, case_id: str, node:
         strict = measured and known and on_final_releases(entry, environment) and not may_be_fixed
         expectations.append(Expectation(name, entry, measured, strict))
     policies: dict[str, str] = {}
-    for policy in registry.applying(registry.file.policies, environment, case_id, node).values():
+    for policy in registry.applying("policies", environment, case_id, node).values():
         policies |= policy.require if on_final_releases(policy, environment) else {}
     inside = tuple(each for each in expectations if each.entry.cases)
     return Claims(inside, override, policies, tuple(each for each in expectations if each.entry.tests))

@@ -13,10 +13,16 @@ from conformance import catalogue
 from conformance.core.errors import InputError, unknown
 from conformance.core.resources import shipped
 from conformance.skus.registry import Registry, squeezed
-from conformance.skus.schema import SCHEMA_VERSION, FindingKind, OperandKind, RegistryFile, Rule, SizeName
+from conformance.skus.schema import (
+    RULE_SECTIONS,
+    SCHEMA_VERSION,
+    FindingKind,
+    OperandKind,
+    RegistryFile,
+    Rule,
+    SizeName,
+)
 from conformance.skus.source import KeyPath, Source, read_source
-
-RULE_SECTIONS = ("expected_failures", "overrides", "policies")
 
 
 @cache
@@ -26,7 +32,7 @@ def shipped_registry() -> Registry:
 
 def load_registry(overlays: Sequence[Path] = ()) -> Registry:
     source = read_source(shipped("skus.yaml"))
-    for path in overlays:
+    for path in {each.resolve(): each for each in overlays}.values():
         overlay = read_source(path)
         if isinstance(version := overlay.data.get("schema_version"), int) and version > SCHEMA_VERSION:
             message = f"registry schema {version} is newer than this release reads ({SCHEMA_VERSION}); upgrade"

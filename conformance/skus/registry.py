@@ -1,10 +1,11 @@
 """A loaded registry: looks SKUs up, and says which of its entries apply where."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TypeVar
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -12,10 +13,10 @@ from packaging.version import InvalidVersion, Version
 from conformance.catalogue import matches
 from conformance.core.errors import InputError, unknown
 from conformance.core.records import Environment
-from conformance.skus.schema import Arithmetic, Availability, RegistryFile, Rule, Scope, Versions
+from conformance.skus.node_patterns import NodePatterns
+from conformance.skus.schema import RULE_SECTIONS, Arithmetic, Availability, RegistryFile, Rule, Scope, Versions
 from conformance.skus.source import Source
 
-AnyRule = TypeVar("AnyRule", bound=Rule)
 VERSION_KEYS = tuple(Versions.model_fields)
 _OTHER_MAKERS = (
     r"(amd|instinct|radeon|rocm|gfx|cdna|rdna|intel|gaudi|xpu|tpu|trainium|trn|ascend|apple|mps).*|(mi|rx)\d+\w*"
@@ -110,23 +111,41 @@ class Registry:
         """Whether an expected failure comes from our own file, though an overlay may have changed some of its keys."""
         return self.source.place("expected_failures", name).file == self.source.place("arithmetic").file
 
-    def applying(
-        self, rules: Mapping[str, AnyRule], environment: Environment, case_id: str, node: str = ""
-    ) -> dict[str, AnyRule]:
+    @cached_property
+    def rules_by_test_pattern(self) -> dict[str, list[tuple[str, str]]]:
+        """For each pattern under a `tests` key, the section and the name of the rules that have it."""
+        owners = defaultdict(list)
+        for section in RULE_SECTIONS:
+            for name, rule in self.rules(section).items():
+                for pattern in rule.tests:
+                    owners[pattern].append((section, name))
+        return dict(owners)
+
+    @cached_property
+    def test_patterns(self) -> NodePatterns:
+        return NodePatterns(self.rules_by_test_pattern)
+
+    @cached_property
+    def _rules_with_cases(self) -> dict[str, dict[str, Rule]]:
         return {
-            name: rule
-            for name, rule in rules.items()
-            if names(rule, case_id, node) and self.in_scope(rule.when, environment)
+            section: {name: rule for name, rule in self.rules(section).items() if rule.cases}
+            for section in RULE_SECTIONS
         }
 
+    def rules(self, section: str) -> dict[str, Any]:
+        rules: dict[str, Any] = getattr(self.file, section)
+        return rules
 
-def names(rule: Rule, case_id: str, node: str) -> bool:
-    return matches(rule.cases, case_id) or names_test(rule, node)
+    def naming(self, section: str, case_id: str, node: str = "") -> list[str]:
+        """The rules of a section that name this case or this test, in the order in which they are written."""
+        named = {name for name, rule in self._rules_with_cases[section].items() if matches(rule.cases, case_id)}
+        for pattern in self.test_patterns.naming(node):
+            named |= {name for own, name in self.rules_by_test_pattern[pattern] if own == section}
+        return [name for name in self.rules(section) if name in named] if len(named) > 1 else list(named)
 
-
-def names_test(rule: Rule, node: str) -> bool:
-    """As on pytest's command line, a file, a class or a function stands for all its tests."""
-    return bool(node) and any(matches((each, f"{each}::*", f"{each}[*"), node) for each in rule.tests)
+    def applying(self, section: str, environment: Environment, case_id: str, node: str = "") -> dict[str, Any]:
+        rules = {name: self.rules(section)[name] for name in self.naming(section, case_id, node)}
+        return {name: rule for name, rule in rules.items() if self.in_scope(rule.when, environment)}
 
 
 def ranges_of(scope: Versions) -> dict[str, str]:

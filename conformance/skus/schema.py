@@ -23,6 +23,7 @@ from conformance.skus import conditions
 from conformance.skus.conditions import parse_number
 
 SCHEMA_VERSION = 1
+RULE_SECTIONS = ("expected_failures", "skips", "overrides", "policies")
 
 FindingKind = Literal[
     "missing-reason",
@@ -53,6 +54,15 @@ FindingKind = Literal[
     "ignored-verdict",
     "passed-on-rerun",
     "fixed-upstream",
+    "red-outcome",
+    "missing-shard",
+    "old-run",
+    "blanket-entry",
+    "distant-review",
+    "matches-no-test",
+    "unused-override",
+    "unused-baseline-line",
+    "not-in-registry",
 ]
 OperandKind = Literal["float16", "bfloat16", "tf32", "fp8", "mxfp8", "fp4"]
 
@@ -221,13 +231,22 @@ AnyRegion = Annotated[
 ]
 
 
-class ExpectedFailure(Rule):
+class ReviewedRule(Rule):
+    """A rule that excuses something, and so has to be looked at again."""
+
+    review_by: Annotated[date, BeforeValidator(_iso_date)] | None = None
+
+
+class Skip(ReviewedRule):
+    """The tests are not run where `when` holds."""
+
+
+class ExpectedFailure(ReviewedRule):
     region: AnyRegion = ""
     raises: Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*$")] = "AssertionError"
     evidence: Literal["measured", "reported"]
     measured_on: Annotated[list[Literal["cpu", "cuda"]], _ONE_OR_MANY] = ["cpu", "cuda"]
     witness: WitnessEntry | None = None
-    review_by: Annotated[date, BeforeValidator(_iso_date)] | None = None
 
     @model_validator(mode="after")
     def _one_form(self) -> "ExpectedFailure":
@@ -266,6 +285,8 @@ class Policy(Rule):
 class AuditPolicy(Entry):
     severity: dict[FindingKind, Literal["error", "warning", "ignore"]] = {}
     slack_factor: float = Field(default=10, gt=1)
+    max_age_days: int = Field(default=7, ge=0)
+    max_review_days: int = Field(default=730, ge=0)
 
 
 class RegistryFile(Entry):
@@ -277,4 +298,5 @@ class RegistryFile(Entry):
     policies: dict[str, Policy] = {}
     overrides: dict[str, Override] = {}
     expected_failures: dict[str, ExpectedFailure] = {}
+    skips: dict[str, Skip] = {}
     audit_policy: AuditPolicy = AuditPolicy()

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from conformance.core.errors import InputError
+from conformance.skus.schema import RULE_SECTIONS
 
 MAX_BYTES = 256 * 1024
 MAX_NODES = 50_000
@@ -108,7 +109,7 @@ class _Builder:
                         raise self.source.error(path, "`<<` merges mappings only")
                     result |= inherited
         lines: dict[str, int] = {}
-        for key, value in node.value:
+        for key, value in node.value if path else _joined_sections(node):
             if not isinstance(key, yaml.ScalarNode):
                 raise self.source.error(path, "a key must be a plain word")
             name, line = key.value.strip(), key.start_mark.line + 1
@@ -119,3 +120,17 @@ class _Builder:
             if key.tag != _TAG + "merge":
                 result[name] = self._child(key, value, (*path, name), depth)
         return result
+
+
+def _joined_sections(root: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Each suggested entry comes under its section's heading, so a file of pasted ones has that heading repeated."""
+    sections: dict[str, yaml.MappingNode] = {}
+    pairs = []
+    for key, value in root.value:
+        if key.value in RULE_SECTIONS and isinstance(value, yaml.MappingNode):
+            if key.value in sections:
+                sections[key.value].value += value.value
+                continue
+            value = sections[key.value] = yaml.MappingNode(value.tag, list(value.value))
+        pairs.append((key, value))
+    return pairs

@@ -21,8 +21,13 @@ def suggested_entry(case_id: str, environment: Environment, skus: Sequence[str],
     when: dict[str, Any] = {"skus": list(skus)}
     if release := release_of(environment.versions.get(library)):
         when[library] = f"=={release}"
-    name = re.sub(r"[^a-z0-9]+", "-", f"{case_id} on {environment.sku}".lower()).strip("-")
-    return {name: {"reason": "", "link": "", **keys, "when": when, "review_by": date.today() + _REVIEW_AFTER}}
+    return named_entry(f"{case_id} on {environment.sku} {release or ''}", {**keys, "when": when})
+
+
+def named_entry(words: str, keys: Mapping[str, Any]) -> Entries:
+    """The entry with the keys that every entry needs, under a name made of these words."""
+    name = re.sub(r"[^A-Za-z0-9]+", "-", words).strip("-")
+    return {name: {"reason": "", "link": "", **keys, "review_by": date.today() + _REVIEW_AFTER}}
 
 
 def keys_text(keys: Mapping[str, Any], indent: str = "") -> str:
@@ -30,8 +35,6 @@ def keys_text(keys: Mapping[str, Any], indent: str = "") -> str:
     return "\n".join(f"{indent}{key}: {inline_yaml(value)}" for key, value in keys.items())
 
 
-def entries_text(entries: Entries) -> str:
-    """A registry file that holds these expected failures."""
-    return "\n".join(
-        ["expected_failures:", *(f"  {name}:\n{keys_text(keys, '    ')}" for name, keys in entries.items())]
-    )
+def entries_text(entries: Entries, section: str = "expected_failures") -> str:
+    """A registry file that holds these entries."""
+    return "\n".join([f"{section}:", *(f"  {name}:\n{keys_text(keys, '    ')}" for name, keys in entries.items())])

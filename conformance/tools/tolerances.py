@@ -6,18 +6,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
-from conformance.core.errors import InputError, one_of
-from conformance.core.formats import BF16, E2M1, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, format_of
+import numpy as np
+import torch
+
+from conformance.arguments.gemm import read_gemm
+from conformance.core.errors import InputError, one_of, unknown
+from conformance.core.formats import BF16, E2M1, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, Format, format_of
+from conformance.core.records import STATED_SIDE
 from conformance.core.scaling import GEMM_SCALINGS
+from conformance.ops.gemm import advice
+from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.skus import context
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
-from conformance.tools import advice
 
-_USUAL_SHAPE = "4096x4096x4096"
+_USUAL_SHAPE = (STATED_SIDE,) * 3
 _LONGEST_K = 1 << 18
 _OPERANDS = {"addmm": GEMM_FLOATS, "matmul": GEMM_FLOATS, "scaled-mm": MX_ELEMENTS}
 # A flag is worth a word where it makes atol this many times what it would be.
@@ -79,7 +86,7 @@ def problem_of(
     if tensors and (shape or dtype or b_dtype):
         raise InputError("give either --shape MxNxK with a --dtype, or --tensors FILE")
     if tensors:
-        return Problem(*advice.saved_gemm(Path(tensors), out), f"the tensors in {Path(tensors).name}")
+        return Problem(*saved_gemm(Path(tensors), out), f"the tensors in {Path(tensors).name}")
     m, n, k = _dimensions(shape or _USUAL_SHAPE)
     if not 0 < scale < math.inf:
         raise InputError("--scale must be positive and finite")
@@ -135,3 +142,34 @@ def tolerance(
     except InputError as error:
         raise InputError(re.sub(r"--([a-z-]+)", lambda name: name[1].replace("-", "_"), str(error))) from None
     return problem.advice_for(target, flags)
+
+
+def saved_gemm(path: Path, out: Format | None) -> tuple[Gemm, int]:
+    """A sample of the rows and columns of tensors saved with `torch.save`, and the number of outputs."""
+    keys = ("a", "b", "c", "bias", "alpha", "beta", "scale_a", "scale_b", "scale_result")
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
+        raise InputError(f"{path}: not a file of plain tensors written by torch.save") from None
+    if not isinstance(saved, dict) or not {"a", "b"} <= saved.keys():
+        raise InputError(f"{path}: expected a dict with the tensors 'a' and 'b', and optionally {', '.join(keys[2:])}")
+    for key in saved.keys() - set(keys):
+        raise InputError(f"{path}: {unknown('key', key, keys)}")
+    a, b, addend = saved.pop("a"), saved.pop("b"), saved.pop("c", saved.pop("bias", None))
+    default = getattr(a, "dtype", None) if getattr(a, "itemsize", 2) > 1 else "bfloat16"
+    gemm = read_gemm(a, b, out or default, addend=addend, **saved)
+    if not gemm.a.size or not gemm.b.size:
+        raise InputError(f"{path}: the tensors are empty")
+
+    def chosen(vectors: Array) -> Array:
+        """The largest ones, which set atol, and a spread of the rest."""
+        order = np.argsort(-np.linalg.norm(vectors, axis=1))
+        if len(order) <= advice.SAMPLE_SIDE:
+            return np.sort(order)
+        half = advice.SAMPLE_SIDE // 2
+        return np.union1d(order[:half], order[np.linspace(0, len(order) - 1, advice.SAMPLE_SIDE).astype(int)][::2])
+
+    rows, cols = gemm.with_scales(gemm.a, gemm.b)
+    return gemm.select(chosen(rows), chosen(cols.T)), math.prod(gemm.shape)

@@ -120,8 +120,8 @@ def test_an_entry_whose_sample_is_gone_loads_and_says_so():
 
 def test_a_baseline_accepts_every_finding_that_it_lists():
     listed = (SECOND / "baseline.txt").read_text().splitlines()[1:]
-    rows = [dict(zip(("kind", "subject"), line.split(" ", 1), strict=True)) for line in listed]
-    fresh = {"kind": "stale", "subject": "another-entry"}
+    rows = [dict(zip(("kind", "subject", "message"), [*line.split(" ", 1), "any"], strict=True)) for line in listed]
+    fresh = {"kind": "stale", "subject": "another-entry", "message": "any"}
     assert baseline.new_ones(SECOND / "baseline.txt", [*rows, fresh]) == [fresh]
 
 

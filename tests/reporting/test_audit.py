@@ -22,6 +22,15 @@ expected_failures:
     witness: {{sample: size 10000}}
     review_by: 2027-01-31
 """
+SKIP = """\
+skips:
+  mine:
+    tests: ["t.py"]
+    reason: It needs tcgen05.
+    link: TRACKER-3
+    review_by: 2027-01-31
+"""
+PASSED = {"id": CASE, "outcome": "passed"}
 
 
 def record(fails, case=CASE):
@@ -58,6 +67,17 @@ def test_the_shipped_registry_has_no_error(cli):
     [
         ("    reason: Misses the fixed tolerance.\n", "", "missing-reason", 3),
         ("https://example.com/1", '" "', "missing-link", 5),
+        ("https://example.com/1", "TODO", "missing-link", 5),
+        ("Misses the fixed tolerance.", ".", "missing-reason", 4),
+        (ENTRY, SKIP.replace("t.py", "tests/*"), "blanket-entry", 3),
+        (ENTRY, SKIP.replace("2027-01-31", "2026-01-31"), "review-overdue", 6),
+        (
+            ENTRY,
+            SKIP.replace("skips", "expected_failures") + "    evidence: measured\n    raises: Exception",
+            "blanket-entry",
+            8,
+        ),
+        (ENTRY, SKIP + SKIP.replace("mine", "twin").replace("t.py", "t.py::test_a"), "overlap", 8),
         ("    witness: {sample: size 10000}\n", "", "missing-witness", 9),
         ("    review_by: 2027-01-31\n", "", "missing-review-date", 3),
         ("2027-01-31", "2026-12-31", "review-overdue", 11),
@@ -83,6 +103,22 @@ def test_entries_that_cannot_meet_do_not_overlap(audit, when):
     assert audit(text) == (0, {})
 
 
+def test_a_review_date_years_away_is_reported(audit):
+    assert audit(SKIP) == (0, {})
+    assert list(audit(SKIP.replace("2027", "2031"))[1]) == ["distant-review"]
+
+
+def test_a_skip_is_held_against_the_reports(audit):
+    test = {"id": "user/t/test_a", "node": "t.py::test_a"}
+    skipped = test | {"outcome": "unsupported", "skipped_by": "mine", "reason": "skipped by the registry entry mine: x"}
+    on_hopper, passed = SKIP + "    when: {skus: [h100]}", test | {"outcome": "passed"}
+    assert audit(on_hopper, [(gpu(), skipped), (gpu("ada"), passed)]) == (0, {})
+    assert list(audit(on_hopper, [(gpu("ada"), passed)])[1]) == ["unconfirmed"]
+    assert list(audit(on_hopper, [(gpu(), passed)])[1]) == ["stale"]
+    never = audit(on_hopper, [(gpu(), skipped)])[1]["never-ran"]
+    assert never["file"].endswith("mine.yaml") and never["line"] == 2
+
+
 def test_a_tighter_override_needs_no_reason(audit):
     assert audit("overrides:\n  mine: {cases: addmm/*, factor: 0.5}") == (0, {})
 
@@ -99,9 +135,11 @@ def test_the_upstream_story(audit):
         (gpu("blackwell-rtx", "RTX 5090"), record(False)),
     ]
     status, found = audit(ENTRY, reports)
-    assert status == 1 and list(found) == ["too-broad"]
+    assert status == 1 and list(found) == ["too-broad", "red-outcome"]
     assert found["too-broad"]["fix"] == "when: {skus: [blackwell-datacenter, thor]}"
-    assert audit(ENTRY.replace('when: {capability: ">=10.0"}', found["too-broad"]["fix"]), reports) == (0, {})
+    edited = ENTRY.replace('when: {capability: ">=10.0"}', found["too-broad"]["fix"])
+    assert list(audit(edited, reports)[1]) == ["red-outcome"]
+    assert audit(edited, [reports[0], (reports[1][0], PASSED)]) == (0, {})
 
 
 @pytest.mark.parametrize(
@@ -116,6 +154,7 @@ def test_the_upstream_story(audit):
 def test_other_narrowings(audit, failing, passing, narrowed):
     reports = [(gpu("thor", **failing), record(True)), (gpu("thor", **passing), record(False))]
     fix = audit(ENTRY, reports)[1]["too-broad"]["fix"]
+    reports[1] = reports[1][0], PASSED
     assert narrowed in fix and audit(ENTRY.replace('when: {capability: ">=10.0"}', fix), reports) == (0, {})
 
 
@@ -127,7 +166,7 @@ def test_narrowing_by_case(audit):
 
 def test_stale_is_not_the_same_as_no_data(audit):
     passing = [(gpu(sku), record(False)) for sku in ("blackwell-datacenter", "blackwell-rtx", "thor")]
-    assert list(audit(ENTRY, passing)[1]) == ["stale"]
+    assert list(audit(ENTRY, passing)[1]) == ["stale", "red-outcome"]
     assert audit(ENTRY, passing[1:])[1]["too-broad"]["fix"] == "when: {skus: [blackwell-datacenter]}"
     status, found = audit(ENTRY, [(gpu("hopper"), {"id": CASE, "outcome": "passed"})])
     assert status == 0 and list(found) == ["unconfirmed"]
@@ -135,11 +174,15 @@ def test_stale_is_not_the_same_as_no_data(audit):
 
 def test_emulated_reports_and_nightly_passes_are_no_evidence(audit):
     reports = [(gpu("thor", origin="emulated"), record(False), {"id": "user/x", "outcome": "failed"})]
-    assert list(audit(ENTRY, [*reports, (gpu("thor", torch="2.14.0.dev1"), record(False))])[1]) == ["unconfirmed"]
+    found = audit(ENTRY, [*reports, (gpu("thor", torch="2.14.0.dev1"), record(False))])[1]
+    assert list(found) == ["red-outcome", "unconfirmed"]
 
 
 def test_flaky(audit):
-    assert list(audit(ENTRY, [(gpu("thor"), record(True)), (gpu("thor"), record(False))])[1]) == ["flaky"]
+    assert list(audit(ENTRY, [(gpu("thor"), record(True)), (gpu("thor"), record(False))])[1]) == [
+        "flaky",
+        "red-outcome",
+    ]
 
 
 @pytest.mark.slow
@@ -222,6 +265,8 @@ def test_junit_xml_of_a_real_pytest_run(cli, tmp_path):
         ("missing-reason", "test_foreign.test_strict"),
         ("missing-reason", "test_foreign.test_everywhere"),
         ("unexpected-pass", "test_foreign.test_strict"),
+        ("not-in-registry", "1 test"),
+        ("not-in-registry", "2 tests"),
     }
     skipped = found["skipped-everywhere", "test_foreign.test_nowhere"]
     assert skipped["file"].endswith("test_foreign.py") and skipped["line"] == 5 and "sm_130" in skipped["message"]

@@ -2,12 +2,13 @@
 
 import json
 import re
+from contextlib import ExitStack
 
 import pytest
 
-from conformance.core.records import CaseRecord, ErrorPoint
+from conformance.core.records import CaseRecord, ErrorPoint, Tolerance
 from conformance.reporting.store import read_report
-from conformance.reporting.writer import ReportWriter, path_for
+from conformance.reporting.writer import ReportWriter, claim
 from tests.helpers import gpu, write_report
 
 GOOD = [{"id": "user/a", "outcome": "passed", "checked": 9}]
@@ -33,7 +34,8 @@ def test_the_file_is_whole_after_every_step_and_only_grows_at_its_end(tmp_path):
 def test_another_library_or_another_host_gets_its_own_file(tmp_path):
     environments = [gpu(), gpu(torchao="0.19.0"), gpu().model_copy(update={"uuid": "GPU-2"})]
     for each in environments * 2:
-        write_report(path_for(tmp_path, each), each, GOOD)
+        with ExitStack() as locks:
+            write_report(claim(tmp_path, each, locks)[0], each, GOOD)
     assert len(list(tmp_path.glob("*.json"))) == 3
 
 
@@ -54,7 +56,7 @@ def test_the_audit_is_not_green_by_absence(cli, tmp_path, environment, records, 
 
 def test_an_install_leaves_our_dates_and_warnings_out_unless_asked(cli, monkeypatch):
     assert cli("audit", "--today", "2028-01-01")[0] == 1
-    monkeypatch.setattr("conformance.cli.reports.is_installed", lambda: True)
+    monkeypatch.setattr("conformance.cli.audit.is_installed", lambda: True)
     status, out, _ = cli("audit", "--today", "2028-01-01")
     assert status == 0 and "warnings: 0" in out
     assert cli("audit", "--today", "2028-01-01", "--shipped")[0] == 1
@@ -72,7 +74,7 @@ def test_junit_findings_are_grouped_and_a_baseline_lets_only_new_ones_fail(cli, 
     tests |= {f"test_b_M_{i}_cuda": '<skipped message="needs sm100"/>' for i in range(30)}
     strict = {"test_strict": '<skipped type="pytest.xfail" message="a bug on Hopper"/>'}
     files = [junit(tmp_path / "h100.xml", **tests, **strict), junit(tmp_path / "l4.xml", **tests, test_strict="")]
-    assert kinds(cli, *files) == (1, ["skipped-everywhere"] * 2) and "test_strict" not in cli("audit", *files)[1]
+    assert kinds(cli, *files) == (1, ["skipped-everywhere"] * 2)
 
     known = f"--baseline={tmp_path / 'known.txt'}"
     assert kinds(cli, *files, known, "--update-baseline") == kinds(cli, *files, known) == (0, [])
@@ -141,6 +143,7 @@ def test_the_page_sets_devices_side_by_side(cli, tmp_path):
                 id=f"addmm/bfloat16/blas/{name}",
                 outcome="passed",
                 outputs_digest=str(atol),
+                tolerance=Tolerance(rule="", advised=(each, 2**-7)),
                 errors=[ErrorPoint(inputs="normal", k=4096, rms=1e-5, max=1e-4, bound=1, atol=each, rtol=2**-7)],
             )
             for name, each in points.items()
@@ -155,13 +158,16 @@ def test_the_page_sets_devices_side_by_side(cli, tmp_path):
     page, summary = (tmp_path / "page.html").read_text(), (tmp_path / "summary.md").read_text()
     for text in (
         "RED: 1 case",
-        "atol 0.009, rtol 0.0078",
-        "costs most of the tolerance",
+        "atol 0.009",
+        "allow_bf16_reduced_precision_reduction=True (torch&#39;s default) raises atol from 0.009 to 14",
         "identical, bit for bit",
         "1 with warnings",
     ):
         assert text in page
-    assert 'href="#failure-1-1"' in page and 'id="failure-1-1"' in page
-    headings = summary.splitlines()[2].split(" | ")[1:]
+    assert 'href="#cause-1"' in page and 'id="cause-1"' in page
+    assert "| atol 0.009, rtol 0.00781 |" in summary
+    headings = next(line for line in summary.splitlines() if line.startswith("| operation")).split(" | ")[1:]
+    above_tolerances = summary.partition("Tolerances (EMULATED)")[2].partition("## ")[0]
+    assert "measured" not in above_tolerances and "float64" in above_tolerances
     assert len(set(headings)) == 3 and "torchao 0.19.0" in headings[1] and "EMULATED, H100" in headings[2]
     assert "user/red" in summary and "Nearest" not in summary

@@ -13,6 +13,12 @@ from tests.helpers import ROOT, gpu, python, write_report
 
 BASELINE = ROOT / "reports" / "baselines" / "cpu-torch-2.13.0-cpu.json"
 HOSTILE = "<img src=x onerror=alert(1)> [red]a|b[/red] \x1b[2J ``` [x](http://e.com) @me $\\q$\n# h"
+# The elements that scroll on their own, and the figures that break across lines or leave their cell.
+HIDDEN_OR_BROKEN = """[
+    ...[...document.querySelectorAll('body *')].filter(each => /auto|scroll/.test(getComputedStyle(each).overflow)),
+    ...[...document.querySelectorAll('div.figure')]
+        .filter(each => each.offsetHeight > 30 || each.scrollWidth > each.clientWidth + 1),
+].map(each => each.outerHTML)"""
 
 
 @pytest.fixture
@@ -93,6 +99,7 @@ def test_html_in_a_real_browser(cli, fleet, tmp_path):
             page.set_viewport_size({"width": width, "height": 800})
             page.emulate_media(color_scheme=scheme)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.evaluate(HIDDEN_OR_BROKEN) == []
             inks.add(page.evaluate("getComputedStyle(document.querySelector('svg text')).fill"))
         assert len(inks) == 2 and len(requests) == 1
         assert page.locator("img, script, a[href^=javascript]").count() == 0

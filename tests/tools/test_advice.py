@@ -6,10 +6,10 @@ import torch
 
 from conformance.core.formats import BF16, E4M3, FP16, FP32
 from conformance.core.scaling import MX
+from conformance.ops.gemm import advice
 from conformance.skus.loading import shipped_registry
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import compute
-from conformance.tools import advice
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from conformance.catalogue.gemm import OF_PRODUCTS
 from conformance.core.formats import FP64
@@ -13,6 +13,7 @@ from conformance.engine.comparison import Comparison, Outputs, Terms
 from conformance.engine.parts import GRID_LIMIT, LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Operand, Sample
+from conformance.ops.gemm.advice import usual_pair
 from conformance.ops.gemm.diagnose.diagnoser import GemmDiagnoser
 from conformance.ops.gemm.flags import FlagSettings
 from conformance.ops.gemm.inputs.single import GemmInputs
@@ -60,6 +61,7 @@ class GemmCheck(Check):
             policies=None,
             diagnoser=GemmDiagnoser(self.spec, self.inputs),
             settings=FlagSettings(self.spec.flags, (self.spec.a,)),
+            advice=partial(usual_pair, self.spec),
         )
 
     def shape_of(self, sample: Sample) -> Shape:

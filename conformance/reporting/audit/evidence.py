@@ -1,17 +1,18 @@
-"""What stored reports say about the registry's entries. Reports are read once and not kept."""
+"""What stored reports say about the registry's entries."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
-from conformance.core.records import CaseRecord, Environment
+from conformance.core.records import RED, CaseRecord, Environment
 from conformance.reporting.audit.findings import Finding
-from conformance.reporting.audit.runs import audit_run
+from conformance.reporting.audit.runs import Seen, audit_run
 from conformance.reporting.store import Stored
 from conformance.skus.expectations import is_past_our_evidence, on_final_releases
-from conformance.skus.registry import VERSION_KEYS, Registry, names
-from conformance.skus.schema import ExpectedFailure
+from conformance.skus.registry import VERSION_KEYS, Registry
+from conformance.skus.schema import RULE_SECTIONS, ExpectedFailure
 
 
 class Setting(NamedTuple):
@@ -43,79 +44,104 @@ class Sightings:
 
 
 @dataclass
-class Uncovered:
-    stored_path: str
+class Red:
+    """A red case: its first result, and the SKUs on which it had that outcome."""
+
     record: CaseRecord
-    environment: Environment
-    skus: set[str]
+    stored: Stored
+    skus: set[str] = field(default_factory=set)
 
 
 class Evidence:
-    """Emulated reports are counted, and otherwise ignored."""
+    """An emulated report is no evidence for or against an entry, but a red case in it is still red."""
 
-    def __init__(self, registry: Registry, reports: Iterable[Stored]) -> None:
+    def __init__(self, registry: Registry, runs: Iterable[Stored]) -> None:
         self.registry, self.measured, self.emulated = registry, 0, 0
         self.entries: dict[str, Sightings] = defaultdict(Sightings)
-        self.uncovered: dict[str, Uncovered] = {}
+        # For a skip, `failed` holds the tests that it skipped.
+        self.skips: dict[str, Sightings] = defaultdict(Sightings)
+        # By case and outcome: the failures that no entry covers, and the other red cases.
+        self.uncovered: dict[tuple[str, str], Red] = {}
+        self.red: dict[tuple[str, str], Red] = {}
         self.override_used: dict[str, float] = {}
+        # The overrides that were in force for a passing case in which no check took them up.
+        self.idle_overrides: dict[str, CaseRecord] = {}
         self.executed: set[str] = set()
-        self.unsupported: dict[str, str] = {}
+        self.unsupported: dict[str, CaseRecord] = {}
+        self.nodes: dict[str, str] = {}
         self.depths: set[str] = set()
         self.of_runs: list[Finding] = []
-        self.skus: set[str] = set()
-        self._naming: dict[tuple[str, str], list[str]] = {}
-        for stored in reports:
+        self.seen: dict[str, list[Seen]] = defaultdict(list)
+        self._naming = cache(registry.naming)
+        for stored in runs:
             if stored.environment.origin == "emulated":
                 self.emulated += 1
+                for record in (each for each in stored.report.cases if each.outcome in RED):
+                    _add(self.red, record, stored)
             else:
                 self.measured += 1
                 self._read(stored)
                 self.of_runs += audit_run(stored)
 
-    def _entries_naming(self, record: CaseRecord) -> list[str]:
-        if (key := (record.id, record.node)) not in self._naming:
-            entries = self.registry.file.expected_failures
-            self._naming[key] = [name for name, entry in entries.items() if names(entry, *key)]
-        return self._naming[key]
-
     def _read(self, stored: Stored) -> None:
-        environment, entries = stored.environment, self.registry.file.expected_failures
-        setting = Setting.of(environment)
-        in_scope = {name for name, entry in entries.items() if self.registry.in_scope(entry.when, environment)}
-        # A nightly that passes may already hold a fix which the release of that number lacks.
-        conclusive = {name for name in in_scope if on_final_releases(entries[name], environment)}
-        past_our_evidence = {name for name in in_scope if is_past_our_evidence(self.registry, name, environment)}
+        environment, setting = stored.environment, Setting.of(stored.environment)
+        in_scope = {
+            (section, name)
+            for section in RULE_SECTIONS
+            for name, rule in self.registry.rules(section).items()
+            if self.registry.in_scope(rule.when, environment)
+        }
         self.depths.add(stored.report.depth)
+        if any(each.executed for each in stored.report.cases):
+            self.seen[environment.sku].append(Seen.of(stored))
         for record in stored.report.cases:
-            if not record.executed:
-                self.unsupported.setdefault(record.id, record.reason)
-                continue
-            self.executed.add(record.id)
-            self.skus.add(setting.sku)
-            applying = [name for name in self._entries_naming(record) if name in in_scope]
-            covered = False
-            for name in applying:
-                sighting = record.node if entries[name].tests else record.id, setting
-                if _shows_the_fault(record, name, entries[name]):
-                    self.entries[name].failed.add(sighting)
-                    covered |= _covers(record, entries[name])
-                elif record.outcome in ("passed", "xpassed", "xfailed") and name in conclusive:
-                    seen = self.entries[name]
-                    (seen.unmeasured if name in past_our_evidence else seen.passed).add(sighting)
-            # An xfail whose entry has since been removed or narrowed is a failure again.
-            orphaned = record.outcome == "xfailed" and not all(
-                any(entries[name].excuses in (each.region, "everywhere") for name in applying)
-                for each in record.expectations
-                if each.confirmed
+            self.nodes[record.id] = record.node
+            entries, skips, overrides = (
+                [name for name in self._naming(section, record.id, record.node) if (section, name) in in_scope]
+                for section in ("expected_failures", "skips", "overrides")
             )
-            if orphaned or (record.outcome in ("crashed", "failed") and not covered):
-                self.uncovered.setdefault(record.id, Uncovered(str(stored.path), record, environment, set())).skus.add(
-                    setting.sku
-                )
-            if (tolerance := record.tolerance) and tolerance.override and tolerance.override_used is not None:
-                self.override_used[tolerance.override] = max(
-                    self.override_used.get(tolerance.override, 0), tolerance.override_used
-                )
+            for name in skips:
+                seen = self.skips[name]
+                (seen.passed if record.outcome == "passed" else seen.failed).add((record.node or record.id, setting))
+            if record.executed:
+                self.executed.add(record.id)
+                self._read_outcome(record, stored, setting, entries)
+                self._read_overrides(record, overrides)
+            else:
+                self.unsupported.setdefault(record.id, record)
+
+    def _read_outcome(self, record: CaseRecord, stored: Stored, setting: Setting, applying: list[str]) -> None:
+        entries, covered = self.registry.file.expected_failures, False
+        for name in applying:
+            seen, sighting = self.entries[name], (record.node if entries[name].tests else record.id, setting)
+            if _shows_the_fault(record, name, entries[name]):
+                seen.failed.add(sighting)
+                covered |= _covers(record, entries[name])
+            # A nightly that passes may already hold a fix which the release of that number lacks.
+            elif record.outcome not in ("failed", "crashed") and on_final_releases(entries[name], stored.environment):
+                is_past = is_past_our_evidence(self.registry, name, stored.environment)
+                (seen.unmeasured if is_past else seen.passed).add(sighting)
+        # An xfail whose entry has since been removed or narrowed is a failure again.
+        orphaned = record.outcome == "xfailed" and not all(
+            any(entries[name].excuses in (each.region, "everywhere") for name in applying)
+            for each in record.expectations
+            if each.confirmed
+        )
+        if orphaned or (record.outcome in ("crashed", "failed") and not covered):
+            _add(self.uncovered, record, stored)
+        elif record.outcome in RED:
+            _add(self.red, record, stored)
+
+    def _read_overrides(self, record: CaseRecord, applying: list[str]) -> None:
+        if (tolerance := record.tolerance) and tolerance.override and tolerance.override_used is not None:
+            before = self.override_used.get(tolerance.override, 0)
+            self.override_used[tolerance.override] = max(before, tolerance.override_used)
+        elif not tolerance and record.outcome == "passed":
+            self.idle_overrides |= dict.fromkeys(applying, record)
+
+
+def _add(found: dict[tuple[str, str], Red], record: CaseRecord, stored: Stored) -> None:
+    found.setdefault((record.id, record.outcome), Red(record, stored)).skus.add(stored.environment.sku)
 
 
 def _covers(record: CaseRecord, entry: ExpectedFailure) -> bool:

@@ -3,115 +3,66 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from xml.etree import ElementTree
+from dataclasses import replace
 
-from conformance.core.errors import InputError
 from conformance.reporting.audit.findings import Finding
-from conformance.reporting.store import MAX_REPORT_BYTES, read_limited
+from conformance.reporting.audit.moving import entries_to_move, owners
+from conformance.reporting.junit import JunitRun, Result
+from conformance.reporting.summary import counted, some
+from conformance.skus.registry import Registry
 from conformance.skus.source import Place
 
 
-@dataclass(frozen=True)
-class Result:
-    outcome: str
-    message: str
-    place: Place
-
-
-def read_junit(path: Path) -> Iterator[tuple[str, Result]]:
-    text = read_limited(path, MAX_REPORT_BYTES)
-    try:
-        root = ElementTree.fromstring(text)
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise InputError(f"{path}: truncated, not XML, or in an encoding that cannot be read ({error})") from None
-    if root.tag not in ("testsuites", "testsuite"):
-        raise InputError(f"{path}: not JUnit XML; its root is <{root.tag}>")
-    for case in root.iter("testcase"):
-        yield ".".join(filter(None, [case.get("classname"), case.get("name")])), _result(case, path)
-
-
-def _result(case: ElementTree.Element, path: Path) -> Result:
-    """pytest writes a test's own line only for a skip, or under `junit_family=legacy`."""
-    line = case.get("line", "")
-    place = Place(case.get("file", ""), int(line) + 1) if line.isdecimal() else Place(str(path), 1)
-    if (failure := next((each for each in case if each.tag in ("failure", "error")), None)) is not None:
-        message = failure.get("message", "")
-        return Result(
-            "xpassed" if re.match(r"\[XPASS|(Failed: )?Unexpected success", message) else "failed", message, place
-        )
-    if (skipped := case.find("skipped")) is None:
-        return Result("passed", "", place)
-    message = skipped.get("message", "")
-    if "passes unexpectedly" in message:
-        return Result("xpassed", message, place)
-    if source := re.match(r"\(?'?([^\n']+?\.py)(?::|', )(\d{1,9})", skipped.text or ""):
-        place = Place(source[1], int(source[2]))
-    return Result("xfailed" if skipped.get("type") == "pytest.xfail" else "skipped", message, place)
-
-
-def audit_junit(files: Sequence[tuple[str, Path]]) -> Iterator[Finding]:
-    """One finding for each test function and reason, however many parameters it has."""
+def audit_junit(registry: Registry, runs: Sequence[JunitRun]) -> Iterator[Finding]:
     tests: dict[str, list[tuple[str, Result]]] = defaultdict(list)
-    for sku, path in files:
-        results = list(read_junit(path))
-        if not results:
-            yield Finding(
-                "nothing-checked", path.name, Place(str(path), 1), f"it holds no test from {sku}", "run the tests again"
-            )
-        for test, result in results:
-            tests[test].append((sku, result))
+    for run in runs:
+        yield from _of_one_run(run)
+        for result in run.results:
+            tests[result.node].append((run.sku, result))
     # A module that is skipped at collection on one machine shows as its tests on the others.
-    ran_inside = {
-        test[: dot.start()]
-        for test, results in tests.items()
-        if any(result.outcome != "skipped" for _, result in results)
-        for dot in re.finditer(r"\.", test.partition("[")[0])
-    }
-    groups: dict[tuple[str, str, str], list[Finding]] = defaultdict(list)
-    for test, outcomes in tests.items():
-        for finding in _of_one_test(test, outcomes) if test not in ran_inside else ():
-            # Reasons often quote a parameter.
-            groups[finding.kind, _function_of(test), re.sub(r"\d+", "", finding.message)].append(finding)
-    for (_, function, _), found in groups.items():
-        several = f"{len(found)} of its cases: " if len(found) > 1 else ""
-        yield replace(found[0], subject=function if several else found[0].subject, message=several + found[0].message)
+    ran = [node for node, results in tests.items() if any(result.outcome != "skipped" for _, result in results)]
+    ran_inside = {owner for node in ran for owner in owners(node)}
+    groups: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
+    for node, results in tests.items():
+        for finding in _of_one_test(results) if node not in ran_inside else ():
+            groups[finding.kind, finding.place.file, finding.details].append(finding)
+    for first, *others in groups.values():
+        names = [each.subject for each in (first, *others)]
+        subject = f"{counted(len(names), 'test')} ({some(names, 2)})" if others else first.subject
+        yield replace(first, subject=subject, cases=tuple(names))
+    yield from entries_to_move(registry, tests, ran_inside)
 
 
-def _function_of(test: str) -> str:
-    """PyTorch's own `parametrize` spells parameters into the name, from the first digit or capital on."""
-    if "[" in test:
-        return test.partition("[")[0]
-    owner, dot, name = test.rpartition(".")
-    return owner + dot + re.sub(r"_[a-z]*(_?[\dA-Z]|_(bfloat|float|cuda|cpu)).*", "", name)
+def _of_one_run(run: JunitRun) -> Iterator[Finding]:
+    name, place = run.path.name, Place(str(run.path), 1)
+    if not run.results:
+        yield Finding("nothing-checked", name, place, f"it holds no test from {run.sku}", "run the tests again")
+    if broken := [each.name for each in run.results if each.outcome == "uncollected"]:
+        message = f"{some(broken)} could not be collected on {run.sku}"
+        yield Finding("incomplete-run", name, place, message, "fix the error, and run the tests again")
 
 
-def _of_one_test(test: str, results: list[tuple[str, Result]]) -> Iterator[Finding]:
-    """A pass beside an xfail is what a strict xfail with a right condition gives, so it is no finding."""
+def _of_one_test(results: list[tuple[str, Result]]) -> Iterator[Finding]:
     by_outcome: dict[str, dict[str, Result]] = defaultdict(dict)
     for sku, result in results:
         by_outcome[result.outcome][sku] = result
     first = results[0][1]
+    test, place = first.name, first.place
     if by_outcome.keys() == {"skipped"}:
         message = f"skipped on every machine ({', '.join(by_outcome['skipped'])}): {first.message}"
         fix = "add a machine that can run it, loosen the skip, or delete the test"
-        yield Finding("skipped-everywhere", test, first.place, message, fix)
-    for sku, result in by_outcome["xpassed"].items():
-        yield Finding(
-            "unexpected-pass",
-            test,
-            result.place,
-            f"passed on {sku} despite its xfail",
-            f"take {sku} out of the xfail's condition",
-        )
-    xfailed, failed = by_outcome["xfailed"], by_outcome["failed"]
+        # Reasons often quote a parameter or a version.
+        reason = re.sub(r"\d+", "N", min(result.message for _, result in results))
+        yield Finding("skipped-everywhere", test, place, message, fix, details=(reason,))
+    for sku in by_outcome["xpassed"]:
+        message, fix = f"passed on {sku} despite its xfail", f"take {sku} out of the xfail's condition"
+        yield Finding("unexpected-pass", test, place, message, fix, details=(sku,))
+    xfailed, failed = by_outcome["xfailed"], by_outcome["failed"] | by_outcome["error"]
     if bare := [sku for sku, result in xfailed.items() if not result.message.strip()]:
         fix = "give the xfail a reason, or move it into the registry with `tests:`"
-        yield Finding(
-            "missing-reason", test, xfailed[bare[0]].place, f"xfailed on {', '.join(bare)} with no reason", fix
-        )
+        message = f"xfailed on {', '.join(bare)} with no reason"
+        yield Finding("missing-reason", test, place, message, fix, details=tuple(bare))
     if xfailed and failed:
         message = f"xfailed on {', '.join(xfailed)}; failed on {', '.join(failed)}"
         fix = f"make the xfail strict, with a condition that holds on just {', '.join([*xfailed, *failed])}"
-        yield Finding("xfail-differs", test, next(iter(xfailed.values())).place, message, fix)
+        yield Finding("xfail-differs", test, place, message, fix, details=tuple(failed))

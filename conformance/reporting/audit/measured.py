@@ -1,19 +1,20 @@
 """Findings from the registry held against measured reports."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
 
 from conformance import catalogue
-from conformance.reporting.audit.evidence import Evidence, Sighting, Sightings, Uncovered
+from conformance.reporting.audit.evidence import Evidence, Red, Sighting, Sightings
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.audit.narrowing import narrowed, upper_bound
-from conformance.reporting.summary import percent, some
+from conformance.reporting.audit.runs import place_of
+from conformance.reporting.audit.static import is_users
+from conformance.reporting.summary import counted, percent, some
 from conformance.skus.registry import Registry
-from conformance.skus.schema import ExpectedFailure, FindingKind
+from conformance.skus.schema import RULE_SECTIONS, ExpectedFailure, FindingKind
 from conformance.skus.source import Place
 from conformance.skus.suggesting import Entries, suggested_entry
 
@@ -22,38 +23,65 @@ def audit_reports(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
     for name, entry in registry.file.expected_failures.items():
         for kind, message, fix in _judge_entry(registry, entry, evidence.entries[name]):
             yield Finding(kind, name, registry.source.place("expected_failures", name), message, fix)
+    yield from _skips(registry, evidence)
     yield from _uncovered(evidence)
+    yield from _still_red(evidence)
     yield from evidence.of_runs
-    for name, used in evidence.override_used.items():
-        if name in registry.file.overrides and used * registry.file.audit_policy.slack_factor < 1:
-            message = f"no measured result used more than {percent(used)} of it"
-            yield Finding(
-                "slack-override",
-                name,
-                registry.source.place("overrides", name),
-                message,
-                "tighten or remove the override",
-            )
+    yield from _overrides(registry, evidence)
+    yield from _dead_patterns(registry, evidence)
     yield from _never_ran(registry, evidence)
 
 
-def missing_runs(
-    evidence: Evidence, wanted: Iterable[str], from_junit: set[str], paths: Sequence[Path]
-) -> Iterator[Finding]:
-    place = Place(str(paths[0]) if paths else "--require", 1)
-    if paths and not evidence.measured:
-        yield Finding(
-            "nothing-checked", "reports", place, "every report is emulated, which is no evidence", "add a measured run"
-        )
-    for sku in dict.fromkeys(wanted):
-        if sku not in evidence.skus | from_junit:
-            yield Finding(
-                "missing-sku",
-                sku,
-                place,
-                "it is required, and no measured run executed a case on it",
-                f"add the report of a {sku} machine",
-            )
+def _skips(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
+    for name in registry.file.skips:
+        seen, place = evidence.skips[name], registry.source.place("skips", name)
+        if seen.passed:
+            message = f"{_cases(seen.passed)} ran and passed on {_where(seen.passed)}, where it would be skipped"
+            yield Finding("too-broad" if seen.failed else "stale", name, place, message, "narrow or remove the entry")
+        elif not seen.failed:
+            fix = "run its tests on a machine that it applies to"
+            yield Finding("unconfirmed", name, place, "no measured run falls under it", fix)
+
+
+def _overrides(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
+    for name in registry.file.overrides:
+        place, used = registry.source.place("overrides", name), evidence.override_used.get(name)
+        if used is None and name in evidence.idle_overrides:
+            message = f"it has no effect: {evidence.idle_overrides[name].id} makes no comparison with a tolerance"
+            fix = "call conformance.assert_close in place of torch's, or remove the override"
+            yield Finding("unused-override", name, place, message, fix, details=("no effect",))
+        elif used is not None and used * registry.file.audit_policy.slack_factor < 1:
+            message = f"no measured result used more than {percent(used)} of it"
+            yield Finding("slack-override", name, place, message, "tighten or remove the override", details=("slack",))
+
+
+def _dead_patterns(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
+    """A run reports every test that an entry names, whatever the entry's `when` says."""
+    own = {case: node for case, node in evidence.nodes.items() if case.startswith(catalogue.USER_PREFIX)}
+    live = {pattern for node in own.values() for pattern in registry.test_patterns.naming(node)}
+    for section in RULE_SECTIONS:
+        for name, rule in registry.rules(section).items():
+            dead = [("tests", i) for i, pattern in enumerate(rule.tests) if pattern not in live]
+            for i, pattern in enumerate(rule.cases):
+                if is_users(pattern) and not any(catalogue.matches([pattern], case) for case in own):
+                    dead.append(("cases", i))
+            for key, i in dead:
+                place, fix = registry.source.place(section, name, key, i), "correct or remove this pattern"
+                message = f"{getattr(rule, key)[i]!r} names no test in these reports"
+                yield Finding("matches-no-test", name, place, message, fix)
+
+
+def _still_red(evidence: Evidence) -> Iterator[Finding]:
+    for each in evidence.red.values():
+        record, skus = each.record, sorted(each.skus)
+        fix = "an entry now covers it; run the test again to get a green report"
+        if record.outcome == "xpassed":
+            fix = "narrow or remove the expected failure, and run the test again"
+        elif each.stored.environment.origin == "emulated":
+            fix = "no entry applies to an emulated run; check any override, and any SKU that you have changed"
+        message = f"{record.outcome} on {', '.join(skus)}: {record.explanation}"
+        details = tuple(f"{record.outcome} on {sku}" for sku in skus)
+        yield Finding("red-outcome", record.id, place_of(record, each.stored), message, fix, details=details)
 
 
 def _where(sightings: Iterable[Sighting]) -> str:
@@ -93,18 +121,19 @@ def _untried(registry: Registry, entry: ExpectedFailure, passed: set[Sighting]) 
 
 
 def _uncovered(evidence: Evidence) -> Iterator[Finding]:
-    for case, each in evidence.uncovered.items():
-        record, skus = each.record, ", ".join(sorted(each.skus))
+    for each in evidence.uncovered.values():
+        record, skus = each.record, sorted(each.skus)
         entries = _entry_for(each)
         fix = "fix the kernel; no entry can excuse a crash or a fault that no check located"
         if entries:
             fix = "fix the kernel, or add the entry below"
         what = "failed under an entry that no longer applies" if record.outcome == "xfailed" else record.outcome
-        place = Place(each.stored_path, _line_of(Path(each.stored_path), case))
-        yield Finding("uncovered-failure", case, place, f"{what} on {skus}: {record.explanation}", fix, entries=entries)
+        place, message = place_of(record, each.stored), f"{what} on {', '.join(skus)}: {record.explanation}"
+        details = tuple(f"{record.outcome} on {sku}" for sku in skus)
+        yield Finding("uncovered-failure", record.id, place, message, fix, entries=entries, details=details)
 
 
-def _entry_for(uncovered: Uncovered) -> Entries:
+def _entry_for(uncovered: Red) -> Entries:
     """An expected failure that covers the case. Empty if none can."""
     record, skus = uncovered.record, sorted(uncovered.skus)
     if record.failure and record.failure.entry:
@@ -125,12 +154,7 @@ def _entry_for(uncovered: Uncovered) -> Entries:
         keys = {"cases": [record.id], "region": yaml.safe_load(regions[-1]), "evidence": "reported"}
     else:
         return {}
-    return suggested_entry(record.id, uncovered.environment, skus, keys)
-
-
-def _line_of(path: Path, case: str) -> int:
-    with path.open("rb") as lines:
-        return next((number for number, line in enumerate(lines, 1) if f'"{case}"'.encode() in line), 1)
+    return suggested_entry(record.id, uncovered.stored.environment, skus, keys)
 
 
 def _never_ran(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
@@ -146,20 +170,16 @@ def _never_ran(registry: Registry, evidence: Evidence) -> Iterator[Finding]:
     groups = defaultdict(list)
     for case in dict.fromkeys([*evidence.unsupported, *expected]):
         if case not in evidence.executed:
-            groups[evidence.unsupported.get(case, "in no report").partition(":")[0]].append(case)
+            record = evidence.unsupported.get(case)
+            groups[record.reason.partition(":")[0] if record else "in no report"].append(case)
     for why, cases in groups.items():
-        feature = why.removeprefix("needs ")
-        fix = (
-            f"add a machine with {feature} to the fleet"
-            if feature in registry.file.features
-            else "run them on some machine"
-        )
-        subject = f"{len(cases)} cases" if len(cases) > 1 else "1 case"
-        yield Finding(
-            "never-ran",
-            subject,
-            registry.source.place("features", feature),
-            f"ran on no machine ({why}): {some(cases)}",
-            fix,
-            tuple(cases),
-        )
+        feature, first = why.removeprefix("needs "), evidence.unsupported.get(cases[0])
+        place, fix = registry.source.place("features", feature), "run them on some machine"
+        if feature in registry.file.features:
+            fix = f"add a machine with {feature} to the fleet"
+        if first and first.skipped_by in registry.file.skips:
+            place = registry.source.place("skips", first.skipped_by)
+        elif first and first.node:
+            place = Place(first.node.partition("::")[0], first.line or 1)
+        message = f"ran on no machine ({why}): {some(cases)}"
+        yield Finding("never-ran", counted(len(cases), "case"), place, message, fix, tuple(cases), details=(why,))

@@ -1,10 +1,16 @@
-"""Findings about a run itself: what it left out, and failures that its tests hid."""
+"""Findings about a run itself: its age, what it left out, and failures that its tests hid."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime
+from pathlib import Path
 
 from conformance.core.records import OWN_XFAIL, CaseRecord
 from conformance.reporting.audit.findings import Finding
+from conformance.reporting.shards import time_of
 from conformance.reporting.store import Stored
+from conformance.reporting.summary import counted, some
 from conformance.skus.schema import FindingKind
 from conformance.skus.source import Place
 
@@ -14,7 +20,13 @@ def audit_run(stored: Stored) -> Iterator[Finding]:
     if not report.complete:
         why = "; ".join(report.problems) or "it ended before its last case"
         yield Finding("incomplete-run", name, place, f"the run did not finish: {why}", "run it again, to the end")
-    if not any(each.executed for each in report.cases):
+    if report.awaited:
+        message = (
+            f"no report holds {counted(len(report.awaited), 'case')} that this run left out: {some(report.awaited)}"
+        )
+        fix = "add the reports of the other shards. To leave tests out on purpose, use `skips:`, -m, -k or --deselect"
+        yield Finding("missing-shard", name, place, message, fix)
+    if report.checked_nothing:
         yield Finding(
             "nothing-checked", name, place, "no case was executed", "run on a machine that supports the cases"
         )
@@ -22,7 +34,50 @@ def audit_run(stored: Stored) -> Iterator[Finding]:
         yield Finding("partial-run", name, place, f"it holds only {report.selection}", "run all the tests")
     for record in report.cases:
         for kind, message, fix in _hidden(record):
-            yield Finding(kind, record.id, place, f"on {stored.environment.sku}, {message}", fix)
+            sku = stored.environment.sku
+            yield Finding(kind, record.id, place_of(record, stored), f"on {sku}, {message}", fix, details=(sku,))
+
+
+def place_of(record: CaseRecord, stored: Stored) -> Place:
+    """The user's own test, or for a built-in case, its line in the report."""
+    if record.node:
+        return Place(record.node.partition("::")[0], record.line or 1)
+    path = stored.elsewhere.get(record.id, stored.path)
+    with path.open("rb") as lines:
+        quoted = json.dumps(record.id, ensure_ascii=False).encode(errors="backslashreplace")
+        return Place(str(path), next((number for number, line in enumerate(lines, 1) if quoted in line), 1))
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A run that executed something: when it started, and the date of its oldest result."""
+
+    started: datetime
+    oldest: datetime
+    path: Path
+
+    @staticmethod
+    def of(stored: Stored) -> "Seen":
+        report, path = stored.report, stored.path
+        dates = {each.carried_from or report.created for each in report.cases if each.executed}
+        return Seen(time_of(report.created, path), min(time_of(each, path) for each in dates), path)
+
+
+def missing_runs(
+    wanted: Iterable[str], seen: Mapping[str, Sequence[Seen]], today: date, max_age_days: int
+) -> Iterator[Finding]:
+    """Each required SKU needs a recent run. Older runs beside it do no harm."""
+    for sku in dict.fromkeys(wanted):
+        if not seen.get(sku):
+            message = "it is required, and no measured run executed a test on it"
+            yield Finding("missing-sku", sku, Place("--require", 1), message, f"add the report of a {sku} machine")
+            continue
+        newest = max(seen[sku], key=lambda each: (each.started, each.oldest))
+        if (age := (today - newest.oldest.date()).days) > max_age_days:
+            what = "its newest run" if newest.oldest == newest.started else "a result that its newest run carried over"
+            message = f"it is required, and {what} is {age} days old, where {max_age_days} are allowed"
+            fix = "run all its tests again, or raise `audit_policy.max_age_days`"
+            yield Finding("old-run", sku, Place(str(newest.path), 1), message, fix)
 
 
 def _hidden(record: CaseRecord) -> Iterator[tuple[FindingKind, str, str]]:

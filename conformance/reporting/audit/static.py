@@ -1,6 +1,7 @@
 """Findings from the registry alone."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date
 from itertools import combinations
@@ -8,16 +9,26 @@ from itertools import combinations
 from conformance import catalogue
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.summary import some
-from conformance.skus.loading import RULE_SECTIONS
 from conformance.skus.registry import Registry, in_range, ranges_of
-from conformance.skus.schema import ExpectedFailure, FindingKind, Rule, Scope
+from conformance.skus.schema import RULE_SECTIONS, ExpectedFailure, FindingKind, ReviewedRule, Rule, Scope
+
+# Patterns made only of these pieces name every test of a project.
+_EVERYTHING = re.compile(r"(\*|[/:_]|tests?|user|\.py)*")
+# A link is an address or a ticket's number. These words stand where one is still to be written.
+_PLACEHOLDER = re.compile(r"\b(todo|tbd|fixme|x{3,})\b|<.*>|^[^\d/]*$|^n/a$", re.IGNORECASE)
+Problem = tuple[FindingKind, str, str, str]  # the kind, the key that it is about, the message and the fix
 
 
 def audit_registry(registry: Registry, today: date) -> Iterator[Finding]:
-    for name, entry in registry.file.expected_failures.items():
-        for kind, key, message, fix in _incomplete(entry, today):
-            yield Finding(kind, name, registry.source.place("expected_failures", name, key), message, fix)
-        yield from _impossible_region(registry, name, entry)
+    longest = registry.file.audit_policy.max_review_days
+    for section in ("expected_failures", "skips"):
+        for name, entry in registry.rules(section).items():
+            problems = [*_incomplete(entry, today, longest), *_blanket(entry)]
+            if isinstance(entry, ExpectedFailure):
+                problems += _unproven(entry)
+                yield from _impossible_region(registry, name, entry)
+            for kind, key, message, fix in problems:
+                yield Finding(kind, name, registry.source.place(section, name, key), message, fix)
     for name, override in registry.file.overrides.items():
         # Whether a pair is looser than the derived tolerance depends on the inputs, so any pair may be.
         if not override.reason and (override.factor is None or override.factor > 1):
@@ -27,32 +38,59 @@ def audit_registry(registry: Registry, today: date) -> Iterator[Finding]:
             )
             yield Finding("unexplained-override", name, place, message, "add `reason:`, or remove the override")
     for section in RULE_SECTIONS:
-        rules: dict[str, Rule] = getattr(registry.file, section)
+        rules = registry.rules(section)
         for name, rule in rules.items():
             yield from _unmatched(registry, section, name, rule)
         if section != "policies":
             yield from _overlaps(registry, section, rules)
 
 
-def _incomplete(entry: ExpectedFailure, today: date) -> Iterator[tuple[FindingKind, str, str, str]]:
-    if not entry.reason:
+def _incomplete(entry: ReviewedRule, today: date, longest_days: int) -> Iterator[Problem]:
+    if not re.search(r"\w", entry.reason):
         yield "missing-reason", "reason", "it gives no reason", "add `reason:` with the cause of the fault"
-    if not entry.link:
-        yield "missing-link", "link", "it has no link", "add `link:` with the address of the bug report"
-    if entry.evidence == "measured" and not entry.witness and not entry.tests:
-        fix = "add `witness: {values: [...]}` with an input that fails, or set `evidence: reported`"
-        yield "missing-witness", "evidence", "it is measured, but has no witness", fix
+    if _PLACEHOLDER.search(entry.link):
+        message = f"its link {entry.link!r} is a placeholder" if entry.link else "it has no link"
+        yield "missing-link", "link", message, "add `link:` with the address of the bug report"
     if entry.review_by is None:
         yield "missing-review-date", "review_by", "it has no review date", "add `review_by: YYYY-MM-DD`"
     elif entry.review_by < today:
         fix = "check the link, then move `review_by` or remove the entry"
         yield "review-overdue", "review_by", f"its review was due on {entry.review_by}", fix
+    elif (entry.review_by - today).days > longest_days:
+        fix = f"set `review_by` at most {longest_days} days ahead"
+        yield "distant-review", "review_by", f"its review is not due until {entry.review_by}", fix
+
+
+def _blanket(entry: ReviewedRule) -> Iterator[Problem]:
+    region, raises = getattr(entry, "region", "everywhere"), getattr(entry, "raises", "")
+    for key, patterns in (("tests", entry.tests), ("cases", entry.cases if region == "everywhere" else [])):
+        for pattern in patterns:
+            if "*" in pattern and _EVERYTHING.fullmatch(pattern):
+                yield (
+                    "blanket-entry",
+                    key,
+                    f"{pattern!r} names every test",
+                    "name the files or tests that have the fault",
+                )
+    if raises.rpartition(".")[2] in ("Exception", "BaseException"):
+        yield (
+            "blanket-entry",
+            "raises",
+            f"`raises: {raises}` excuses any error",
+            "name the exception that the fault raises",
+        )
+
+
+def _unproven(entry: ExpectedFailure) -> Iterator[Problem]:
+    if entry.evidence == "measured" and not entry.witness and not entry.tests:
+        fix = "add `witness: {values: [...]}` with an input that fails, or set `evidence: reported`"
+        yield "missing-witness", "evidence", "it is measured, but has no witness", fix
     if entry.evidence == "reported":
         fix = "confirm it on a device, then set `evidence: measured` and give a witness"
         yield "reported", "evidence", "it is known only from a report, so it is not strict", fix
 
 
-def _is_users(pattern: str) -> bool:
+def is_users(pattern: str) -> bool:
     """The catalogue cannot know users' own cases."""
     return pattern.lower().startswith(catalogue.USER_PREFIX)
 
@@ -72,14 +110,14 @@ def _impossible_region(registry: Registry, name: str, entry: ExpectedFailure) ->
 
 def _unmatched(registry: Registry, section: str, name: str, rule: Rule) -> Iterator[Finding]:
     for i, pattern in enumerate(rule.cases):
-        if not _is_users(pattern) and not catalogue.matching([pattern]):
+        if not is_users(pattern) and not catalogue.matching([pattern]):
             place = registry.source.place(section, name, "cases", i)
             yield Finding(
                 "matches-no-case", name, place, f"{pattern!r} matches no case", "correct or remove this pattern"
             )
     skus, cases = registry.skus_in(rule.when), catalogue.matching(rule.cases)
     possible = bool(skus) and _can_meet(registry, rule.when, rule.when)
-    if possible and cases and not any(map(_is_users, rule.cases)):
+    if possible and cases and not any(map(is_users, rule.cases)):
         features = [registry.sku(sku).features for sku in skus]
         possible = any(
             all(has.get(need) for need in catalogue.cases()[case].requires) for has in features for case in cases
@@ -97,12 +135,13 @@ def _unmatched(registry: Registry, section: str, name: str, rule: Rule) -> Itera
 
 def _overlaps(registry: Registry, section: str, rules: dict[str, Rule]) -> Iterator[Finding]:
     cases = {name: set(catalogue.matching(rule.cases)) for name, rule in rules.items()}
+    shared_tests = _shared_tests(registry, section)
     for (first, one), (second, other) in combinations(rules.items(), 2):
         regions = {getattr(one, "excuses", ""), getattr(other, "excuses", "")}
         if len(regions) > 1 and "everywhere" not in regions:
             continue
-        shared = sorted(cases[first] & cases[second]) + list(filter(_is_users, _common(one.cases, other.cases)))
-        shared += _common(one.tests, other.tests)
+        shared = sorted(cases[first] & cases[second]) + list(filter(is_users, _common(one.cases, other.cases)))
+        shared += sorted(shared_tests.get((first, second), ()))
         if shared and _can_meet(registry, one.when, other.when):
             message = f"it and {first} ({registry.source.place(section, first)}) both apply to {some(shared)}"
             yield Finding(
@@ -112,6 +151,17 @@ def _overlaps(registry: Registry, section: str, rules: dict[str, Rule]) -> Itera
                 message,
                 "merge them, or narrow `cases` or `when` of one",
             )
+
+
+def _shared_tests(registry: Registry, section: str) -> dict[tuple[str, str], set[str]]:
+    """For two rules, in either order, the `tests` patterns of one that the other covers."""
+    shared = defaultdict(set)
+    for name, rule in registry.rules(section).items():
+        for pattern in rule.tests:
+            for other in registry.naming(section, "", pattern):
+                shared[name, other].add(pattern)
+                shared[other, name].add(pattern)
+    return shared
 
 
 def _common(first: list[str], second: list[str]) -> list[str]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance.core.records import ADVISED_OUTPUTS, ErrorPoint, Tolerance
+from conformance.core.records import ErrorPoint, Tolerance
 from conformance.engine.comparison import Comparison
 from conformance.engine.samples import Data, Operand
-from conformance.ops.gemm.judge.envelope import Envelope, deviations
+from conformance.ops.gemm.judge.envelope import Envelope
 from conformance.ops.gemm.judge.excuses import with_excuses, within
 from conformance.ops.gemm.judge.result import Result
 from conformance.ops.gemm.judge.statistics import SHARP_OUTPUTS, Statistic, relative_errors, statistic
@@ -124,12 +124,7 @@ def _error_point(result: Result, envelope: Envelope) -> ErrorPoint | None:
         return None
     shares, allowed = relative_errors(gemm, result.values), _after_cast(result, envelope.bound)
     rms, largest, bound = figure(np.sqrt(np.mean(shares**2))), figure(np.abs(shares)), figure(allowed / gemm.magnitude)
-    point = ErrorPoint(inputs=result.data.value, k=gemm.k, rms=rms, max=largest, bound=bound)
-    if result.data is Data.NORMAL:
-        # Standard normal operands give outputs of about the root of K, and the largest errors go with twice that size.
-        point.atol = float(f"{deviations(ADVISED_OUTPUTS) * envelope.sigma * 2 * gemm.k**0.5:.2g}")
-        point.rtol = 2 * gemm.out.unit_roundoff
-    return point
+    return ErrorPoint(inputs=result.data.value, k=gemm.k, rms=rms, max=largest, bound=bound)
 
 
 def failed_if_zeros_pass(result: Result, comparison: Comparison, zeros_pass: Callable[[], bool]) -> Comparison:

@@ -66,7 +66,7 @@ def sample(source: Format, scaling: Scaling, shape: Shape, layout: Layout) -> Sa
     if scaling.outer:
         values[rng.choice([repeated, -1])] *= _OUTLIER
     x = Operand(_encoded(values, source, scaling, rng), source, layout)
-    chosen = picks(rows, repeated, group)
+    chosen = picks(rows, repeated, group).copy()
     anywhere = rng.integers(repeated // group, rows // group - 1) * group
     chosen[anywhere : anywhere + group] = np.arange(repeated, repeated + group)
     chosen[-group:] = np.arange(repeated + group, len(values))

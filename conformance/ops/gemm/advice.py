@@ -2,18 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
-from pickle import UnpicklingError
+from functools import cache
 
 import numpy as np
-import torch
 
-from conformance.arguments.gemm import read_gemm
-from conformance.core.errors import InputError, unknown
+from conformance.core.errors import InputError
 from conformance.core.formats import Format
+from conformance.core.records import STATED_SIDE
 from conformance.core.scaling import GEMM_SCALINGS
 from conformance.engine.samples import seeded
-from conformance.reference.compiled import Array
+from conformance.ops.gemm.spec import GemmSpec
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import rounded, spacing
 from conformance.reference.scales import quantize
@@ -119,32 +117,18 @@ def drawn_gemm(
     return Gemm(left, right.T, a, b, out, outer**2, scale_a=scale_a, scale_b=scale_b.T, scaling=blocks)
 
 
-def saved_gemm(path: Path, out: Format | None) -> tuple[Gemm, int]:
-    """A sample of the rows and columns of tensors saved with `torch.save`, and the number of outputs."""
-    keys = ("a", "b", "c", "bias", "alpha", "beta", "scale_a", "scale_b", "scale_result")
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
-        raise InputError(f"{path}: not a file of plain tensors written by torch.save") from None
-    if not isinstance(saved, dict) or not {"a", "b"} <= saved.keys():
-        raise InputError(f"{path}: expected a dict with the tensors 'a' and 'b', and optionally {', '.join(keys[2:])}")
-    for key in saved.keys() - set(keys):
-        raise InputError(f"{path}: {unknown('key', key, keys)}")
-    a, b, addend = saved.pop("a"), saved.pop("b"), saved.pop("c", saved.pop("bias", None))
-    default = getattr(a, "dtype", None) if getattr(a, "itemsize", 2) > 1 else "bfloat16"
-    gemm = read_gemm(a, b, out or default, addend=addend, **saved)
-    if not gemm.a.size or not gemm.b.size:
-        raise InputError(f"{path}: the tensors are empty")
+def usual_pair(spec: GemmSpec) -> tuple[float, float] | None:
+    """The (atol, rtol) that `conformance tolerance` gives for this kind of product. None if it has no such kind."""
+    if not spec.b.narrow:
+        return _usual_pair(spec.a, spec.b, spec.out, "tensor", spec.allowance)
+    for name, (scaling, _) in GEMM_SCALINGS.items():
+        own = spec.scaling_a
+        if own and (own.block, own.scale_format) == (scaling.block, scaling.scale_format) and not spec.out.narrow:
+            return _usual_pair(spec.a, spec.b, spec.out, name, spec.allowance)
+    return None
 
-    def chosen(vectors: Array) -> Array:
-        """The largest ones, which set atol, and a spread of the rest."""
-        order = np.argsort(-np.linalg.norm(vectors, axis=1))
-        if len(order) <= SAMPLE_SIDE:
-            return np.sort(order)
-        half = SAMPLE_SIDE // 2
-        return np.union1d(order[:half], order[np.linspace(0, len(order) - 1, SAMPLE_SIDE).astype(int)][::2])
 
-    rows, cols = gemm.with_scales(gemm.a, gemm.b)
-    return gemm.select(chosen(rows), chosen(cols.T)), math.prod(gemm.shape)
+@cache
+def _usual_pair(a: Format, b: Format, out: Format, scaling: str, allowance: Allowance) -> tuple[float, float]:
+    advice = advise(drawn_gemm(a, b, out, STATED_SIDE, "normal", scaling=scaling), allowance, STATED_SIDE**2)
+    return advice.atol, advice.rtol
