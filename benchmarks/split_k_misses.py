@@ -5,7 +5,6 @@ come near a miss there are run on the model. The test's own reference is a float
 between CPUs and move the count by a few. Here it is float64. Usage: python -m benchmarks.split_k_misses
 """
 
-import numpy as np
 import torch
 
 from conformance.arguments.tensors import from_bits
@@ -31,8 +30,9 @@ def misses(log: Log) -> int:
         near = (reference - imitated).abs() > atol + FIXED_RTOL * imitated.abs() - MARGIN[log.dtype.name]
         for row in near.any(1).nonzero().ravel().tolist():
             cols = near[row].nonzero().ravel()
-            got = compute(log.gemm([top + row], cols.numpy()), log.plan)[0]
-            count += np.count_nonzero(np.abs(reference[row, cols].numpy() - got) > atol + FIXED_RTOL * np.abs(got))
+            got = torch.from_numpy(compute(log.gemm([top + row], cols.numpy()), log.plan)[0]).to(a.dtype)
+            # As in the test, torch compares in the 16-bit type itself.
+            count += int((~torch.isclose(reference[row, cols].to(a.dtype), got, FIXED_RTOL, atol)).sum())
     return count
 
 

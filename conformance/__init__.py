@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from conformance.api import (
         assert_close,
         assert_gemm_close,
+        assert_matches,
         assert_quantized,
         check_addmm,
         check_cast,
@@ -37,6 +38,7 @@ __all__ = [
     "Witness",
     "assert_close",
     "assert_gemm_close",
+    "assert_matches",
     "assert_quantized",
     "check_addmm",
     "check_cast",

@@ -1,12 +1,13 @@
 """The public checks of quantisers and dequantisers. docs/quantisers.md describes them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, TypedDict
 
 import torch
 from typing_extensions import Unpack
 
+from conformance.api.derived import operand_format
 from conformance.api.keywords import Amount, Block, DType, Options, accepts_of, public, require_unused, run
 from conformance.arguments import tensors
 from conformance.catalogue import POLICIES
@@ -16,6 +17,7 @@ from conformance.core.records import Verdict
 from conformance.core.scaling import ANY_MX_MODE, FOUND, MX_BLOCK, TENSOR, Scaling
 from conformance.engine import driver
 from conformance.engine.call import Kernel
+from conformance.ops.derived.check import value_and_margin
 from conformance.ops.quantize.check import QuantizeCheck
 from conformance.ops.quantize.dequantize import DequantizeCheck
 from conformance.ops.quantize.given import pieces
@@ -223,11 +225,13 @@ def check_dequantize(
 def assert_quantized(
     data: torch.Tensor,
     scales: torch.Tensor,
-    x: torch.Tensor,
-    *,
+    x: torch.Tensor | Callable[..., torch.Tensor],
+    *inputs: Any,
     block: Block = (1, 128),
     global_scale: torch.Tensor | float | None = None,
     slack: Amount = 0.0,
+    matmul_operands: DType | None = None,
+    sku: str | None = None,
     element: DType | None = None,
     scale_layout: ScaleLayout = "linear",
     scale_mode: Literal["exact"] | MxMode | None = None,
@@ -240,10 +244,13 @@ def assert_quantized(
     Args:
         data: The codes.
         scales: The scales of the blocks.
-        x: The tensor that was quantised. For a fused kernel, it is your reference for the value before quantising.
+        x: The tensor that was quantised. For a fused kernel, a plain torch function that computes that value.
+        inputs: The arguments of that function. The error that the kernel's value may have is derived from it.
         block: The (rows, columns) that share a scale. None spans that axis.
         global_scale: The global scale, as for NVFP4.
-        slack: The relative error that the kernel's own `x` may have.
+        slack: Where `x` is a tensor, the relative error that the kernel's own value may have.
+        matmul_operands: Where `x` is a function, as for `assert_matches`.
+        sku: Where `x` is a function, as for `assert_matches`.
         element: The format of the codes. It is needed only for fp6, and for fp8 codes in uint8.
         scale_layout: How the scales lie in memory.
         scale_mode: How a block's maximum becomes its scale. None finds the mode.
@@ -251,7 +258,15 @@ def assert_quantized(
         raises: False returns a failing verdict instead of raising `Mismatch`.
     """
     __tracebackhide__ = True
-    tensors.require_tensors(data=data, scales=scales, x=x)
+    tensors.require_tensors(data=data, scales=scales)
+    margin = None
+    if callable(x):
+        require_unused("where x is a function", slack=slack)
+        target = context.current().sku_for(sku, data.device)
+        x, margin = value_and_margin(x, inputs, target, operand_format(matmul_operands))
+    else:
+        require_unused("where x is a tensor", inputs=bool(inputs), matmul_operands=matmul_operands, sku=sku)
+    tensors.require_tensors(x=x)
     if not x.numel() or not x.ndim:
         raise InputError(f"x has shape {tuple(x.shape)}, so nothing can be checked")
     if slack >= 1:
@@ -264,7 +279,7 @@ def assert_quantized(
     check = quantize_check(
         scaling_of(block, scale_dtype, global_scale is not None, scale_layout),
         {**policies, "scale_mode": scale_mode},
-        is_inexact=static or slack > 0,
+        is_inexact=static or slack > 0 or margin is not None,
         source=format_of(x.dtype, WIDE, "x"),
         element=format_of(element or (E2M1 if data.dtype == torch.uint8 else data.dtype), ELEMENTS, "data"),
         given=True,
@@ -273,4 +288,4 @@ def assert_quantized(
     outputs = (
         [data, scales] if global_scale is None else [data, scales, torch.as_tensor(global_scale, dtype=torch.float32)]
     )
-    return driver.judge_given(*pieces(check, x, outputs, slack), context.current(), data.device, raises)
+    return driver.judge_given(*pieces(check, x, outputs, slack, margin), context.current(), data.device, raises)

@@ -28,6 +28,8 @@ def reproduction(
         # The folders above the project are not those of whoever reads this.
         path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         saved = f"# conformance.replay({str(path)!r}, fn) runs fn on it again; without fn, it judges the saved result."
+        if call is None:
+            saved = f"# conformance.replay({str(path)!r}) judges the saved result again."
     if call is None:
         return saved
     where = " ".join(f"{environment.name}, with {environment.version_line}".split())

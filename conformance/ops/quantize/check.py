@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -183,9 +184,11 @@ class QuantizeCheck(Check):
         self, sample: Sample, codes: Array, scales: Array, outer: float | None, policies: Mapping[str, str]
     ) -> Quantized:
         returned = Operand(codes, self.element), Operand(scales, self.scaling.scale_format)
-        given = sample.scalars.get("slack", 0.0), sample.scalars.get("amax")
-        x = matrix(sample["x"]).values
-        return Quantized(x, *returned, self.source, self.element, self.scaling, policies, outer, *given)
+        margin = sample["margin"].values if "margin" in sample.operands else None
+        x, scalars = matrix(sample["x"]).values, sample.scalars
+        given: dict[str, Any] = {"slack": scalars.get("slack", 0.0), "whole_amax": scalars.get("amax")}
+        given |= {"margin": margin, "amax_margin": scalars.get("amax_margin", 0.0)}
+        return Quantized(x, *returned, self.source, self.element, self.scaling, policies, outer, **given)
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> list[Comparison]:
         """The scales come first and the elements last, with anything else that the outputs hold in between."""

@@ -10,6 +10,7 @@ import torch
 
 from conformance.arguments import tensors
 from conformance.core.errors import InputError
+from conformance.core.formats import FP64
 from conformance.core.sizes import Shape, round_up
 from conformance.engine.comparison import Outputs
 from conformance.engine.returned import CallFault, Returned, validated
@@ -24,16 +25,30 @@ Piece = tuple[Sample, Outputs]
 
 
 def pieces(
-    check: QuantizeCheck, x: torch.Tensor, outputs: Sequence[torch.Tensor], slack: float
+    check: QuantizeCheck, x: torch.Tensor, outputs: Sequence[torch.Tensor], slack: float, margin: torch.Tensor | None
 ) -> tuple[QuantizeCheck, Iterator[Piece]]:
-    """The check that judges the pieces, and the pieces. Raises InputError for tensors that do not belong together."""
+    """The check that judges the pieces, and the pieces. Raises InputError for tensors that do not belong together.
+
+    The kernel's own value may differ from `x` by the share `slack`, or for each element by `margin`.
+    """
     x, (data, scales, *outer) = torch.atleast_2d(x), (torch.atleast_2d(output) for output in outputs)
     outline = Sample(_NAME, {"x": Operand(np.broadcast_to(np.uint8(0), x.shape), check.source)}, {"slack": slack})
     specs, rows = check.returns(outline), x.flatten(0, -2)
     amax = _require_usable(check, rows, outer)
-    if x.numel() <= _MOST_ELEMENTS:
-        sample = outline.with_operands(x=Operand(tensors.bits_of(x), check.source))
+    scalars = {"slack": slack} if margin is None else {"amax_margin": _margin_of_the_maximum(x, margin)}
+
+    def operands(values: torch.Tensor, window: tuple[slice, ...] = ()) -> dict[str, Operand]:
+        found = {"x": Operand(tensors.bits_of(values), check.source)}
+        if margin is not None:
+            found["margin"] = Operand(tensors.bits_of(margin.reshape(rows.shape)[window]), FP64)
+        return found
+
+    def whole() -> tuple[QuantizeCheck, Iterator[Piece]]:
+        sample = Sample(_NAME, operands(x), scalars)
         return check, iter([(sample, _codes(check, sample, [data, scales, *outer], specs))])
+
+    if x.numel() <= _MOST_ELEMENTS:
+        return whole()
 
     rest = _codes(check, outline, [scales, *outer], specs[1:])
     stored = rest[0] if x.ndim == 2 else rest[0].reshape(-1, rest[0].shape[-1])
@@ -41,20 +56,24 @@ def pieces(
     packing = _packing(check, codes, shape)
     # Anything that is wrong in the layout itself, such as its padding, shows only in the whole.
     if any(each.wrong.any() for each in check.layout.rest(shape, [stored, stored], check.policies)):
-        sample = outline.with_operands(x=Operand(tensors.bits_of(x), check.source))
-        return check, iter([(sample, _codes(check, sample, [data, scales, *outer], specs))])
+        return whole()
     block_scales = check.layout.unpack(shape, [stored, stored])[1]
     plain = replace(check, scaling=replace(check.scaling, layout="linear"))
 
     def piece(window: tuple[slice, ...]) -> Piece:
         name = f"{_NAME} from row {window[0].start:,} and column {window[1].start:,}"
-        sample = Sample(
-            name, {"x": Operand(tensors.bits_of(rows[window]), check.source)}, {"slack": slack, "amax": amax}
-        )
+        sample = Sample(name, operands(rows[window], window), scalars | {"amax": amax})
         own_codes = _codes(plain, sample, [codes[_coarser(window, packing)]], plain.returns(sample)[:1])
         return sample, [*own_codes, block_scales[_coarser(window, check.scaling.block)], *rest[1:]]
 
     return plain, map(piece, _windows(shape, check.scaling.block))
+
+
+def _margin_of_the_maximum(x: torch.Tensor, margin: torch.Tensor) -> float:
+    """As a share of the largest finite magnitude."""
+    sizes = x.nan_to_num(0, 0, 0).abs_().flatten()
+    amax = float(sizes.max())
+    return (float((sizes + margin.flatten()).max()) - amax) / amax if amax else 0.0
 
 
 def _codes(

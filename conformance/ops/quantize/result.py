@@ -37,6 +37,17 @@ class Quantized:
     slack: float = 0.0
     # Where `x` is one piece of a larger tensor, the maximum of that whole tensor.
     whole_amax: float | None = None
+    # For a fused kernel: the absolute error that each element of `x` may have, and the relative one of its maximum.
+    margin: Array | None = None
+    amax_margin: float = 0.0
+
+    @cached_property
+    def scale_slack(self) -> Array | float:
+        """The relative error that each block's maximum may have."""
+        if self.margin is None or self.scaling.block == (None, None):
+            return self.slack + self.amax_margin
+        highest = self.finite_amax_of(np.abs(self.x) + self.margin)
+        return np.where(self.finite_amax > 0, highest / self.finite_amax - 1, 0)
 
     @property
     def mode(self) -> str:

@@ -123,6 +123,8 @@ class QuantizeDiagnoser(ArrayDiagnoser):
         band = miss.position(miss.plainest_miss(miss.wrong))[0] // height
         rows, x = slice(band * height, (band + 1) * height), matrix(sample["x"])
         piece = sample.with_operands(x=x.with_bits(x.bits[rows]).laid_out(PLAIN))
+        if "margin" in sample.operands:
+            piece = piece.with_operands(margin=sample["margin"].with_bits(sample["margin"].bits[rows]))
         name = f"{sample.name}, from row {rows.start:,}"
         yield replace(piece, name=name), [call.codes.bits[rows], call.scales.bits[[band]]]
 

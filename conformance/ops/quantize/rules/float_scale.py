@@ -55,9 +55,7 @@ class FloatScaleContract(Contract):
         got = call.codes.values
         wrong: Array = (got != right.values) | ~np.isfinite(call.x)
         if wrong.any():
-            rule = Rule(call)
-            scaled, band = rule.scaled[wrong], call.per_element(rule.element_band)[wrong]
-            ends = [Operand(self.encode(call, scaled * (1 + side * band)), self.element).values for side in (-1, 1)]
+            ends = [Operand(self.encode(call, end), self.element).values for end in Rule(call).element_ends(wrong)]
             inside = (np.minimum(*ends) <= got[wrong]) & (got[wrong] <= np.maximum(*ends))
             wrong[wrong] = ~(inside & np.isfinite(call.x[wrong]))
         return wrong

@@ -53,7 +53,7 @@ class Rule:
             return True
         if self.right_outer < limits.SMALLEST_MAXIMUM:
             return bool(0 <= self.outer < np.inf)
-        return abs(self.outer - self.right_outer) <= self.band * self.right_outer
+        return abs(self.outer - self.right_outer) <= (self.band + self.call.amax_margin) * self.right_outer
 
     @property
     def is_coarse(self) -> bool:
@@ -91,7 +91,7 @@ class Rule:
             return scale_values(scale_codes(amax, call.element, call.mode))
         return amax / self.top if fmt == FP32 else self.stored(rounded(self.stored(amax / self.top), fmt, "saturate"))
 
-    def scale_for(self, amax: Array, nudge: float = 0) -> Array:
+    def scale_for(self, amax: Array, nudge: Array | float = 0) -> Array:
         """`nudge` is the relative error of the kernel's own arithmetic."""
         call = self.call
         relative = np.where(amax > 0, amax / self.outer, 0)
@@ -102,7 +102,7 @@ class Rule:
     @cached_property
     def ends(self) -> tuple[Array, Array]:
         """The lowest and the highest right scale. A mode that reads the bits of the maximum has nothing to round."""
-        band = self.band if self.call.mode in (EXACT, "rceil") else self.call.slack
+        band = self.call.scale_slack + (BAND if self.call.mode in (EXACT, "rceil") else 0)
         return self.scale_for(self.call.finite_amax, -band), self.scale_for(self.call.finite_amax, band)
 
     @cached_property
@@ -111,7 +111,9 @@ class Rule:
         call, fmt = self.call, self.call.scaling.scale_format
         if fmt in (FP32, E8M0):
             return self._is_tiny
-        rounds_to_zero = ~(call.finite_amax / self.outer / self.top * (1 - self.band) > fmt.min_positive / 2)
+        rounds_to_zero = ~(
+            call.finite_amax / self.outer / self.top * (1 - BAND - call.scale_slack) > fmt.min_positive / 2
+        )
         return np.asarray(rounds_to_zero | self._is_tiny)
 
     @property
@@ -169,6 +171,14 @@ class Rule:
         exact_outer = call.outer is None or call.mode == GIVEN or self.outer == self.right_outer
         exact = is_power_of_two(self.scale) & is_power_of_two(self.outer) & always_exact & exact_outer
         return np.where(exact, call.slack, self.band)
+
+    def element_ends(self, where: Array) -> list[Array]:
+        """For the elements in a mask, the two ends of the range in which the kernel's scaled value may lie."""
+        call, scaled = self.call, self.scaled[where]
+        reach = np.nan_to_num(np.abs(scaled), posinf=0) * call.per_element(self.element_band)[where]
+        if call.margin is not None:
+            reach = reach + call.margin[where] / np.abs(call.per_element(self.divisor)[where])
+        return [scaled - reach, scaled + reach]
 
     @cached_property
     def shows_nonfinite(self) -> Array:

@@ -1,0 +1,1 @@
+"""A tolerance for any kernel, derived from the plain torch function that is its reference."""
