@@ -35,7 +35,8 @@ def error_against_k(
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.6, 2.3))
         axes = figure.add_axes((0.15, 0.19, 0.8, 0.77), xscale="log", yscale="log", xlabel="K")
-        for number, curve in enumerate(curves):
+        drawn = [(number, curve) for number, curve in enumerate(curves) if curve]
+        for place, (number, curve) in enumerate(drawn):
             # Each device has its own hollow marker, set a little to the side, so that equal curves all show.
             style: dict[str, Any] = {
                 "color": _COLOURS[f"series-{number % SERIES}"],
@@ -45,7 +46,7 @@ def error_against_k(
                 "linestyle": "--" if emulated[number] else "-",
                 "linewidth": 0.8,
             }
-            shift = _SIDE_STEP ** (number - (len(curves) - 1) / 2)
+            shift = _SIDE_STEP ** (place - (len(drawn) - 1) / 2)
             axes.plot([k * shift for k, _ in curve], [error for _, error in curve], **style)
         axes.set_ylim(10 ** math.floor(math.log10(limits[0] / 1.5)), 10 ** math.ceil(math.log10(limits[1] * 1.5)))
         ks = sorted({k for curve in curves for k, _ in curve})

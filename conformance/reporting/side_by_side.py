@@ -14,7 +14,7 @@ from conformance.reporting.torch_flags import REFERENCE, setting
 _TOLERANCE_NOTE = (
     f"For a {STATED_SIDE} x {STATED_SIDE} x {STATED_SIDE} product of standard normal values, quantised where the type "
     f"needs it. {REFERENCE} Each pair comes from the model of that GPU, and passes every way of summing that the "
-    "setting allows. atol grows with the outputs; `conformance tolerance` gives it for other shapes and data."
+    "setting allows. atol grows with the outputs. The tolerance command gives it for other shapes and data."
 )
 _ERROR_NOTE = f"The root mean square error of each run at K = {STATED_SIDE}, as a share of a typical output."
 _OWN_NOTE = (
@@ -91,7 +91,7 @@ def _atol(record: CaseRecord | None) -> float:
 
 def _tolerance_cell(record: CaseRecord) -> list[str]:
     if not (record.tolerance and record.tolerance.advised):
-        return ["not in this report; see `conformance tolerance`"]
+        return ["not in this report; the tolerance command gives it"]
     atol, rtol = record.tolerance.advised
     return [f"atol {atol:g}", f"rtol {rtol:.3g}"]
 

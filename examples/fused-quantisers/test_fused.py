@@ -1,12 +1,12 @@
 """Kernels that compute something and then quantise it. Run with `pytest examples/fused-quantisers`.
 
-Give `assert_quantized` your own float64 reference for the value before quantising. `slack` is how far the kernel's
-value may be from that: 2^-8 for each rounding to bf16, and about 2^-20 for a few steps in float32.
+Give `assert_quantized` a plain torch function for the value before quantising, and then its arguments. How far the
+kernel's own value may be from that is derived from the function.
 """
 
 import pytest
 import torch
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import layer_norm, silu
 
 import conformance as cf
 
@@ -19,18 +19,26 @@ def quantize(x):
     return (groups / scales).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(-2), scales.squeeze(-1)
 
 
+def silu_mul(gate, up):
+    return silu(gate.float()) * up.float()
+
+
 def test_silu_mul(device):
     gate, up = torch.randn(2, 33, 14_336, device=device).bfloat16()
-    data, scales = quantize(silu(gate) * up)  # rounds to bf16 twice
-    cf.assert_quantized(data, scales, silu(gate.double()) * up.double(), slack=2 * 2**-8)
+    data, scales = quantize(silu(gate) * up)  # rounds to bf16 twice on the way
+    cf.assert_quantized(data, scales, silu_mul, gate, up)
+
+
+def norm(x, weight, bias):
+    return layer_norm(x.float(), [4096], weight.float(), bias.float())
 
 
 @pytest.mark.sku(expects_mismatch=True)
-def test_rms_norm(device):
-    x, weight = torch.randn(4, 7, 4096, device=device).bfloat16(), torch.rand(4096, device=device) + 0.5
-    reference = rms_norm(x.double(), [4096], weight.double(), 1e-6)
-    cf.assert_quantized(*quantize(rms_norm(x.float(), [4096], weight, 1e-6)), reference, slack=2**-20)
+def test_layer_norm(device):
+    x = torch.randn(4, 7, 4096, device=device).bfloat16()
+    weight, bias = torch.randn(2, 4096, device=device).bfloat16()
+    normed = layer_norm(x, [4096], weight)
+    cf.assert_quantized(*quantize(normed + bias), norm, x, weight, bias)
 
-    with_another_epsilon = quantize(rms_norm(x.float(), [4096], weight, 1e-5))
     with pytest.raises(cf.Mismatch):
-        cf.assert_quantized(*with_another_epsilon, reference, slack=2**-20)
+        cf.assert_quantized(*quantize(normed), norm, x, weight, bias)

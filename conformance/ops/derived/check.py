@@ -17,7 +17,7 @@ from conformance.engine.comparison import Comparison, Outputs, Terms
 from conformance.engine.parts import Diagnoser, Inputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Operand, Sample
-from conformance.ops.derived.estimate import RUNS, Estimate, estimates, groups_of, with_nearer_rows
+from conformance.ops.derived.estimate import RUNS, Estimate, estimates, with_nearer_rows
 from conformance.ops.derived.judge import Judgement, sigmas_allowed
 from conformance.ops.derived.noise import Noise, Precision
 from conformance.ops.derived.running import Reference
@@ -75,13 +75,14 @@ class DerivedCheck(Check):
         got = expected.with_bits(outputs[0])
         values = torch.from_numpy(np.asarray(got.values, np.float64))
         derived = Judgement(estimate, values)
-        allowed, wrong = (derived.sigmas * estimate.sigma).numpy(), derived.wrong_outputs.numpy()
+        wrong = derived.wrong_outputs.numpy()
         tolerance = Tolerance(
             rule=self.rule, used=figure(np.array(max(derived.output_share, derived.statistics_share)))
         )
         if got.fmt:
-            tolerance.derived = figure(allowed)
+            tolerance.derived = figure(np.array(derived.sigmas * float(estimate.sigma.max())))
             tolerance.needed = needed_pair([(tensors.from_bits(got.bits, got.dtype), _as_matched(derived))])
+        allowed = (derived.sigmas * estimate.sigma).numpy()
         judged: Judgement | None = derived
         if terms.override and got.fmt:
             name, override = terms.override
@@ -113,7 +114,8 @@ def _covers(allowed: Array, estimate: Estimate) -> bool:
 def _as_matched(judgement: Judgement) -> torch.Tensor:
     """The exact result, with the kernel's Inf where that is a right overflow."""
     overflows = judgement.got.isinf() & ~judgement.wrong_nonfinite
-    return torch.where(overflows, judgement.got, judgement.estimate.exact)
+    exact = judgement.estimate.exact
+    return torch.where(overflows, judgement.got, exact) if overflows.any() else exact
 
 
 def _operand(values: torch.Tensor) -> Operand:
@@ -122,8 +124,8 @@ def _operand(values: torch.Tensor) -> Operand:
 
 def _estimate_in(sample: Sample) -> Estimate:
     exact, sigma = (torch.from_numpy(sample[name].bits.view(np.float64)) for name in ("exact", "sigma"))
-    spreads = [sample.scalars[f"spread {number}"] for number in range(len(groups_of(exact.shape)))]
-    return Estimate(exact, sigma, sample["expected"].fmt, spreads, sample.scalars["gain"])
+    gain, *spreads = sample["statistics"].values.tolist()
+    return Estimate(exact, sigma, sample["expected"].fmt, spreads, gain)
 
 
 def _piece(name: str, estimate: Estimate, actual: torch.Tensor) -> tuple[Sample, Outputs]:
@@ -135,9 +137,9 @@ def _piece(name: str, estimate: Estimate, actual: torch.Tensor) -> tuple[Sample,
             Operand(estimate.exact.long().cpu().numpy(), None),
             torch.atleast_1d(actual).long().cpu().numpy(),
         )
-    scalars = {f"spread {number}": spread for number, spread in enumerate(estimate.spreads)} | {"gain": estimate.gain}
-    operands = {"expected": expected, "exact": exact, "sigma": _operand(estimate.sigma)}
-    return Sample(name, operands, scalars, Data.GIVEN), [got]
+    statistics = Operand.of([estimate.gain, *estimate.spreads], FP64)
+    operands = {"expected": expected, "exact": exact, "sigma": _operand(estimate.sigma), "statistics": statistics}
+    return Sample(name, operands, data=Data.GIVEN), [got]
 
 
 def precision_of(

@@ -21,6 +21,8 @@ _SPREAD, _SPREAD_OF_FEW = 2.5, 8
 _GAINS = 10
 # That allowance is never below this, since constants such as log2(e) are rounded to float32.
 _LEAST_GAIN = 2.0**-20
+# Truncating both operands of a matmul to TF32 makes its result smaller by less than this.
+_GAIN_OF_TF32 = 2.0**-9
 # An integer result, such as an int8 code, may be off by this many sigmas. Where no run changed it, it is exact.
 _INTEGER_SIGMAS = 4.5
 # The errors lie in some positions of an axis if at most this share of them is affected.
@@ -84,7 +86,7 @@ class Judgement:
             shares[axes] = spread / (self.factor * most * (_SPREAD + _SPREAD_OF_FEW / math.sqrt(size)))
         return shares
 
-    @cached_property
+    @property
     def _in_sigmas(self) -> torch.Tensor:
         return (self.estimate.exact / self.estimate.sigma).nan_to_num_(0, 0, 0)
 
@@ -140,8 +142,9 @@ class Judgement:
 
     @property
     def looks_like_rounding(self) -> bool:
-        """Whether the errors could be those of a less precise type: they are everywhere, and share no sign."""
-        return not self.wrong_nonfinite.any() and not _places(self._region) and not self._telling_gain
+        """Whether the errors could be those of a less precise type: they are everywhere, and have little gain."""
+        has_little_gain = abs(self._telling_gain) <= _GAIN_OF_TF32
+        return has_little_gain and not self.wrong_nonfinite.any() and not _places(self._region)
 
     @cached_property
     def _telling_gain(self) -> float:

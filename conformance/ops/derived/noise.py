@@ -1,13 +1,14 @@
 """The errors that a right kernel may make, drawn afresh for each run of the reference. docs/method.md explains them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from conformance.core.formats import FP32, FP64, TF32, Format
+from conformance.core.sizes import ceil_div
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import rounded
 from conformance.skus.registry import Sku
@@ -18,8 +19,10 @@ from conformance.tensorcore.plans import unrounded
 _APPROXIMATE_BITS = 2
 # Rounding to m mantissa bits gives a relative error whose root mean square is this times 2^-m.
 RMS_OF_ROUNDING = 0.21
-# A CPU rounds this many values at once, which stay in its cache.
-_CHUNK = 1 << 16
+# This many values are rounded at once. On a CPU they stay in the cache.
+_CHUNK, _CHUNK_OF_A_GPU = 1 << 15, 1 << 23
+# A run's factors repeat after this many values. It is a prime, so that no row's length lines up with it.
+_FACTORS = 32_749
 # A tensor-core model runs on this many rows and columns of a matmul.
 _MODELLED_SIDE = 16
 
@@ -43,9 +46,11 @@ class Precision:
         """Runs the model of the tensor core on a few rows and columns, with no promotion to float32."""
         if not self.sku.arithmetic or fmt in (FP32, FP64) or not (a.numel() and b.numel()):
             return
-        left, right = _some_rows(a, fmt), _some_rows(b.mT, fmt).T
-        gemm = Gemm(left, right, fmt if fmt != TF32 else FP32, fmt if fmt != TF32 else FP32, FP32)
-        allowance = Allowance.of(self.sku, gemm.a_format, FP32, fast_accum=True, tf32=True)
+        # The tensor core itself truncates float32 operands to TF32.
+        given = FP32 if fmt == TF32 else fmt
+        left, right = _some_rows(a, given), _some_rows(b.mT, given).T
+        gemm = Gemm(left, right, given, given, FP32)
+        allowance = Allowance.of(self.sku, given, FP32, fast_accum=True, tf32=True)
         usable = gemm.size > 0
         errors = (unrounded(gemm, allowance.native_plan) - gemm.exact)[usable] / gemm.size[usable]
         exact = gemm.exact[usable] / gemm.size[usable]
@@ -65,9 +70,12 @@ def _some_rows(matrices: torch.Tensor, fmt: Format) -> np.ndarray:
     return rounded(rows / np.where(largest > 0, largest, 1) * min(fmt.max, 256), fmt)
 
 
-def _chunks(x: torch.Tensor) -> Iterator[torch.Tensor]:
+def _chunks(x: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Flat views of all of `x`, or where its elements have gaps between them, `x` itself."""
     in_memory_order = x.permute(sorted(range(x.ndim), key=lambda axis: -x.stride()[axis]))
-    yield from in_memory_order.view(-1).split(_CHUNK) if x.is_cpu and in_memory_order.is_contiguous() else [x]
+    if not in_memory_order.is_contiguous():
+        return [x]
+    return torch.split(in_memory_order.view(-1), _CHUNK if x.is_cpu else _CHUNK_OF_A_GPU)
 
 
 def is_whole(x: torch.Tensor) -> bool:
@@ -78,13 +86,21 @@ def is_whole(x: torch.Tensor) -> bool:
 class Noise:
     """One noisy run. It rounds for real, but on a grid of its own: the format's values, times a random factor.
 
-    So each value gets a fresh error in each run. Yet equal values still err alike, and a second rounding to the same
-    format changes nothing, as in a kernel.
+    So each value gets a fresh error in each run, while a second rounding to the same format changes nothing. In
+    every other run all values share one factor, so that equal values err alike. In the rest they err independently.
     """
 
     def __init__(self, precision: Precision, seed: int) -> None:
         self.precision, self._random = precision, np.random.default_rng(seed)
-        self._grid = self._random.uniform(0.5, 1)
+        self._factors = torch.from_numpy(self._random.uniform(0.5, 1, _FACTORS if seed % 2 else 1))
+
+    def _factor_for(self, chunk: torch.Tensor) -> torch.Tensor | float:
+        if len(self._factors) == 1 or chunk.ndim != 1:
+            return float(self._factors[0])
+        self._factors = self._factors.to(chunk.device)
+        if len(self._factors) < len(chunk):
+            self._factors = self._factors.repeat(ceil_div(len(chunk), len(self._factors)))
+        return self._factors[: len(chunk)]
 
     def normal(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         return torch.from_numpy(self._random.standard_normal(shape, np.float32)).to(device, torch.float64)
@@ -102,12 +118,13 @@ class Noise:
         # Adding this and taking it away rounds to a multiple of the smallest subnormal.
         shifter = 1.5 * 2.0**FP64.mantissa_bits * fmt.min_positive if fmt.exponent_bits < FP32.exponent_bits else 0
         for chunk in _chunks(x):
+            factor = self._factor_for(chunk)
             if not is_exact:
-                chunk.mul_(self._grid).view(torch.int64).add_(step // 2).bitwise_and_(-step)
+                chunk.mul_(factor).view(torch.int64).add_(step // 2).bitwise_and_(-step)
             if shifter:
                 chunk.add_(shifter).sub_(shifter)
             if not is_exact:
-                chunk.mul_(1 / self._grid)
+                chunk.div_(factor)
         return x
 
     def operand(self, x: torch.Tensor, fmt: Format) -> torch.Tensor:

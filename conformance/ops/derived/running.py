@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.core.errors import InputError
-from conformance.core.formats import E4M3, FP32, Format
+from conformance.core.formats import E4M3, FP16, FP32, Format
 from conformance.ops.derived.choices import Choices, Choose
 from conformance.ops.derived.noise import Noise, Precision, is_whole
 from conformance.ops.derived.operations import Kind, name_of, treatment
@@ -211,8 +211,10 @@ class _Run(TorchDispatchMode):
         """The places where a kernel rounds although its reference does not."""
         args, stored = call.args, self.precision.stored
         in_place = call.name != call.func.overloadpacket.__name__
-        if call.name in ("add", "sub") and len(call.floats) == 2 and all(each.numel() > 1 for each in call.floats):
-            # A kernel may store a result before it adds a bias or a residual.
+        # A kernel may store a value before it adds a bias or a residual. Before a product that adds little error,
+        # except in fp16, where a small value loses bits as a subnormal.
+        combining = ("add", "sub", "mul") if stored == FP16 else ("add", "sub")
+        if call.name in combining and len(call.floats) == 2 and all(each.numel() > 1 for each in call.floats):
             for index, each in enumerate(call.floats):
                 if each.numel() in self.precision.sizes and not is_within(each.origin.format, stored):
                     args[index] = noise.round_(args[index] if in_place and not index else args[index].clone(), stored)

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from conformance.core.errors import InputError
-from conformance.core.formats import Format
+from conformance.core.formats import FP32, Format
 from conformance.core.records import STATED_SIDE
 from conformance.core.scaling import GEMM_SCALINGS
 from conformance.engine.samples import seeded
@@ -53,7 +53,9 @@ def advise(gemm: Gemm, allowance: Allowance, outputs: int) -> Advice:
         usable = np.abs(exact) <= out.max
         if not usable.any():
             raise InputError(f"every result is beyond the range of {out.name}; scale the inputs down")
-        largest, worst_norm, overflows = 0.0, 0.0, not usable.all()
+        # The sums of a sample can all be exact where some of the real problem's are not.
+        largest = float(np.abs(exact[usable]).max()) * FP32.unit_roundoff
+        worst_norm, overflows = 0.0, not usable.all()
         for plan in allowance.plans(gemm.k):
             values = unrounded(gemm, plan)
             finite = usable & np.isfinite(values)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-_AT_ONCE = 1 << 22
+_AT_ONCE = 1 << 19
 # A needed atol is raised by this factor, so that it still passes once it is rounded for print.
 _ROUNDING = 1.01
 

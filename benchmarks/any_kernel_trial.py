@@ -1,0 +1,83 @@
+"""`assert_matches` on other projects' kernels, and on planted faults beside two usual rules.
+
+pip install transformers && pip install --no-deps vllm liger-kernel
+python -m benchmarks.any_kernel_trial foreign|planted [SEEDS]
+"""
+
+import copy
+import sys
+from collections import Counter, defaultdict
+from itertools import product
+
+import torch
+
+import conformance as cf
+from tests.kernels import any_kernel
+from tests.kernels.any_kernel import KINDS, PROBLEMS, drawn
+
+
+def foreign(seeds: int) -> None:
+    """Each seed takes the next of a kernel's dtypes."""
+    from benchmarks import foreign_kernels as others
+
+    torch._dynamo.config.recompile_limit = 64
+    verdicts = defaultdict(list)
+    for seed, kind in product(range(seeds), (*KINDS, "model")):
+        draw = drawn(kind, seed)
+        activations = others.model_activations(seed) if kind == "model" else others.drawn_activations(draw)
+        for project, name, problem, kernel, dtypes in others.KERNELS:
+            dtype = dtypes[seed % len(dtypes)]
+            reference, inputs = problem({key: each.to(dtype) for key, each in activations.items()}, draw)
+            verdict = cf.assert_matches(kernel(reference, *inputs), reference, *inputs, raises=False)
+            verdicts[project, name].append((verdict.passed, verdict.tolerance_used))
+            if not verdict:
+                print(project, name, dtype, kind, seed, verdict.diagnosis, file=sys.stderr, flush=True)
+    print("| Project | Kernel | Results | Flagged | Largest share of a limit |\n|---|---|---|---|---|")
+    for (project, name), found in verdicts.items():
+        passed, used = zip(*found, strict=True)
+        print(f"| {project} | {name} | {len(passed)} | {passed.count(False)} | {max(used):.2f} |")
+
+
+def in_float32(problem, inputs):
+    widened = [copy.deepcopy(each).float() for each in inputs]
+    return problem.reference(*widened).float()
+
+
+def low_precision_baseline(problem, inputs):
+    """Plain PyTorch in the inputs' own type, as FlashAttention's tests run it."""
+    if problem.reference in (any_kernel.attention, any_kernel.sdpa):
+        q, k, v = (each.bfloat16() if each.itemsize == 1 else each for each in inputs)
+        future = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).triu(1 + k.shape[-2] - q.shape[-2])
+        p = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(future, -torch.inf).softmax(-1)
+        return p.to(inputs[0].dtype).to(v.dtype) @ v
+    return problem.right["torch"](*inputs)
+
+
+def planted(seeds: int) -> None:
+    flagged, totals, missed = Counter(), Counter(), Counter()
+    for seed, (name, problem) in product(range(seeds), PROBLEMS.items()):
+        inputs = problem.inputs(drawn("normal", 1000 + seed), torch.bfloat16)
+        wide = in_float32(problem, inputs)
+        baseline = (low_precision_baseline(problem, inputs).float() - wide).abs().max()
+        for group, kernels in (("right", problem.right), ("faulty", problem.faults)):
+            for fault, kernel in kernels.items():
+                out = kernel(*inputs)
+                passes = {
+                    "`assert_matches`": cf.assert_matches(
+                        out, problem.reference, *inputs, raises=False, **problem.options
+                    ),
+                    "At most twice the baseline's largest error": (out.float() - wide).abs().max() <= 2 * baseline,
+                    "atol = rtol = 0.01": torch.allclose(out.float(), wide, 0.01, 0.01),
+                }
+                totals[group] += 1
+                flagged.update({(rule, group): not passed for rule, passed in passes.items()})
+                missed[f"{name}: {fault}"] += group == "faulty" and bool(passes["`assert_matches`"])
+    print("| Rule | Faults caught | Right results flagged |\n|---|---|---|")
+    for rule in passes:
+        print(f"| {rule} |", *(f"{flagged[rule, group]} of {totals[group]} |" for group in ("faulty", "right")))
+    print("Missed:", dict(+missed))
+
+
+if __name__ == "__main__":
+    trial, seeds = {"foreign": (foreign, 20), "planted": (planted, 3)}[sys.argv[1]]
+    trial(int(sys.argv[2]) if sys.argv[2:] else seeds)
