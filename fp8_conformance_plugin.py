@@ -82,7 +82,7 @@ class _Listener:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
-    if (config.option.sku_file or config.getini("sku_files")) and _package_is_ours():
+    if _has_overlays(config):
         from conformance.plugin.naming import mark_named_tests
 
         mark_named_tests(config, items)
@@ -93,6 +93,31 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     marks = [mark for item in items for mark in item.iter_markers("sku")]
     if marks and _package_is_ours() and _marker_is_ours(config, marks):
         _runner(config).select(items, collected)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """A file that the registry skips as a whole need not even import on that GPU."""
+    report, config = (yield), collector.config
+    if report.failed and _has_overlays(config) and _runner(config).skips(collector.nodeid):
+        # One test stands for the file's, so that the skip is in the report like any other.
+        stand_in = _NotImported.from_parent(collector, name="not_imported")
+        return pytest.CollectReport(collector.nodeid, "passed", None, [stand_in])
+    return report
+
+
+class _NotImported(pytest.Item):
+    def runtest(self) -> None:
+        raise AssertionError("the registry should have skipped this file")
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+def _has_overlays(config: pytest.Config) -> bool:
+    return bool(config.option.sku_file or config.getini("sku_files")) and _package_is_ours()
 
 
 def _package_is_ours() -> bool:

@@ -3,11 +3,10 @@
 import pytest
 
 from conformance.core.errors import DeviceLost
-from conformance.core.records import OWN_XFAIL, RED, REGISTRY_SKIP, CaseRecord, ExpectationResult, Mismatch
+from conformance.core.records import OWN_XFAIL, RED, CaseRecord, ExpectationResult, Mismatch
 from conformance.plugin import outcomes
 from conformance.skus.context import Context
-from conformance.skus.expectations import Expectation
-from conformance.skus.schema import Skip
+from conformance.skus.expectations import Expectation, skip_for
 
 
 class Attempts:
@@ -17,9 +16,8 @@ class Attempts:
         self.record: CaseRecord | None = None
         self._subtest_errors: list[BaseException] = []
         self._excused: dict[str, str] = {}
-        self._skips: dict[str, Skip] = {}
-        if now.environment and now.environment.origin == "measured":
-            self._skips = now.registry.applying("skips", now.environment, now.case_id, now.node)
+        assert now.environment
+        self._skipped_by, self._why_skipped = skip_for(now.registry, now.environment, now.case_id, now.node)
 
     def begin(self) -> None:
         """Starts an attempt, unless the registry skips the test.
@@ -30,9 +28,8 @@ class Attempts:
         for state in (self.now.records, self.now.failures, self._subtest_errors, self._excused):
             state.clear()
         self.record = None
-        if self._skips:
-            name, entry = next(iter(self._skips.items()))
-            pytest.skip(f"{REGISTRY_SKIP}{name}: {entry.reason}")
+        if self._skipped_by:
+            pytest.skip(self._why_skipped)
 
     def take(self, report: pytest.TestReport, error: BaseException | None) -> None:
         if error and report.failed and report.when != "teardown" and (entry := self._entry_for(error)):
@@ -85,7 +82,7 @@ class Attempts:
             each.model_copy(update={"failure": None}) if self._excused and not error else each for each in now.records
         ]
         record = outcomes.finished(now.case_id, records, error, self._results())
-        record.node, record.reruns, record.skipped_by = now.node, self.reruns, next(iter(self._skips), "")
+        record.node, record.reruns, record.skipped_by = now.node, self.reruns, self._skipped_by
         if now.node:
             record.line = (self.item.location[1] or 0) + 1
         if len(now.ran_on) > 1:

@@ -19,6 +19,7 @@ from conformance.plugin.messages import Message, Refusal, report_folder
 from conformance.plugin.naming import NAMED, case_of, left_to_other_shards, registry_of
 from conformance.reporting.terminal import header_lines
 from conformance.skus import context, detection
+from conformance.skus.expectations import skip_for
 from conformance.skus.support import why_unsupported
 from conformance.subjects import trials
 
@@ -78,6 +79,9 @@ class Runner:
             raise pytest.UsageError(reason)
         else:
             pytest.exit(reason, status)
+
+    def skips(self, node: str) -> bool:
+        return not self.refusal and any(skip_for(self.registry, self.environment, "", node))
 
     def _case_of(self, item: pytest.Item) -> Case | None:
         try:

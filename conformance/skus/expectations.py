@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from conformance.core.records import Environment
+from conformance.core.records import REGISTRY_SKIP, Environment
 from conformance.skus.registry import VERSION_KEYS, Registry, in_range, is_final_release, ranges_of
 from conformance.skus.schema import ExpectedFailure, Override, Rule
 
@@ -46,6 +46,12 @@ def claims_for(registry: Registry, environment: Environment, case_id: str, node:
         policies |= policy.require if on_final_releases(policy, environment) else {}
     inside = tuple(each for each in expectations if each.entry.cases)
     return Claims(inside, override, policies, tuple(each for each in expectations if each.entry.tests))
+
+
+def skip_for(registry: Registry, environment: Environment, case_id: str, node: str) -> tuple[str, str]:
+    """The name of the entry that skips a test here, and the reason to show. Both are empty if there is none."""
+    skips = registry.applying("skips", environment, case_id, node) if environment.origin == "measured" else {}
+    return next(((name, f"{REGISTRY_SKIP}{name}: {entry.reason}") for name, entry in skips.items()), ("", ""))
 
 
 def _is_measured_on(entry: ExpectedFailure, environment: Environment) -> bool:

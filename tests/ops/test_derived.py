@@ -138,6 +138,7 @@ def test_inputs_that_the_reference_updates_stay_as_they_are_and_the_verdict_repe
         (lambda x: x + torch.randn(64), "is random"),
         (lambda x: torch.from_numpy(x.float().numpy()), "numpy"),
         (lambda x: (x.float() / 3).view(torch.int32), "views computed"),
+        (lambda x: torch.view_as_complex(x.float().view(12, 32, 2)).real, "view_as_complex"),
         (lambda x: x.T, "shapes"),
         (lambda x: 1.0, "must return a tensor"),
         (lambda: X, "raised TypeError"),
@@ -219,6 +220,17 @@ def test_tf32_operands_have_to_be_named():
 
     assert 'matmul_operands="tf32"' in cf.assert_matches(actual, reference, a, b, sku="h100", raises=False).diagnosis
     assert cf.assert_matches(actual, reference, a, b, sku="h100", matmul_operands="tf32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("splits", "partials"), [(4, "output"), (16, "in-place")])
+def test_a_16_bit_matmul_in_the_reference_allows_what_torch_s_own_may_do(splits, partials):
+    a, b, bias = (drawn("normal", 0)(*shape).bfloat16() for shape in ((16, 4096), (64, 4096), (64,)))
+    actual = emulate.addmm(bias, a, b.T, sku="l4", splits=splits, partials=partials)
+    assert cf.assert_matches(actual, F.linear, a, b, bias, sku="l4")
+    assert not cf.assert_matches(
+        actual, lambda *inputs: F.linear(*(each.float() for each in inputs)), a, b, bias, sku="l4", raises=False
+    )
 
 
 def test_it_is_recorded_and_the_registry_applies(tmp_path):

@@ -41,11 +41,13 @@ def test_pytest_split_over_two_folders(project, monkeypatch):
 def test_a_skip_keeps_a_test_from_running_and_dead_patterns_are_named(project):
     project.write("pytest.ini", "[pytest]\nsku_files = ours.yaml\nfilterwarnings = error\n")
     project.write("test_it.py", "def test_a(): os._exit(9)\ndef test_b(): pass\n")
+    project.write("test_broken.py", "import a_module_for_another_gpu\n")
     project.write(
         "ours.yaml",
         f"""
 skips:
   here: {{tests: ["test_it.py::test_a", "test_it.py::test_gone"], when: {{skus: [cpu]}}, {ENTRY}}}
+  whole-file: {{tests: [test_broken.py], when: {{skus: [cpu]}}, {ENTRY}}}
   elsewhere: {{tests: ["test_it.py::test_b"], when: {{skus: [h100]}}, {ENTRY}}}
 overrides:
   idle: {{tests: ["test_it.py::test_b"], atol: 1, rtol: 1, reason: none}}
@@ -53,7 +55,11 @@ overrides:
     )
     run = project.run()
     assert run.returncode == 0 and "'test_it.py::test_gone' names no test" in run.stdout
-    assert project.outcomes == {"test_a": "unsupported", "test_b": "passed"}
+    assert project.outcomes == {
+        "test_a": "unsupported",
+        "test_b": "passed",
+        "user/test_broken/not_imported": "unsupported",
+    }
     assert project.records["test_a"].skipped_by == "here"
     assert set(project.audit()) == {
         ("matches-no-test", "here"),

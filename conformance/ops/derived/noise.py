@@ -9,6 +9,7 @@ import torch
 
 from conformance.core.formats import FP32, FP64, TF32, Format
 from conformance.core.sizes import ceil_div
+from conformance.ops.gemm.flags import Flags
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import rounded
 from conformance.skus.registry import Sku
@@ -23,6 +24,8 @@ RMS_OF_ROUNDING = 0.21
 _CHUNK, _CHUNK_OF_A_GPU = 1 << 15, 1 << 23
 # A run's factors repeat after this many values. It is a prime, so that no row's length lines up with it.
 _FACTORS = 32_749
+# cuBLAS splits a K of this length or more. Its partial sums then add about this many times one rounding's error.
+_SPLIT_FROM, _SPLIT_ROUNDINGS = 1024, 2
 # A tensor-core model runs on this many rows and columns of a matmul.
 _MODELLED_SIDE = 16
 
@@ -41,6 +44,13 @@ class Precision:
     sizes: frozenset[int]
     # For each operand format and K, the bias and the scatter of the SKU's adder on the reference's own data.
     adders: dict[tuple[Format, int], tuple[float, float]] = field(default_factory=dict)
+
+    def error_of_split_k(self, fmt: Format, terms: int) -> float:
+        """Unless its flag is off, torch's own 16-bit matmul on a GPU may round partial sums to that type."""
+        if fmt.bits != 16 or self.sku.id == "cpu" or terms < _SPLIT_FROM:
+            return 0.0
+        is_allowed = Flags().allowance(self.sku, fmt, fmt).output_partials
+        return _SPLIT_ROUNDINGS * RMS_OF_ROUNDING * 2.0**-fmt.mantissa_bits if is_allowed else 0.0
 
     def measure_adder(self, a: torch.Tensor, b: torch.Tensor, fmt: Format) -> None:
         """Runs the model of the tensor core on a few rows and columns, with no promotion to float32."""

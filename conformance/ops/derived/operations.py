@@ -37,6 +37,7 @@ _NAMES = {
     Kind.CHOOSE: "topk sort argmax argmin",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_COMPLEX = ("view_as_complex", "polar", "complex")
 # These are single operations to torch, but a kernel rounds inside them, before a difference that cancels.
 _TAKEN_APART = ("gelu", "silu", "elu", "softplus", "mish")
 
@@ -65,6 +66,16 @@ def _scaled_mm(
     return (product if bias is None else product + bias).to(out_dtype or a.dtype)
 
 
+def _addmm(c: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
+    """torch's own decomposition widens the operands first, which would hide that the matmul is a 16-bit one."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    product = (a @ b).to(wide) * alpha
+    return (product + c.to(wide) * beta if beta else product).to(a.dtype)
+
+
+_REWRITTEN: dict[str, Callable[..., Any]] = {"_scaled_mm": _scaled_mm, "addmm": _addmm}
+
+
 @cache
 def treatment(func: Any) -> Kind | Callable[..., Any]:
     """The kind of an operation on floats, or a function that does the same in simpler ones."""
@@ -73,13 +84,15 @@ def treatment(func: Any) -> Kind | Callable[..., Any]:
         return func.decompose  # type: ignore[no-any-return]
     if func.namespace == "prims":
         return func.impl_aten  # type: ignore[no-any-return]
-    if func.namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags:
+    if name in _REWRITTEN and func._overloadname == "default" and func.overloadpacket.__name__ == name:
+        return _REWRITTEN[name]
+    if func.namespace == "aten" and name not in _COMPLEX and torch.Tag.nondeterministic_seeded not in func.tags:
         if func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view":
             return Kind.VIEW
         if name in ("max", "min") and func._overloadname == "dim":
             return Kind.CHOOSE
-        if name in _KINDS or name == "_scaled_mm":
-            return _KINDS.get(name, _scaled_mm)
+        if name in _KINDS:
+            return _KINDS[name]
         if _is_pointwise(name) and not (name in _TAKEN_APART and func in decomposition_table):
             return Kind.COMPUTE
         if func in decomposition_table:

@@ -1,7 +1,7 @@
 """Runs a reference function in float64, either exactly or with the errors that a right kernel may make."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from typing import Any
@@ -13,14 +13,12 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.core.errors import InputError
-from conformance.core.formats import E4M3, FP16, FP32, Format
+from conformance.core.formats import FP32, Format
+from conformance.ops.derived.calls import Call
 from conformance.ops.derived.choices import Choices, Choose
-from conformance.ops.derived.noise import Noise, Precision, is_whole
+from conformance.ops.derived.noise import Noise, Precision
 from conformance.ops.derived.operations import Kind, name_of, treatment
 from conformance.ops.derived.wide import Origin, Wide, format_for, is_within
-
-# A noisy run may send a value to the other integer where it lies this near a tie.
-_NEAR_A_TIE = 0.25
 
 
 class Reference:
@@ -114,6 +112,8 @@ class _Run(TorchDispatchMode):
             if torch.Tag.inplace_view not in func.tags and "out" not in kwargs:
                 self.undo.callback(tensor.copy_, tensor.clone())  # it may be the caller's
         leaves = tree_leaves(named)
+        if any(isinstance(each, torch.Tensor) and each.is_complex() for each in leaves):
+            raise InputError(f"the reference calls {func} on complex numbers, which cannot be modelled; use real ones")
         dtype = next((each for each in leaves if isinstance(each, torch.dtype)), None)
         floats = [self._wide(each) for each in leaves if _is_float(each)]
         if (
@@ -132,8 +132,13 @@ class _Run(TorchDispatchMode):
         if torch.Tag.inplace_view in func.tags:
             func(*inner_args, **inner_kwargs)
             return return_and_correct_aliasing(func, args, kwargs, args[0])
-        call = _Call(func, list(inner_args), inner_kwargs, named, floats)
+        self.reference.has_products |= how is Kind.PRODUCT
+        call = Call(func, list(inner_args), inner_kwargs, named, floats, self.precision, self.noise, self._decide)
         return self._wrapped(call, how, written, dtype)
+
+    def _decide(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
+        self.decisions += 1
+        return self.decide(self.decisions - 1, scores, choose)
 
     def _inner(self, value: Any) -> Any:
         if isinstance(value, torch.dtype) and value.is_floating_point:
@@ -162,10 +167,10 @@ class _Run(TorchDispatchMode):
             values.clamp_(-fmt.max, fmt.max)  # kernels saturate, whatever this version of torch does
         return self.noise.round_(values, fmt, error) if self.noise else values
 
-    def _wrapped(self, call: "_Call", kind: Kind, written: Sequence[Any], dtype: torch.dtype | None) -> Any:
+    def _wrapped(self, call: Call, kind: Kind, written: Sequence[Any], dtype: torch.dtype | None) -> Any:
         """Runs an operation on the float64 values, and gives each result the dtype that torch would have."""
         floats = call.floats
-        result, error = self._computed(call, kind)
+        result, error = call.computed(kind)
         if kind is Kind.VIEW:
             return tree_map_only(torch.Tensor, lambda held: Wide(held, floats[0].dtype, floats[0].origin), result)
         target = self._wide(written[0]) if written else None
@@ -174,7 +179,7 @@ class _Run(TorchDispatchMode):
             return result
         fmt = format_for(dtype)
         is_copy = kind in (Kind.MOVE, Kind.CHOOSE) and all(is_within(each.origin.format, fmt) for each in floats)
-        origin = Origin(_widest(floats) if is_copy and floats else fmt, fmt.narrow or _stays_fp8(call, kind))
+        origin = Origin(_widest(floats) if is_copy and floats else fmt, fmt.narrow or call.stays_fp8(kind))
 
         def finished(held: Any) -> Any:
             if not _is_float(held):
@@ -189,96 +194,6 @@ class _Run(TorchDispatchMode):
         target.origin.is_fp8 |= origin.is_fp8
         return written[0] if len(written) == 1 else tuple(written)
 
-    def _computed(self, call: "_Call", kind: Kind) -> tuple[Any, float]:
-        """The float64 result, and any relative error that it has beyond one rounding."""
-        if kind is Kind.PRODUCT:
-            return self._product(call)
-        if kind is Kind.CHOOSE:
-            return self._chosen(call), 0.0
-        if self.noise and kind is Kind.REDUCE and _is_float(call.args[0]) and not is_whole(call.args[0]):
-            x, axes = call.args[0], call.named.get("dim")
-            axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
-            error = self.noise.error_of_a_sum(math.prod(x.shape[axis] for axis in axes) if x.ndim else 1)
-            call.args[0] = self.noise.terms(x, axes, error)
-            return call(), error
-        if self.noise and kind is Kind.COMPUTE:
-            self._round_arguments(call, self.noise)
-        if call.name == "_to_copy" and call.kwargs.keys() == {"dtype"} and call.kwargs["dtype"] == call.args[0].dtype:
-            return torch._lazy_clone(call.args[0]) if _fills_its_memory(call.args[0]) else call(), 0.0
-        return (call().zero_() if "empty" in call.name else call()), 0.0
-
-    def _round_arguments(self, call: "_Call", noise: Noise) -> None:
-        """The places where a kernel rounds although its reference does not."""
-        args, stored = call.args, self.precision.stored
-        in_place = call.name != call.func.overloadpacket.__name__
-        # A kernel may store a value before it adds a bias or a residual. Before a product that adds little error,
-        # except in fp16, where a small value loses bits as a subnormal.
-        combining = ("add", "sub", "mul") if stored == FP16 else ("add", "sub")
-        if call.name in combining and len(call.floats) == 2 and all(each.numel() > 1 for each in call.floats):
-            for index, each in enumerate(call.floats):
-                if each.numel() in self.precision.sizes and not is_within(each.origin.format, stored):
-                    args[index] = noise.round_(args[index] if in_place and not index else args[index].clone(), stored)
-        elif call.name in ("exp", "sigmoid") and call.floats and stored.bits >= FP32.bits:
-            # GPUs multiply by log2(e) first, and the error of that product grows with the argument.
-            args[0] = noise.round_(args[0].mul_(math.e) if in_place else args[0] * math.e, stored).div_(math.e)
-        elif call.name == "round" and call.floats and not in_place:
-            args[0] = args[0] + _NEAR_A_TIE * noise.normal(args[0].shape, args[0].device).clamp_(-1, 1)
-
-    def _product(self, call: "_Call") -> tuple[torch.Tensor, float]:
-        self.reference.has_products = True
-        operands, noise, args = self.precision.operands, self.noise, call.args
-        is_fp8 = all(each.origin.is_fp8 for each in call.floats[:2]) and not operands.narrow
-        adder = E4M3 if is_fp8 or operands.narrow else operands
-        is_matmul = call.name != "convolution"
-        if noise is None:
-            if is_matmul:
-                self.precision.measure_adder(args[0], args[1], adder)
-            return call(), 0.0
-        terms = args[0].shape[-1] if is_matmul else math.prod(args[1].shape[1:])
-        bias, scatter = self.precision.adders.get((adder, terms), (0.0, 0.0))
-        for index, each in enumerate(call.floats[:2]):
-            if not is_within(each.origin.format, operands) and not (each.origin.is_fp8 and operands.narrow):
-                args[index] = noise.operand(args[index], operands)
-        if not scatter and is_whole(args[0]) and is_whole(args[1]):
-            return call(), 0.0
-        error = max(noise.error_of_a_sum(terms), scatter)
-        if is_matmul and args[0].numel() <= args[1].numel():
-            args[0] = noise.terms(args[0], [-1], error)
-        else:
-            args[1] = noise.terms(args[1], [-2] if is_matmul else range(1, args[1].ndim), error)
-        return noise.shrink_(call(), bias), error
-
-    def _chosen(self, call: "_Call") -> Any:
-        scores, is_index = call.args[0], call.name.startswith("arg")
-
-        def choose(x: torch.Tensor) -> torch.Tensor:
-            result = call.func(x, *call.args[1:], **call.kwargs)
-            return result if is_index else result[1]  # type: ignore[no-any-return]
-
-        self.decisions += 1
-        chosen = self.decide(self.decisions - 1, scores, choose)
-        if is_index:
-            return chosen
-        return call()[0] if call.name in ("max", "min") else scores.gather(call.named.get("dim", -1), chosen), chosen
-
-
-class _Call:
-    """One operation on float64 values. `named` has its own arguments by name, and `floats` its float tensors."""
-
-    def __init__(
-        self, func: Any, args: list[Any], kwargs: dict[str, Any], named: Mapping[str, Any], floats: Sequence[Wide]
-    ) -> None:
-        self.func, self.name, self.args, self.kwargs = func, name_of(func), args, kwargs
-        self.named, self.floats = named, floats
-
-    def __call__(self) -> Any:
-        return self.func(*self.args, **self.kwargs)
-
-
-def _fills_its_memory(x: torch.Tensor) -> bool:
-    """A lazy copy shares all the memory, and keeps any overlap between elements."""
-    return x.numel() * x.element_size() == x.untyped_storage().nbytes()
-
 
 def _promoted(floats: Sequence[Wide]) -> torch.dtype:
     """As in torch, a tensor with no axes counts only where there is no other."""
@@ -289,10 +204,3 @@ def _promoted(floats: Sequence[Wide]) -> torch.dtype:
 def _widest(floats: Sequence[Wide]) -> Format:
     formats = [each.origin.format for each in floats]
     return next((fmt for fmt in formats if all(is_within(other, fmt) for other in formats)), FP32)
-
-
-def _stays_fp8(call: _Call, kind: Kind) -> bool:
-    """fp8 values that are moved, or multiplied by scales, still reach the tensor core as fp8."""
-    if kind is Kind.MOVE or call.name == "index_put":
-        return any(each.origin.is_fp8 for each in call.floats)
-    return call.name in ("mul", "div") and any(each.origin.is_fp8 for each in call.floats)
