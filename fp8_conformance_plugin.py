@@ -28,15 +28,19 @@ _MARKER = "sku(requires=(), case=None, expects_mismatch=False): a check under th
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("sku", "fp8-conformance")
     group.addoption("--sku-device", metavar="DEVICE", help="cpu, cuda or cuda:N (default: CUDA if torch can use it)")
-    group.addoption("--sku-emulate", metavar="SKU", help="run the GEMM suites on the model of this SKU")
+    group.addoption("--sku-emulate", metavar="SKU", help="run the GEMM suites on a model of this GPU")
     group.addoption(
-        "--sku-file", metavar="PATH", action="append", default=[], help="a registry file to lay over skus.yaml"
+        "--sku-file",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="your own registry file, added to the built-in one",
     )
     group.addoption("--sku-require", metavar="SKU", help="fail unless the device is this SKU, or one of several")
     group.addoption("--sku-depth", choices=("quick", "full", "exhaustive"), default="quick", help="default: quick")
     group.addoption("--sku-report", metavar="DIR", help="where reports go (default: reports/ in the root directory)")
     group.addoption("--sku-exit-after", type=float, help=argparse.SUPPRESS)
-    parser.addini("sku_files", "registry files to lay over skus.yaml, before any --sku-file", type="paths")
+    parser.addini("sku_files", "your own registry files, read before any --sku-file", type="paths")
 
 
 def pytest_configure(config: pytest.Config) -> None:

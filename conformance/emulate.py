@@ -36,15 +36,20 @@ def mma(
     a_dtype: object = None,
     b_dtype: object = None,
 ) -> torch.Tensor:
-    """c + a @ b as one chain of instructions, in c's dtype. float32 operands mean TF32.
+    """Computes `c + a @ b` as one chain of tensor-core instructions, in the dtype of c.
 
-    Give a `sku`, or an `arithmetic`: the name of a set in the registry, or its parameters. `path="lowered"`
-    is fp8 `mma.sync` on sm_90 and sm_100, which runs on the fp16 adder. MX scales are e8m0 or uint8, of
-    shapes [M, K/32] and [K/32, N].
-
-    fp4 operands are [M, K/2] and [K/2, N], and with scales they take the wide step. Those scales may also cover 16,
-    as e8m0 or e4m3. `path="mixed"` takes fp4 through the step that fp8 and fp6 share. fp6 comes as uint8, named by
-    `a_dtype` and `b_dtype`.
+    Args:
+        a: [M, K], or for fp4 [M, K/2]. float32 means TF32.
+        b: [K, N], or for fp4 [K/2, N].
+        c: The accumulator's first value, in float32 or float16.
+        sku: The GPU to emulate.
+        arithmetic: In place of `sku`, the name of a parameter set in the registry, or a dict of its parameters.
+        path: "native" is the GPU's own instruction. "lowered" is fp8 `mma.sync` on sm_90 and sm_100, which runs on the
+            fp16 adder. "mixed" takes fp4 through the instruction that fp8 and fp6 share.
+        scale_a: MX scales as e8m0 or uint8, of shape [M, K/32]. For fp4 they may also cover 16 terms, and be e4m3.
+        scale_b: The same for b, of shape [K/32, N].
+        a_dtype: The format of a's codes if they are in uint8, as fp6 codes are.
+        b_dtype: The same for b.
     """
     tensors.require_tensors(c=c)
     accumulator = format_of(c.dtype, (FP32, FP16), "c")
@@ -103,7 +108,20 @@ def addmm(
     partials: str = "float32",
     leftover: str = "last",
 ) -> torch.Tensor:
-    """`torch.addmm` on `sku`, by default as one chain. docs/tolerances.md describes the plan keywords."""
+    """Computes `torch.addmm` as a GPU would. By default the sum over K is not split.
+
+    Args:
+        sku: The GPU to emulate.
+        tf32: Truncates float32 operands to TF32.
+        fp16_accumulation: Uses an fp16 accumulator.
+        splits: The number of parts into which K is split.
+        split: How the tiles of K are dealt to the parts: "contiguous", as on an H100, or "interleaved", as on an
+            RTX 4060 with `tile=64`.
+        tile: The length of those tiles.
+        partials: How the parts are added: in "float32" in order, in float32 "pairwise", after each is rounded to the
+            "output" type, or "in-place" in the output buffer.
+        leftover: Whether the short step of a part comes "last", or "first" as in cuBLAS's kernels for unaligned shapes.
+    """
     tensors.require_tensors(a=a, c=c)
     gemm = read_gemm(a, b, format_of(a.dtype, GEMM_FLOATS, "a"), addend=c, alpha=alpha, beta=beta)
     target = context.current().sku(sku)
@@ -139,7 +157,17 @@ def scaled_mm(
     partials: str = "float32",
     leftover: str = "last",
 ) -> torch.Tensor:
-    """`torch._scaled_mm` on `sku`. The scaling follows from the scales' shapes and dtype, as in torch."""
+    """Computes `torch._scaled_mm` as a GPU would. The scales' shapes and dtype give the scaling, as in torch.
+
+    `splits` and the keywords after it are those of `emulate.addmm`.
+
+    Args:
+        sku: The GPU to emulate.
+        scale_layout: How e8m0 and e4m3 scales lie in memory, as for `assert_gemm_close`.
+        global_scale_a: The global scale of a, as for NVFP4.
+        global_scale_b: The global scale of b.
+        promotion: The number of terms after which the sum moves to float32. The default is the GPU's own.
+    """
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_result": scale_result}
     scales |= {"global_scale_a": global_scale_a, "global_scale_b": global_scale_b}
     gemm = read_gemm(

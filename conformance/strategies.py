@@ -24,7 +24,13 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Limits(TypedDict, total=False):
-    """Every strategy also takes `multiple_of`, `contiguous_only`, `finite_only` and `device`, as the checks do."""
+    """Every strategy also takes these.
+
+    multiple_of: As for a check.
+    contiguous_only: As for a check.
+    finite_only: As for a check.
+    device: Where to put the tensors. The default is the CPU.
+    """
 
     multiple_of: int | Sequence[int]
     contiguous_only: bool

@@ -1,9 +1,8 @@
 """Every command, program and registry file in the docs runs."""
 
-import inspect
-import operator
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,9 +12,7 @@ import pytest
 
 import conformance as cf
 from conformance import catalogue
-from conformance.api.gemm import Precision
-from conformance.api.keywords import Options, keyword_types
-from conformance.api.quantize import Policies
+from conformance.api.keywords import keyword_types
 from conformance.skus.schema import FindingKind
 from tests.helpers import ROOT, child_environment, overlay
 
@@ -85,44 +82,10 @@ def test_the_manual_lists_every_operation_policy_and_finding():
     assert [word for word in words if f"`{word}" not in manual] == []
 
 
-def rows_under(heading):
-    """The cells of each row of the table whose first column has this heading."""
-    tables = re.findall(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", REFERENCE, re.MULTILINE)
-    return [line.strip("| ").split(" | ") for table in tables for line in table.splitlines()]
-
-
-def quoted(text):
-    return re.findall("`(.+?)`", text)
-
-
-def named_under(heading):
-    return {name for row in rows_under(heading) for name in quoted(row[0])}
-
-
-def test_the_reference_has_every_public_name_and_no_other():
-    modules = ("emulate", "reference", "strategies")
-    public = {*cf.__all__, *(f"{module}.{name}" for module in modules for name in getattr(cf, module).__all__)}
-    listed = {each.partition("(")[0] for each in named_under("Function")} | named_under("Class")
-    assert listed == public - set(modules)
-
-
-def test_the_reference_has_every_argument_with_its_default():
-    for row in rows_under("Function"):
-        name, _, positional = quoted(row[0])[0].removesuffix(")").partition("(")
-        function = operator.attrgetter(name)(cf)
-        parameters = inspect.signature(function).parameters
-        spelled = [
-            each.name if each.default in (None, each.empty) else f"{each.name}={each.default!r}".replace("'", '"')
-            for each in parameters.values()
-            if each.kind != each.VAR_KEYWORD
-        ]
-        assert [*positional.split(", "), *quoted(" ".join(row[1:]))] == spelled
-
-
-def test_the_reference_has_every_shared_keyword():
-    assert named_under("Shared keyword") == Options.__annotations__.keys()
-    assert named_under("Keyword of a GEMM") == Precision.__annotations__.keys()
-    assert named_under("Policy") >= Policies.__annotations__.keys()
+def test_the_reference_is_what_the_docstrings_say():
+    assert runpy.run_path(str(ROOT / "docs" / "write_reference.py"))["text"]() == REFERENCE, (
+        "run docs/write_reference.py"
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in cf.__all__ if name.startswith(("check_", "assert_"))])
@@ -131,15 +94,10 @@ def test_a_docstring_explains_every_keyword(name):
     assert [keyword for keyword in keyword_types(function) if f"{keyword}: " not in function.__doc__] == []
 
 
-def test_the_reference_has_every_field_policy_and_region():
-    fields = {*cf.Verdict.__annotations__, *vars(cf.Verdict)}
-    assert named_under("Field") == {name for name in fields if not name.startswith("_")}
-    assert named_under("Policy") == {*catalogue.POLICIES, *catalogue.MEASURED_POLICIES}
-    for names, _, values in rows_under("Policy"):
-        assert set(quoted(values)) == {each for name in quoted(names) for each in catalogue.POLICIES.get(name, ())}
-    described = {name.strip("`"): text.lower() for name, text in rows_under("Region")}
-    regions = catalogue.REGIONS.items()
-    assert described == {name: region.description.lower().replace(" * ", "·") for name, region in regions}
+def test_the_reference_has_every_field_of_a_verdict_and_every_policy():
+    fields = {name for name in (*cf.Verdict.__annotations__, *vars(cf.Verdict)) if not name.startswith("_")}
+    assert [name for name in (*fields, *catalogue.MEASURED_POLICIES) if f"| `{name}` |" not in REFERENCE] == []
+    assert [value for values in catalogue.POLICIES.values() for value in values if f'"{value}"' not in REFERENCE] == []
 
 
 @pytest.mark.parametrize("line", re.findall(r"\| `(cf\.check_.*)` \|", (ROOT / "docs" / "own-kernels.md").read_text()))

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import json
 import os
 import re
 import sys
@@ -112,3 +113,11 @@ def test_the_wheel_runs_the_main_job_from_any_folder(tmp_path):
 
     foreign = python("-c", f"import conformance, pytest; pytest.main(['-m', 'sku', '{ROOT}'])", cwd=site)
     assert "not this clone's" in foreign.stderr
+
+
+def test_ci_notices_a_case_that_a_cpu_should_have_run(tmp_path):
+    report = json.loads((ROOT / "reports" / "baselines" / "cpu-torch-2.13.0-cpu.json").read_text())
+    for expected in (0, 1):
+        (tmp_path / "report.json").write_text(json.dumps(report))
+        assert python(ROOT / ".ci" / "require_executed.py", tmp_path).returncode == expected
+        next(each for each in report["cases"] if each["outcome"] == "passed")["outcome"] = "unsupported"

@@ -40,9 +40,12 @@ def check_cast(
         fn: The cast. It may return the codes as uint8.
         source: The dtype of `x`.
         target: The dtype of the result.
-        overflow: What a value beyond the target's range must give. None finds the policy that `fn` follows, and
-            holds it to that everywhere.
-        rounding: The same for the rounding to an e8m0 target.
+        overflow: What a value beyond the target's range must give. "saturate" is the largest finite value, also for
+            Inf. "nonfinite" is Inf, or NaN where the format has no Inf. None finds which of the two `fn` does, and
+            requires that for every input.
+        rounding: How a cast to e8m0 rounds: to "nearest" with ties up, "up" or "down". None accepts the first two,
+            since rounding down is also a common mistake. Such a cast has the policy `nonpositive` too, which only a
+            registry entry can require: zero and negative inputs give their "magnitude", or "nan".
     """
     __tracebackhide__ = True
     return run(cast_check(source, target, accepts_of(options), overflow=overflow, rounding=rounding), fn, options)

@@ -80,7 +80,9 @@ def assert_close(
             _require_telling(leaves, pair)
     except AssertionError as error:
         advice = (
-            " It would pass with atol={:g}, rtol={:g}.".format(*tolerance.needed)
+            " It would pass with atol={:g}, rtol={:g}. To derive a tolerance instead, use assert_matches.".format(
+                *tolerance.needed
+            )
             if tolerance.needed and share > 1
             else ""
         )

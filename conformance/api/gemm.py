@@ -45,13 +45,14 @@ Scale = torch.Tensor | np.ndarray | float | list[Any] | None
 
 
 class Precision(TypedDict, total=False):
-    """These say how precise the result must be. The flags are off by default, and None takes torch's own setting:
+    """The GEMM functions also take these, which say how precise the result must be. Each flag is off by default.
+    None takes torch's current setting.
 
     sku: The GPU whose arithmetic sets the tolerance. The default is the device's own.
     reduced_reduction: Allows split-K partial sums in the output type. (False, False) forbids split-K altogether.
     fp16_accumulation: Allows an fp16 accumulator.
     tf32: Allows float32 operands to be cut to TF32.
-    fast_accum: Allows an fp8 sum that never moves to float32.
+    fast_accum: Allows an fp8 sum to stay in the tensor core's short accumulator, as `use_fast_accum=True` does.
     overflow: What an fp8 result must give when it overflows. By default it saturates on a GPU, and on a CPU it may
         do either.
     """
@@ -174,7 +175,7 @@ def check_matmul(
     Args:
         fn: The kernel.
         dtype: The dtype of both operands.
-        out_dtype: The dtype of the result, if it is another.
+        out_dtype: The dtype of the result, if it differs from that of the operands.
         weights: "kn" passes b as [K, N], and "nk" as [N, K], as in a linear layer.
         batched: Each tensor has a leading batch axis.
         bias: `fn` gets the keyword `bias` too.
@@ -279,7 +280,7 @@ def check_grouped_mm(
         dtype: The dtype of the operands. With a scaling and no `b_dtype`, a 16-bit dtype is that of the result, and
             the operands are e4m3, or e2m1 for "nvfp4".
         b_dtype: With a scaling, the dtype of b. Then `dtype` is that of a, and a 16-bit a has no scale.
-        out_dtype: The dtype of the result, if it is another.
+        out_dtype: The dtype of the result, if it differs from the default.
         split: "m" takes a [M, K] and b [G, K, N] to [M, N]. "k" takes a [M, K] and b [K, N] to [G, M, N].
         group_multiple: The size of every group is a multiple of this.
         scaling: The name of a scaling, or a block for a as (M, K) and one for b as (K, N).
@@ -342,7 +343,7 @@ def assert_gemm_close(
         a: [..., K], or a batch [B, M, K].
         b: [K, N], or a batch or a stack of groups' weights.
         c: The addend, which is multiplied by `beta`.
-        bias: An addend that is not. With groups it may be [G, N].
+        bias: An addend that is added as it is. With groups it may be [G, N].
         alpha: The factor of the product.
         beta: The factor of `c`.
         scale_a: The scales of a. The scaling follows from their shape and dtype.

@@ -27,11 +27,12 @@ Size = Literal["corpus", "grid", "index"]
 
 
 class Options(TypedDict, total=False):
-    """Every `check_*` function also takes these:
+    """Every `check_*` function also takes these.
 
     multiple_of: The kernel's sizes are multiples of this. A tuple has one number for each dimension, and fixes the
-        rank. For a GEMM it is (M, N, K).
-    shapes: The only shapes to try. None in a shape leaves that size to the check.
+        rank. For a GEMM it is (M, N, K). Like a block, it may span up to 65,536 along one axis and 2^24 in all.
+    shapes: The only shapes to try. None in a shape leaves that size to the check. A tensor may have up to 2^31
+        elements.
     ragged: Whether to try partial blocks, and sizes that cuBLAS does not take. By default they are tried, and the
         kernel may refuse them by raising. With True it may not.
     contiguous_only: Leaves out transposed, strided, offset and broadcast views.
@@ -101,15 +102,15 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
     return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
 
 
-def _choices(annotation: Any) -> list[str]:
+def choices_of(annotation: Any) -> list[str]:
     """The words that a type allows."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return list(dict.fromkeys(word for part in get_args(annotation) for word in _choices(part)))
+    return list(dict.fromkeys(word for part in get_args(annotation) for word in choices_of(part)))
 
 
 def _validated(name: str, value: Any, annotation: Any) -> Any:
-    choices = _choices(annotation)
+    choices = choices_of(annotation)
     try:
         return _adapter(annotation).validate_python(value.lower() if choices and isinstance(value, str) else value)
     except ValidationError as error:

@@ -29,20 +29,24 @@ MxMode = Literal["rceil", "floor", "even", "from-1.75", "ceil"]
 
 
 class Policies(TypedDict, total=False):
-    """These require a policy. One that is left out is found, unless it loses data:
+    """A quantiser's policies are the choices in which libraries differ. Give one of these keywords to require a choice.
+    The check finds any that you leave out, but it never accepts one that loses data unless you name it.
 
-    scale: Whether `x` is divided by the returned scale, or multiplied by it.
-    top: The element to which a block's maximum is scaled.
-    amax_floor: The least value that a block's maximum is given.
-    scale_floor: The least scale.
+    scale: "divisor" if `x` is divided by the returned scale, or "multiplier" if the kernel returns the reciprocal.
+    top: The element to which a block's maximum is scaled. It is the format's largest, or 224 for e4m3fnuz.
+    amax_floor: A block's maximum counts as at least this.
+    scale_floor: A scale is at least this.
     amax_epsilon: A number that is added to every block's maximum.
-    amax_cap: The greatest value that a block's maximum is given.
-    zero_scale: The scale of a block of zeros.
-    nan: Where a NaN of the input must show once the output is decoded.
-    inf: The same for Inf. "saturated" lets it become the largest element.
-    nonfinite: With e8m0 scales, the scale of a block that holds Inf or NaN.
-    inf_element: With e8m0 scales, whether an Inf element saturates.
-    padding: Whether the padding of the scales must be zero, which is the default.
+    amax_cap: A block's maximum counts as at most this.
+    zero_scale: The scale of a block of zeros, if it is not what the usual rule gives.
+    nan: Where a NaN of the input shows once the output is decoded: in its whole "block", in its "element", or nowhere
+        ("dropped").
+    inf: The same for Inf. With "saturated" it may become the largest element.
+    nonfinite: With e8m0 scales, the scale code of a block that holds Inf: 255 ("nan"), 254 ("max-scale"), or that of
+        2^128 ("exponent"). A block that holds NaN has code 255, except that the two "skip-nan" forms leave NaN out of
+        the maximum, and "skip" leaves out both. The element must then stay NaN or Inf.
+    inf_element: With e8m0 scales, whether an Inf element becomes the largest value ("saturate") or Inf or NaN.
+    padding: Whether the padding of the scales must be "zero", which is the default, or may hold "any" bytes.
     """
 
     scale: Literal["divisor", "multiplier"] | None
@@ -117,8 +121,11 @@ def check_quantize(
         element: The dtype of the data.
         block: The (rows, columns) that share a scale. None spans that axis.
         scale_dtype: The dtype of the scales. With e8m0 they are held to the exact MX rule.
-        scale_mode: How a block's maximum becomes its scale. None finds the mode.
-        global_scale: `fn` returns a global scale too, as for NVFP4. A word also says how it is applied.
+        scale_mode: How a block's maximum becomes its scale. None finds the mode. "exact" divides the maximum by the
+            largest element, and "rceil" rounds that quotient up to a power of two. The others use the maximum's
+            exponent: "floor" as it is, "ceil" rounded up, "even" after rounding the maximum to the element's
+            precision, and "from-1.75" one higher where the significand is 1.75 or more.
+        global_scale: `fn` returns a global scale too, as for NVFP4. True lets the check find how it is applied.
         scale_layout: How the scales lie in memory.
         static: The last output is an argument instead: `fn(x, scale) -> data`, or with a global scale
             `fn(x, global_scale) -> (data, scales)`.
@@ -174,7 +181,7 @@ def check_mx_cast(
         fn: The quantiser, `fn(x) -> (data, scales)`.
         source: The dtype of `x`.
         element: The dtype of the data.
-        scale_mode: How a block's maximum becomes its scale. None finds the mode.
+        scale_mode: How a block's maximum becomes its scale, as for `check_quantize`. None finds the mode.
         axis: The axis along which the blocks lie.
         scale_dtype: With "float32", the scales come as the values that their codes stand for.
         scale_layout: How the scales lie in memory.

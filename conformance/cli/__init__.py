@@ -11,7 +11,7 @@ from conformance.core.errors import InputError
 from conformance.reporting.document import printable
 
 app = typer.Typer(
-    help="Checks fp8 and MXFP8 casts and reduced-precision matmuls against float64, per GPU.",
+    help="Checks low-precision kernels against float64, with the right tolerance for each GPU.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -38,17 +38,21 @@ def audit(
     paths: Annotated[list[Path] | None, typer.Argument(help="Report files, or folders of them.")] = None,
     skus: SkuFiles = None,
     junit: Annotated[
-        list[str] | None, typer.Option(metavar="SKU=FILE", help="JUnit XML of any pytest project. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="SKU=FILE", help="A JUnit XML file, and the GPU that it ran on. Repeatable."),
     ] = None,
     require: Annotated[
-        list[str] | None, typer.Option(metavar="SKU,SKU", help="Fail unless each has a recent measured run.")
+        list[str] | None, typer.Option(metavar="SKU,SKU", help="Fail unless each of these GPUs has a recent run.")
     ] = None,
     known: Annotated[
-        Path | None, typer.Option("--baseline", metavar="FILE", help="Findings that do not count.")
+        Path | None,
+        typer.Option("--baseline", metavar="FILE", help="A file of known findings, which do not fail the audit."),
     ] = None,
-    update_baseline: Annotated[bool, typer.Option("--update-baseline", help="Write today's findings there.")] = False,
+    update_baseline: Annotated[
+        bool, typer.Option("--update-baseline", help="Write the current findings to the baseline file.")
+    ] = False,
     shipped_too: Annotated[
-        bool, typer.Option("--shipped", help="Also the dates and warnings of the installed registry.")
+        bool, typer.Option("--shipped", help="Also audit the review dates of the built-in registry.")
     ] = False,
     today: Annotated[
         str | None, typer.Option(metavar="YYYY-MM-DD", help="The date for review deadlines and the age of runs.")
@@ -56,7 +60,10 @@ def audit(
     markdown_file: MarkdownFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check the registry's entries against reports and JUnit XML, and check that no run is missing or red."""
+    """Decide whether CI passes. Exits 1 on an error.
+
+    It checks that no run is missing, old or red, and that each expected failure and skip is still needed.
+    """
     paths, skus = paths or [], overlays(skus)
     registry, day = load_registry(skus), _day(today)
     if update_baseline and not known:

@@ -40,7 +40,10 @@ def probe(
     emulate: Annotated[str | None, typer.Option(metavar="SKU", help="Probe the model of this SKU instead.")] = None,
     skus: SkuFiles = None,
 ) -> None:
-    """Infer a device's tensor-core arithmetic, as a registry file. Exits 1 if it departs from its entry."""
+    """Measure how a GPU's tensor cores add.
+
+    It prints a registry file, and exits 1 if the GPU differs from its entry in the registry.
+    """
     from conformance.skus import context, detection
     from conformance.tools.probe_device import survey
 

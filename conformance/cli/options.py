@@ -10,10 +10,14 @@ import typer
 from conformance.core.errors import InputError
 
 SkuFiles = Annotated[
-    list[Path] | None, typer.Option("--skus", metavar="FILE", help="A registry file to lay over skus.yaml. Repeatable.")
+    list[Path] | None,
+    typer.Option("--skus", metavar="FILE", help="Your own registry file, added to the built-in one. Repeatable."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-MarkdownFile = Annotated[Path | None, typer.Option("--markdown", metavar="FILE", help="Write Markdown; - prints it.")]
+MarkdownFile = Annotated[
+    Path | None,
+    typer.Option("--markdown", metavar="FILE", help="Write Markdown to this file, or with - to the terminal."),
+]
 
 
 def refuse_to_overwrite(target: Path | None, inputs: Iterable[Path]) -> None:

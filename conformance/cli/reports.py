@@ -19,10 +19,12 @@ from conformance.reporting.summary import Fleet
 
 def report(
     paths: Annotated[list[Path], typer.Argument(help="Report files, or folders of them.")],
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a web page that needs no other file.")
+    ] = None,
     markdown_file: MarkdownFile = None,
 ) -> None:
-    """Show stored reports: the fleet at a glance, then each device."""
+    """Show the results and the tolerances in stored reports."""
     fleet = Fleet.of(read_runs(paths))
     for target in (html, markdown_file):
         refuse_to_overwrite(target, report_files(paths))
@@ -37,14 +39,14 @@ def report(
 
 
 def diff(
-    old: Path,
-    new: Path,
-    accept: Annotated[Path | None, typer.Option(metavar="FILE", help="Changes that are no regressions.")] = None,
+    old: Annotated[Path, typer.Argument(help="The earlier report, or a folder of them.")],
+    new: Annotated[Path, typer.Argument(help="The later report, or a folder of them.")],
+    accept: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of changes that you accept.")] = None,
     markdown_file: MarkdownFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare two reports, or two folders of them. Exits 1 on a regression."""
-    before, after = read_runs([old]), read_runs([new])
+    before, after = list(read_runs([old])), list(read_runs([new]))
     refuse_to_overwrite(markdown_file, report_files([old, new]))
     diffs = diff_all(before, after)
     if accept:
@@ -64,8 +66,11 @@ def history(
     markdown_file: MarkdownFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say when each case first went bad, and which versions changed that night."""
-    reports = read_runs(paths)
+    """Find the night on which each case first failed.
+
+    It also lists the library versions that changed on that night.
+    """
+    reports = list(read_runs(paths))
     refuse_to_overwrite(markdown_file, report_files(paths))
     onsets = nightly_history.onsets(reports)
     if markdown_file:

@@ -24,11 +24,13 @@ _USAGE_ERROR, _INTERRUPTED = 4, 2
 def run(
     pytest_arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- PYTEST ARGUMENTS]")] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N, or all for one run on each GPU.")] = None,
-    emulate: Annotated[str | None, typer.Option(metavar="SKU|all", help="Run the GEMM suites on the model.")] = None,
+    emulate: Annotated[
+        str | None, typer.Option(metavar="SKU|all", help="Run the GEMM suites on a model of this GPU.")
+    ] = None,
     skus: SkuFiles = None,
     require: Annotated[str | None, typer.Option(metavar="SKU", help="Fail unless the device is this SKU.")] = None,
     depth: Annotated[str, typer.Option(help="quick, full or exhaustive.")] = "quick",
-    report: Annotated[Path, typer.Option(metavar="DIR", help="Where reports go.")] = Path("reports"),
+    report: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the reports.")] = Path("reports"),
     timeout: Annotated[float | None, typer.Option(min=1, help="Seconds after which a case counts as hung.")] = None,
 ) -> None:
     """Run the built-in suites, and write one report per device."""

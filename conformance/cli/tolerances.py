@@ -20,33 +20,43 @@ if TYPE_CHECKING:  # these import torch, which the other commands do without
 
 def tolerance(
     operation: Annotated[
-        str | None, typer.Argument(help="matmul, addmm or scaled-mm. By default, as the dtype suggests.")
+        str | None, typer.Argument(help="matmul, addmm or scaled-mm. By default the dtype decides.")
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help="Of the operands. Default: bfloat16, or e4m3fn for scaled-mm.")
+        str | None, typer.Option(help="The operands' dtype. Default: bfloat16, or e4m3fn for scaled-mm.")
     ] = None,
     shape: Annotated[str | None, typer.Option(metavar="MxNxK", help="Default: 4096x4096x4096.")] = None,
-    b_dtype: Annotated[str | None, typer.Option(help="scaled-mm: of the second operand, if it differs.")] = None,
-    out_dtype: Annotated[str | None, typer.Option(help="Default: the dtype, or bfloat16 for scaled-mm.")] = None,
+    b_dtype: Annotated[str | None, typer.Option(help="For scaled-mm, the dtype of b if it differs.")] = None,
+    out_dtype: Annotated[
+        str | None, typer.Option(help="The result's dtype. Default: --dtype, or bfloat16 for scaled-mm.")
+    ] = None,
     scaling: Annotated[
         str, typer.Option(help="scaled-mm: tensor, row, 1x128, 128x128, mx or nvfp4. For fp4 and fp6, tensor means mx.")
     ] = "tensor",
-    inputs: Annotated[str, typer.Option(help="normal, uniform (one-signed) or symmetric.")] = "normal",
-    scale: Annotated[float, typer.Option(help="Multiplies both operands.")] = 1.0,
-    tensors: Annotated[Path | None, typer.Option(metavar="FILE", help="torch.save({'a': a, 'b': b, ...}).")] = None,
+    inputs: Annotated[
+        str, typer.Option(help="The operands' distribution: normal, uniform on [0, 1), or symmetric on [-1, 1).")
+    ] = "normal",
+    scale: Annotated[float, typer.Option(help="A factor on both operands.")] = 1.0,
+    tensors: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Your own operands, saved with torch.save({'a': a, 'b': b}, FILE)."),
+    ] = None,
     reduced_reduction: Annotated[
         bool, typer.Option(help="Allow split-K partial sums in the output type, as torch does by default.")
     ] = False,
-    fp16_accumulation: bool = False,
-    tf32: bool = False,
-    fast_accum: bool = False,
+    fp16_accumulation: Annotated[bool, typer.Option(help="Allow an fp16 accumulator.")] = False,
+    tf32: Annotated[bool, typer.Option(help="Allow float32 operands to be cut to TF32.")] = False,
+    fast_accum: Annotated[bool, typer.Option(help="Allow fp8 fast accumulation, as use_fast_accum=True does.")] = False,
     sku: Annotated[
-        list[str] | None, typer.Option(help="Repeatable. Default: every SKU that has the operation.")
+        list[str] | None, typer.Option(help="A GPU, such as h100. Repeatable. Default: all that have the operation.")
     ] = None,
     skus: SkuFiles = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what atol and rtol your own test should use on each SKU, by emulating every allowed plan."""
+    """Give an atol and rtol for a matmul on each GPU.
+
+    The figures come from a model of each GPU, so no GPU is needed.
+    """
     from conformance.tools.tolerances import problem_of
 
     registry = load_registry(skus or ())

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from unittest import SkipTest
 
 # A word that shares less than this with the nearest valid one gets no suggestion.
-_SIMILAR = 0.5
+_SIMILAR = 0.6
 
 
 class InputError(ValueError):
@@ -13,7 +13,7 @@ class InputError(ValueError):
 
 
 class Unsupported(SkipTest):
-    """The check cannot run here. That is an outcome of its own, never a pass. Test runners show a skip."""
+    """The check cannot run on this machine. pytest and unittest show a skip, and the report says "unsupported"."""
 
 
 class BrokenLibrary(Exception):
@@ -21,7 +21,7 @@ class BrokenLibrary(Exception):
 
 
 class ConformanceWarning(UserWarning):
-    """A check passed, but on weaker grounds than usual. The message is also in `verdict.warnings`."""
+    """A check passed, but did less than usual or needed an exception. The message is also in `verdict.warnings`."""
 
 
 class DeviceLost(BaseException):

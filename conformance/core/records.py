@@ -21,6 +21,9 @@ OWN_XFAIL = "pytest xfail: "
 REGISTRY_SKIP = "skipped by the registry entry "
 # A report gives its atol and rtol for a product with this M, N and K.
 STATED_SIDE = 4096
+# The last line of a failure. It is a comment, since it may be pasted with the program or the entry above it.
+_NEXT_STEP = "# Next: fix the kernel, and run the check again."
+_OR_EXPECT_IT = " If the fix has to wait, paste the entry above into your registry file."
 RED = ("xpassed", "failed", "crashed")
 
 
@@ -201,13 +204,23 @@ class Report(BaseModel):
 
 @dataclass(frozen=True)
 class Verdict:
-    """The result of one check.
+    """The result of a check. It is true if the check passed, and `str` gives the whole message.
 
-    `checked` counts the values compared and `mismatched` those that were wrong. `diagnosis` is a sentence.
-    `witness` is the smallest failing input that was found, a `conformance.Witness`, or None. `layers` names
-    the comparisons that applied, and `policies` the legal choices that the kernel was found to make. `coverage` says
-    which sizes were tried and which were not, and `accumulation` names the most precise kind of sum that explains a
-    GEMM's results. `tolerance_used` is the share of its limit that the worst comparison used.
+    Attributes:
+        passed: Whether every value was right, or covered by an expected failure.
+        checked: How many values were compared.
+        mismatched: How many of them were wrong.
+        diagnosis: What is wrong, in words.
+        witness: The smallest failing input that was found, as a `Witness`, or None.
+        layers: The comparisons that were made: "codes" for a cast; "scales" and "elements" for a quantiser; "probes",
+            "bound" and "statistics" for a GEMM; and the last two for `assert_matches`.
+        policies: The allowed choices that the kernel was found to make, and whether it is "deterministic" and
+            "batch_invariant".
+        warnings: Anything that weakens the verdict, such as a time limit that cut the check short.
+        coverage: The sizes that were tried, and those that were not.
+        tolerance_used: The largest share of its limit that any comparison used. Above 1 the check fails.
+        accumulation: The most precise way of summing that could have given a GEMM's results: "float32", "partials in
+            the output type" or "fp16 accumulator".
     """
 
     passed: bool
@@ -241,11 +254,12 @@ class Verdict:
     def __str__(self) -> str:
         failure = self._record.failure
         parts = [failure.details, failure.snippet, failure.entry] if failure else [self.coverage]
-        return "\n".join(filter(None, [self.diagnosis, *parts, *self.warnings]))
+        advice = (_NEXT_STEP + (_OR_EXPECT_IT if failure.entry else "")) if failure else ""
+        return "\n".join(filter(None, [self.diagnosis, *parts, *self.warnings, advice]))
 
 
 class Mismatch(AssertionError):
-    """Raised by a check that fails. `verdict` has the details."""
+    """The `AssertionError` that a failing check raises. Its `verdict` has the details."""
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(verdict)

@@ -77,7 +77,16 @@ class Recording:
 
 @dataclass(frozen=True, repr=False)
 class Witness:
-    """`fn(*witness.args, **witness.kwargs)` repeats the failing call. `path` is where it is saved."""
+    """A saved failure. `fn(*witness.args, **witness.kwargs)` repeats the failing call.
+
+    Attributes:
+        args: The positional arguments of the call.
+        kwargs: Its keyword arguments.
+        path: The file in which it is saved.
+        environment: The device and the library versions on which it failed.
+        save: `witness.save(path)` writes it to a file.
+        load: `Witness.load(path, device="cpu")` reads one, and puts its tensors on that device.
+    """
 
     _check: Check
     _sample: Sample

@@ -82,5 +82,5 @@ def blocks(found: Sequence[Onset], reports: int) -> Iterator[Block]:
         ].append(each)
     if groups:
         rows = [(*key, some([each.case for each in same], 8), same[0].what) for key, same in groups.items()]
-        yield Grid(["device", "first bad", "last good", "what changed", "mended", "cases", "the first of them"], rows)
+        yield Grid(["device", "first bad", "last good", "what changed", "fixed", "cases", "the first of them"], rows)
     yield Listing(f"{reports} reports read; a case went bad {len(found)} times.")

@@ -1,23 +1,48 @@
 """Joins the reports of one device's shards into one run, and finds the cases of any shard that is missing."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from conformance.core.errors import InputError
-from conformance.core.records import CaseRecord, Report
+from conformance.core.records import Report
 from conformance.reporting.store import Stored, read_reports
 
 # Where no CI run is recorded, shards start within this time of each other. The runs of two nights do not.
 _ONE_RUN = timedelta(hours=12)
 
 
-def read_runs(paths: Iterable[Path]) -> list[Stored]:
-    groups: dict[Hashable, list[Stored]] = defaultdict(list)
+@dataclass(frozen=True)
+class _Shard:
+    """What is needed to tell which reports belong together. `own` leaves out the cases that were carried over."""
+
+    path: Path
+    started: datetime
+    ci_run: str
+    uuid: str
+    own: frozenset[str]
+    delivered: frozenset[str]
+
+    @staticmethod
+    def of(stored: Stored) -> "_Shard":
+        report = stored.report
+        own = frozenset(sys.intern(each.id) for each in report.cases if not each.carried_from)
+        delivered = frozenset(sys.intern(each.id) for each in report.cases).difference(report.awaited)
+        started = time_of(report.created, stored.path)
+        return _Shard(stored.path, started, report.ci_run, report.environment.uuid or "", own, delivered)
+
+
+def read_runs(paths: Iterable[Path]) -> Iterator[Stored]:
+    """Each file is read twice, so that a year of reports need not be in memory at once."""
+    groups: dict[Hashable, list[_Shard]] = defaultdict(list)
     for stored in read_reports(paths):
-        groups[_shared_by_shards(stored.report)].append(stored)
-    return [run for group in groups.values() for batch in _batches(group) for run in _runs(batch)]
+        groups[_shared_by_shards(stored.report)].append(_Shard.of(stored))
+    for group in groups.values():
+        for batch in _batches(group):
+            yield from _runs(batch)
 
 
 def time_of(text: str, path: Path) -> datetime:
@@ -36,37 +61,28 @@ def _shared_by_shards(report: Report) -> Hashable:
     return where.origin, where.sku, model, libraries, report.depth, report.commit, report.ci_run
 
 
-def _started(stored: Stored) -> datetime:
-    return time_of(stored.report.created, stored.path)
-
-
-def _batches(group: Sequence[Stored]) -> list[list[Stored]]:
-    batches: list[list[Stored]] = []
-    for stored in sorted(group, key=_started):
-        if batches and (stored.report.ci_run or _started(stored) - _started(batches[-1][0]) < _ONE_RUN):
-            batches[-1].append(stored)
+def _batches(group: Sequence[_Shard]) -> list[list[_Shard]]:
+    batches: list[list[_Shard]] = []
+    for shard in sorted(group, key=lambda each: each.started):
+        if batches and (shard.ci_run or shard.started - batches[-1][0].started < _ONE_RUN):
+            batches[-1].append(shard)
         else:
-            batches.append([stored])
+            batches.append([shard])
     return batches
 
 
-def _runs(batch: Sequence[Stored]) -> Iterator[Stored]:
+def _runs(batch: Sequence[_Shard]) -> Iterator[Stored]:
     """Two reports that ran the same case are two runs, such as those of two GPUs in one host."""
-    delivered = {case for each in batch for case in _ids(each.report.cases).difference(each.report.awaited)}
-    runs: list[tuple[list[Stored], set[str]]] = []
-    for stored in sorted(batch, key=lambda each: each.environment.uuid or ""):
-        own = _ids(each for each in stored.report.cases if not each.carried_from)
-        run = next((run for run in reversed(runs) if run[1].isdisjoint(own)), None)
+    delivered = {case for shard in batch for case in shard.delivered}
+    runs: list[list[_Shard]] = []
+    for shard in sorted(batch, key=lambda each: each.uuid):
+        run = next((run for run in reversed(runs) if all(shard.own.isdisjoint(other.own) for other in run)), None)
         if run is None:
-            runs.append(run := ([], set()))
-        run[0].append(stored)
-        run[1].update(own)
-    for shards, _ in runs:
-        yield _joined(sorted(shards, key=_started), delivered)
-
-
-def _ids(records: Iterable[CaseRecord]) -> set[str]:
-    return {each.id for each in records}
+            runs.append([shard])
+        else:
+            run.append(shard)
+    for run in runs:
+        yield _joined(list(read_reports(shard.path for shard in sorted(run, key=lambda each: each.started))), delivered)
 
 
 def _joined(shards: Sequence[Stored], delivered: set[str]) -> Stored:

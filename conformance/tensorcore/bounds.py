@@ -1,4 +1,4 @@
-"""The worst-case error of any allowed plan, in any k order. docs/tolerances.md has the derivation."""
+"""The worst-case error of any allowed plan, in any k order. docs/method.md has the derivation."""
 
 import numpy as np
 

@@ -53,7 +53,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Probed:
-    """Every parameter set that fits. It is empty where the subject does not fit the model.
+    """Every parameter set that fits. It is empty where the kernel does not fit the model.
 
     `adders` then holds those that give its bits on a few terms, if any do: only the plan is unknown.
     """
@@ -79,10 +79,13 @@ class Probed:
 def probe(
     fn: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], *, dtype: object = "bfloat16", device: object = None
 ) -> Probed:
-    """Infers the arithmetic of `fn(a, b)`, which returns a @ b, from its outputs alone.
+    """Infers a tensor core's arithmetic from the outputs of a matmul. The result has `fits` and `candidates`.
 
-    `a` is row-major and `b` column-major, and every dimension is a multiple of 64. float32 operands mean
-    TF32. A float32 result shows the most; a 16-bit one also shows whether partials pass through it.
+    Args:
+        fn: The matmul, `fn(a, b)`. It gets a row-major a and a column-major b, with sizes in multiples of 64. A
+            float32 result shows the most. A 16-bit one also shows whether partial sums are rounded to that type.
+        dtype: The dtype of the operands. float32 means TF32.
+        device: Where to put the operands.
     """
     return _Prober(fn, format_of(dtype, GEMM_FLOATS + OCP_FP8), context.current().device_for(device)).run()
 
@@ -170,7 +173,7 @@ class _Prober:
                 yield replace(plan, splits=splits, split=split, tile=tile, partials=partials)
 
     def fitting(self, plans: Sequence[Plan], k: int, stage: str, terms: int) -> tuple[list[Plan], int]:
-        """The plans that give the subject's bits, on sums whose first `terms` terms are not zero."""
+        """The plans that give the kernel's bits, on sums whose first `terms` terms are not zero."""
         rng = seeded("probe", k, stage)
         a, b = rng.standard_normal((_SIDE, terms)), rng.standard_normal((terms, _SIDE))
         a[::2], b[:, ::2] = np.abs(a[::2]), np.abs(b[:, ::2])
@@ -179,7 +182,7 @@ class _Prober:
         half = terms // 2
         a[:, -half:], b[-half:, : _SIDE // 2] = a[:, :half][:, ::-1], -b[:half, : _SIDE // 2][::-1]
         a, b = np.pad(a, ((0, 0), (0, k - terms))), np.pad(b, ((0, k - terms), (0, 0)))
-        # fp16 values are exact in TF32, so it does not matter how the subject converts to that.
+        # fp16 values are exact in TF32, so it does not matter how the kernel converts to that.
         a, b = (rounded(each, FP16 if self.fmt == FP32 else self.fmt) for each in (a, b))
         got, gemm = self.call(a, b), Gemm(a, b, self.fmt, self.fmt, self.out)
         # A corner first, because most plans fail at once.

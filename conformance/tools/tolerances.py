@@ -129,7 +129,27 @@ def tolerance(
     tf32: bool = False,
     fast_accum: bool = False,
 ) -> advice.Advice:
-    """What `conformance tolerance` prints for one SKU, by default this machine's. It has `.atol` and `.rtol`."""
+    """Returns an atol and rtol for a plain test of a GEMM on one SKU, as `conformance tolerance` prints them.
+
+    The result has `atol`, `rtol`, `typical_error`, `worst_case_bound` and `warning`. All are emulated.
+
+    Args:
+        operation: "matmul", "addmm" or "scaled-mm". By default the dtype decides.
+        dtype: The dtype of the operands. The default is bfloat16, or e4m3 for "scaled-mm".
+        shape: (M, N, K). The default is 4096 for each, and K may be up to 262,144.
+        sku: The GPU. The default is this machine's.
+        b_dtype: For "scaled-mm", the dtype of b, if it differs.
+        out_dtype: The dtype of the result. The default is `dtype`, or bfloat16 for "scaled-mm".
+        scaling: For "scaled-mm", the scaling, as for `check_scaled_mm`.
+        inputs: The distribution of the operands: "normal", "uniform" on [0, 1), or "symmetric" on [-1, 1).
+        scale: A factor on both operands.
+        tensors: A file of real operands, saved with `torch.save({"a": a, "b": b}, path)`. It may also hold `c`,
+            `bias`, `alpha`, `beta`, `scale_a`, `scale_b` and `scale_result`.
+        reduced_reduction: Allows split-K partial sums in the output type, as torch does by default.
+        fp16_accumulation: Allows an fp16 accumulator.
+        tf32: Allows float32 operands to be cut to TF32.
+        fast_accum: Allows an fp8 sum to stay in the tensor core's short accumulator.
+    """
     target = context.current().sku_for(sku, None)
     flags = {
         "reduced_reduction": reduced_reduction,

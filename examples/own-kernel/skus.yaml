@@ -6,4 +6,4 @@ expected_failures:
     region: subnormal-result
     evidence: measured
     witness: {values: ["0x1p-8"]}
-    review_by: 2030-01-01
+    review_by: 2027-12-31

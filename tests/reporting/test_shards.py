@@ -55,7 +55,7 @@ def test_shards_on_several_hosts_and_a_shard_that_was_run_again_are_whole(cli, t
     other_host = gpu(driver="590.1").model_copy(update={"uuid": "GPU-2", "device": "cuda:3"})
     shard(tmp_path / "1", {"a": "passed"}, left="b")
     shard(tmp_path / "2", {"b": "passed"}, left="a", environment=other_host)
-    assert len(read_runs([tmp_path])) == 1
+    assert len(list(read_runs([tmp_path]))) == 1
     shard(tmp_path / "2-again", {"b": "passed"}, left="a")
     assert kinds(cli, tmp_path) == (0, [])
 

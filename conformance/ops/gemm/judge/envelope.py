@@ -2,7 +2,7 @@
 
 The worst-case bound is a multiple of the sum of |a||b|, which at K = 4096 is 40 times a typical output. Real
 errors scale with `Gemm.size`. So the model runs on the most suspect outputs, one plan after another, until the
-result is explained or no plan is left. docs/tolerances.md has the derivation.
+result is explained or no plan is left. docs/method.md has the derivation.
 """
 
 import math

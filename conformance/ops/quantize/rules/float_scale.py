@@ -1,4 +1,4 @@
-"""The contract of any quantiser whose order of operations we do not know. docs/quantisers.md explains it.
+"""The contract of any quantiser whose order of operations we do not know. docs/method.md explains it.
 
 Each stage is judged in float64 against what the one before returned, and may go either way only within `BAND` of a tie.
 """
