@@ -74,7 +74,7 @@ class _Listener:
             if self.problems and not plugins.has_plugin(_COLLECTOR) and not options.collectonly:
                 asked = plugins.has_plugin(_RUNNER) or _is_named(self.config) or options.markexpr.strip() == "sku"
                 if asked and _package_is_ours() and _marker_is_ours(self.config, []):
-                    self._collector().open_report(_runner(self.config).environment)
+                    self._collector().open_empty_report(_runner(self.config).environment)
 
     def _collector(self) -> "Collector":
         from conformance.plugin.collecting import Collector

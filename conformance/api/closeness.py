@@ -80,7 +80,7 @@ def assert_close(
             _require_telling(leaves, pair)
     except AssertionError as error:
         advice = (
-            " It would pass with atol={:g}, rtol={:g}. To derive a tolerance instead, use assert_matches.".format(
+            " If the result is right, let assert_matches derive a tolerance. It would pass with atol={:g}, rtol={:g}.".format(
                 *tolerance.needed
             )
             if tolerance.needed and share > 1

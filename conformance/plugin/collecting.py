@@ -44,7 +44,7 @@ class Collector:
         if message.left_to_other_shards:
             self.job = replace(self.job, left_to_other_shards=frozenset(message.left_to_other_shards))
         with self._writing():
-            writer = self.open_report(message.environment)
+            writer = self._open_report(message.environment)
             if began := self.running.pop(report.nodeid, None):
                 began[0].discard(began[1])  # its checks may have chosen another device than the run's
             if message.record:
@@ -53,7 +53,11 @@ class Collector:
                 writer.begin(CaseRecord(id=message.case_id, node=message.node, outcome="crashed", reason=_DIED))
                 self.running[report.nodeid] = writer, message.case_id
 
-    def open_report(self, environment: Environment) -> ReportWriter:
+    def open_empty_report(self, environment: Environment) -> None:
+        with self._writing():
+            self._open_report(environment)
+
+    def _open_report(self, environment: Environment) -> ReportWriter:
         if (key := identity(environment)) not in self.writers:
             depth = self.config.option.sku_depth
             path, *absorbed = claim(report_folder(self.config), environment, self.locks)

@@ -93,6 +93,8 @@ def _joined(shards: Sequence[Stored], delivered: set[str]) -> Stored:
     latest = {record.id: (record, stored.path) for record, stored in results}
     selections = [each.selection for each in reports]
     joined = {
+        # Whichever shard started first, the run keeps one name from night to night.
+        "environment": min((each.environment for each in reports), key=lambda each: each.device),
         "cases": [latest[case][0] for case in sorted(latest)] if shards[1:] else first.report.cases,
         "complete": all(each.complete for each in reports),
         "selection": "; ".join(dict.fromkeys(selections)) if all(selections) else "",

@@ -49,7 +49,7 @@ class _NoInputs(Inputs):
 class DerivedCheck(Check):
     """A sample holds the estimate for one result, so a witness can be judged again without the reference."""
 
-    kind = "derived"
+    kind = "any-kernel"
 
     rule: str
     allow_zeros: bool = False
