@@ -94,7 +94,8 @@ def text():
     }
     parts += [
         "## Regions",
-        "An [expected failure](registry.md#expect-only-some-outputs-to-be-wrong) covers only the outputs in its region.",
+        "An [expected failure](registry.md#expect-only-some-outputs-to-be-wrong) covers only the outputs in its "
+        "region.",
     ]
     return "\n\n".join(filter(None, [*parts, table("Region", regions, {})])) + "\n"
 

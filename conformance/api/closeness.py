@@ -79,13 +79,10 @@ def assert_close(
         if not allow_zeros:
             _require_telling(leaves, pair)
     except AssertionError as error:
-        advice = (
-            " If the result is right, let assert_matches derive a tolerance. It would pass with atol={:g}, rtol={:g}.".format(
-                *tolerance.needed
-            )
-            if tolerance.needed and share > 1
-            else ""
-        )
+        advice = ""
+        if tolerance.needed and share > 1:
+            advice = " If the result is right, use assert_matches, or a wider tolerance."
+            advice += " It would pass with atol={:g}, rtol={:g}.".format(*tolerance.needed)
         headline, _, details = str(error).partition("\n")
         record.outcome, record.failure = (
             "failed",

@@ -11,7 +11,6 @@ from conformance.cli.options import (
     AsJson,
     MarkdownFile,
     SkuFiles,
-    overlays,
     print_json,
     refuse_to_overwrite,
     write_text,
@@ -64,7 +63,9 @@ def audit(
 
     It checks that no run is missing, old or red, and that each expected failure and skip is still needed.
     """
-    paths, skus = paths or [], overlays(skus)
+    from conformance.plugin.project import sku_files  # pytest is slow to import
+
+    paths, skus = paths or [], [*sku_files(), *(skus or ())]
     registry, day = load_registry(skus), _day(today)
     if update_baseline and not known:
         raise InputError("--update-baseline needs --baseline FILE")

@@ -38,10 +38,3 @@ def write_text(path: Path, text: str) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str))
-
-
-def overlays(named: list[Path] | None) -> list[Path]:
-    """The project's `sku_files` and then those of `--skus`, as pytest lays them."""
-    from conformance.plugin.project import sku_files  # pytest is slow to import
-
-    return [*sku_files(), *(named or ())]

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from conformance.catalogue import DEPTHS
-from conformance.cli.options import SkuFiles, overlays
+from conformance.cli.options import SkuFiles
 from conformance.core.errors import InputError, one_of
 from conformance.core.resources import shipped
 from conformance.plugin.workers import thread_limits, worker_count
@@ -34,8 +34,7 @@ def run(
     timeout: Annotated[float | None, typer.Option(min=1, help="Seconds after which a case counts as hung.")] = None,
 ) -> None:
     """Run the built-in suites, and write one report per device."""
-    skus = overlays(skus)
-    registry = load_registry(skus)
+    registry = load_registry(skus or ())
     if require:
         for name in require.split(","):
             registry.sku(name)
@@ -55,7 +54,7 @@ def run(
         # Any other mode puts the folder that holds this package first on the path, ahead of PYTHONPATH.
         "--import-mode=importlib",
         f"--sku-report={report.resolve()}",
-        *(f"--sku-file={path.resolve()}" for path in skus),
+        *(f"--sku-file={path.resolve()}" for path in skus or ()),
         *([f"--sku-require={require}"] if require else []),
         # xdist replaces a worker that dies. The timeout kills a hung one, and faulthandler one that holds the GIL.
         *(f"--numprocesses={workers}", "--max-worker-restart=10000", f"--timeout={seconds}", "--timeout-method=thread"),

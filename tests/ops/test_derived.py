@@ -257,7 +257,7 @@ def quantised(x, block):
 
 
 @pytest.mark.parametrize(
-    ("rows", "block"), [(1, 128), (5, None), pytest.param(600, 128, marks=pytest.mark.integration)]
+    ("rows", "block"), [(1, 128), (5, None), pytest.param(520, 128, marks=pytest.mark.integration)]
 )
 def test_a_fused_quantiser_needs_no_slack(rows, block):
     inputs = kernels.norm_inputs(drawn("normal", 3), torch.bfloat16, rows)

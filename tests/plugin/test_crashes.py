@@ -44,7 +44,7 @@ def test_the_run_goes_on_in_a_fresh_process_after_each_kind_of_death(tmp_path):
 @pytest.mark.parametrize(("death", "running_case"), [("ctrl-c", None), ("kill", "crashed")])
 def test_a_stopped_run_leaves_a_valid_incomplete_report(tmp_path, death, running_case):
     status, report, outcomes = sabotaged(
-        tmp_path, f"e4m3fnuz={death}", "conformance", "run", f"--report={tmp_path}", "--"
+        tmp_path, f"e4m3fnuz={death}", "conformance", "run", f"--report={tmp_path}", "--", "-n1"
     )
     assert status != 0 and not report.complete
     # The signal may come before the controller has heard that the case began.

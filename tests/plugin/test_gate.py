@@ -44,13 +44,13 @@ class TestOld(unittest.TestCase):
 """
 ENTRIES = """
 expected_failures:
-  fp8: &entry {tests: "test_it.py::test_fp8[*128]", reason: r, link: l, evidence: measured, review_by: 2030-01-01}
+  fp8: &entry {tests: "test_it.py::test_fp8[*128]", reason: r, link: T-1, evidence: measured, review_by: 2030-01-01}
   mended: {<<: *entry, tests: test_it.py::test_mended}
   reported: {<<: *entry, tests: test_it.py::test_reported, evidence: reported}
   other: {<<: *entry, tests: test_it.py::test_other_error}
   elsewhere: {<<: *entry, tests: test_it.py::test_elsewhere, when: {skus: [h100]}}
   old: {<<: *entry, tests: test_it.py::TestOld, raises: RuntimeError}
-  marked: {cases: user/test_it/test_marked, region: everywhere, reason: r, link: l, evidence: reported,
+  marked: {cases: user/test_it/test_marked, region: everywhere, reason: r, link: T-1, evidence: reported,
     review_by: 2030-01-01}
 overrides:
   attention: {tests: "*::test_attention", factor: 5, reason: r}
@@ -76,8 +76,9 @@ def test_an_entry_xfails_any_test_with_no_edit_to_it(project, workers):
         "TestOld/test_unsupported": "unsupported",
     }
     tolerance = project.records["test_attention"].tolerance
-    assert (tolerance.used, tolerance.override_used) == (2.5, 0.5) and 0.25 <= tolerance.needed[0] < 0.26
-    assert "needs atol 0.25" in project.cli("report", project.folder / "reports")[1]
+    assert (tolerance.used, tolerance.override_used) == (2.5, 0.5) and tolerance.needed[1] == 0.00781
+    assert 0.25 <= tolerance.needed[0] + 32 * tolerance.needed[1] < 0.251
+    assert "rtol 0.00781, 50.0% used" in project.cli("report", project.folder / "reports")[1]
 
     found = project.audit("--skus", project.folder / "mine.yaml")
     errors = {key for key, row in found.items() if row["severity"] == "error"}

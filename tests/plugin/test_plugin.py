@@ -106,7 +106,7 @@ def test_one_gated_test_does_not_fail_an_ordinary_run(project):
 def test_without_a_sku_test_the_plugin_is_silent_and_light(tmp_path):
     test = "import sys\ndef test_light(): assert not {'torch', 'numba', 'pydantic'} & set(sys.modules)"
     (tmp_path / "test_light.py").write_text(test)
-    result = run(tmp_path, "-q", "--sku-require=hopper")
+    result = run(tmp_path, "-q", "--sku-depth=full")
     assert result.returncode == 0 and "conformance" not in result.stdout and not (tmp_path / "reports").exists()
 
 
