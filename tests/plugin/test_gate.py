@@ -83,13 +83,13 @@ def test_an_entry_xfails_any_test_with_no_edit_to_it(project, workers):
     found = project.audit("--skus", project.folder / "mine.yaml")
     errors = {key for key, row in found.items() if row["severity"] == "error"}
     uncovered = {("uncovered-failure", name) for name in ("test_other_error", "test_elsewhere")}
-    assert errors == {("stale", "mended"), ("stale", "reported"), *uncovered}
+    assert errors == {("stale", "mended"), ("stale", "reported"), ("red-outcome", "test_mended"), *uncovered}
     # Its suggestion loads as it stands, and covers the failure.
     suggested = found["uncovered-failure", "test_other_error"]["entries"]
     project.write("more.yaml", yaml.safe_dump({"expected_failures": suggested}))
     after = project.audit("--skus", project.folder / "mine.yaml", "--skus", project.folder / "more.yaml")
     assert ("uncovered-failure", "test_other_error") not in after
-    assert {kind for kind, subject in after.keys() - found.keys()} == {"missing-reason", "missing-link"}
+    assert {kind for kind, subject in after.keys() - found.keys()} == {"missing-reason", "missing-link", "red-outcome"}
 
 
 HIDING = """
