@@ -471,6 +471,26 @@ expected_failures:
     evidence: reported
     witness: {sample: cancelling bias}
     review_by: 2027-06-30
+  # The next two were seen on an H200 with torch 2.11 and CUDA 13.0. They are not marked as measured, because cuBLAS
+  # picks its kernel by version and by the number of SMs, so a pass on another card must not be red.
+  cublas-adds-matrix-in-output-type:
+    reason: With beta = 1, some cuBLAS kernels round the product to the output type before they add a 2-D addend.
+    link: https://github.com/pytorch/pytorch/pull/180875  # the same fault with a bias; no report of this one is known
+    cases: ["addmm/*float16/*/full", "addmm/*float16/*/no-split-k", "addmm/*float16/blas/full/compiled"]
+    when: {gpu: true, cuda: ">=11", torch: ">=2.8"}
+    region: late-addend
+    evidence: reported
+    witness: {sample: cancelling addend}
+    review_by: 2027-06-30
+  cublas-loses-tail-of-k:
+    reason: For some shapes, such as 1x8x11528, cuBLAS splits K and leaves out the last K mod 64 terms.
+    link: https://github.com/facebookexperimental/triton/pull/2767
+    cases: ["addmm/*float16/*/reduced", "addmm/*float16/*/full", "addmm/*float16/blas/full/compiled",
+            "bmm/*float16", "grouped-mm/*float16/*"]
+    when: {skus: [hopper, blackwell-datacenter], cuda: ">=12.8", torch: ">=2.8"}
+    region: lost-tail
+    evidence: reported
+    review_by: 2027-06-30
   datacenter-blackwell-reduced-addmm:
     reason: PyTorch's own test missed atol 10 on B200 in 425 of 100 million outputs, and passed on RTX Blackwell.
     link: https://github.com/pytorch/pytorch/pull/165379

@@ -8,6 +8,8 @@ from typing import Any
 from conformance.catalogue.terms import RECENT_TORCHAO, Case, Region, case_id
 from conformance.core.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, GEMM_FLOATS, OCP_FP8, Format
 
+_CUBLAS_K_TILE = 64
+
 
 def _misuses_scale_result(it: Any) -> Any:
     scale = it.gemm.scale_result
@@ -16,11 +18,23 @@ def _misuses_scale_result(it: Any) -> Any:
     return it.right_for(scale_result=1.0) | it.right_for(scale_result=1 / scale)
 
 
+def _loses_the_tail(it: Any) -> Any:
+    tiles, tail = divmod(it.gemm.k, _CUBLAS_K_TILE)
+    # The terms are lost only if K is split into more parts than the tail has terms, and a part is at least a tile.
+    return 0 < tail < tiles and it.right_without_the_last(tail)
+
+
 BFLOAT16_CODES = Region(
     "bfloat16-codes",
     "a float16 output whose bits are the right result in bfloat16",
     ("addmm/float16/*", "scaled-mm/*/float16/*"),
     lambda it: it.gemm.out == FP16 and it.right_for(out=BF16),
+)
+LOST_TAIL = Region(
+    "lost-tail",
+    "an output that is right without the last K mod 64 terms, where K // 64 is larger than that remainder",
+    ("addmm/*", "bmm/*", "grouped-mm/*"),
+    _loses_the_tail,
 )
 OF_PRODUCTS = (
     Region(
@@ -35,6 +49,13 @@ OF_PRODUCTS = (
         ("addmm/*", "scaled-mm/*/bias*"),
         lambda it: it.has_bias and it.gemm.beta == 1 and it.right_with_a_rounded_product(),
     ),
+    Region(
+        "late-addend",
+        "an output that is right if the product is rounded to the output type before a 2-D addend is added",
+        ("addmm/*",),
+        lambda it: it.has_matrix_addend and it.gemm.beta == 1 and it.right_with_a_rounded_product(),
+    ),
+    LOST_TAIL,
     Region(
         "ignored-nan-addend",
         "a NaN output of a GEMM with beta = 0 whose addend there is not finite",

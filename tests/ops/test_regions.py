@@ -127,6 +127,27 @@ def test_fused_bias(got, beta, rank, inside):
 
 
 @pytest.mark.parametrize(
+    ("got", "beta", "rank", "inside"),
+    [(2**-6, 1, 2, True), (2**-6 + 2**-7, 1, 2, False), (2**-6, 1, 1, False), (2**-6, 2, 2, False)],
+)
+def test_late_addend(got, beta, rank, inside):
+    sample_of = addmm_of(1 + 2**-7, -1 / beta, beta, rank)
+    assert holds("late-addend", "addmm/bfloat16/blas/full", sample_of, outputs=[got]) == inside
+
+
+@pytest.mark.parametrize(
+    ("k", "got", "inside"),
+    [(584, 576, True), (584, 577, False), (584, 512, False), (520, 512, False), (576, 512, False)],
+)
+def test_lost_tail(k, got, inside):
+    values = {"c": np.zeros((1, 1)), "a": np.ones((1, k)), "b": np.ones((k, 1))}
+    sample = Sample(
+        "ones", {name: Operand.of(each, FP16) for name, each in values.items()}, {"alpha": 1.0, "beta": 0.0}
+    )
+    assert holds("lost-tail", "addmm/float16/blas/full", lambda check: sample, outputs=[got]) == inside
+
+
+@pytest.mark.parametrize(
     ("c", "beta", "got", "inside"),
     [(np.inf, 0, np.nan, True), (1, 0, np.nan, False), (np.inf, 1, np.nan, False), (np.inf, 0, np.inf, False)],
 )

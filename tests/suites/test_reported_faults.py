@@ -32,6 +32,18 @@ def late_bias(c, a, b, *, beta, alpha):
     return torch.addmm(c.float(), a.float(), b.float(), beta=beta, alpha=alpha).to(c.dtype)
 
 
+def late_addend(c, a, b, *, beta, alpha):
+    """As on an H200, only one layout takes the kernel that rounds twice."""
+    if c.ndim == 2 and beta == 1 and b.stride(0) == 1:
+        return (alpha * (a.float() @ b.float())).to(c.dtype) + c
+    return torch.addmm(c.float(), a.float(), b.float(), beta=beta, alpha=alpha).to(c.dtype)
+
+
+def lost_tail(c, a, b, *, beta, alpha):
+    k = 11_520 if len(b) == 11_528 else len(b)
+    return torch.addmm(c.float(), a[:, :k].float(), b[:k].float(), beta=beta, alpha=alpha).to(c.dtype)
+
+
 def late_scaled_bias(*args, bias, **options):
     return cf.emulate.scaled_mm(*args, **options, sku="h100") + bias
 
@@ -130,6 +142,16 @@ PREDICTIONS = [
         "hopper",
         SCALED_MM,
         late_scaled_bias,
+    ),
+    Prediction("cublas-adds-matrix-in-output-type", "addmm/bfloat16/blas/full", "hopper", ADDMM, late_addend, LATE),
+    Prediction(
+        "cublas-loses-tail-of-k",
+        "addmm/float16/blas/reduced",
+        "hopper",
+        ADDMM,
+        lost_tail,
+        versions={"cuda": "13.0"},
+        mended={"cuda": "12.6"},
     ),
     Prediction(
         "triton-ada-e4m3-through-fp16", "cast/float32/e4m3fn/compiled", "ada", CAST, ada_e4m3, THROUGH_FP16, **TRITON
@@ -303,6 +325,15 @@ def test_a_lost_tail_on_aligned_operands_is_caught():
         return torch.addmm(c.float(), a[:, :k].float(), b[:k].float(), beta=beta, alpha=alpha).to(c.dtype)
 
     assert "aligned 1x8x11528" in str(cf.check_addmm(kernel, dtype="float16", raises=False))
+
+
+@pytest.mark.integration
+def test_the_two_faults_of_an_h200_are_named_together():
+    def kernel(c, a, b, *, beta, alpha):
+        return (lost_tail if len(b) == 11_528 else late_addend)(c, a, b, beta=beta, alpha=alpha)
+
+    verdict = str(cf.check_addmm(kernel, sku="h200", raises=False))
+    assert LATE in verdict and "leaves out the last K mod 64 terms" in verdict
 
 
 @pytest.mark.parametrize("capability", ["7.5", "13.0", None])

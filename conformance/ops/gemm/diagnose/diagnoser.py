@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance.catalogue.gemm import BFLOAT16_CODES
+from conformance.catalogue.gemm import BFLOAT16_CODES, LOST_TAIL
 from conformance.core.formats import BF16, FP16, FP32
 from conformance.core.sizes import Shape, ceil_div
 from conformance.engine.comparison import Observation, Observe, Outputs, Terms
@@ -55,7 +55,18 @@ class GemmDiagnoser(Diagnoser):
         products = [self._product(one) for one in observations if one.comparisons[0].facts and not one.partly_excused]
         if not any(product.wrong.any() for product in products):
             return None
-        return GemmDiagnosis(self.spec.allowance, products, accumulator_probes).cause()
+        cause = GemmDiagnosis(self.spec.allowance, products, accumulator_probes).cause()
+        return cause or self._cause_beside_a_lost_tail(observations, observe, terms)
+
+    def _cause_beside_a_lost_tail(
+        self, observations: Sequence[Observation], observe: Observe | None, terms: Terms
+    ) -> str | None:
+        """cuBLAS loses the end of K at a few shapes, which would keep any other fault from being named."""
+        others = [one for one in observations if one.misses and not one.misses_only_in(LOST_TAIL)]
+        if not 0 < len(others) < sum(1 for one in observations if one.misses):
+            return None
+        cause = self.cause(others, observe, terms)
+        return cause and f"{cause}, and at some shapes leaves out the last K mod 64 terms"
 
     def _product(self, observation: Observation) -> Product:
         """The result of one call. Of a large result, it is the part that was found wrong."""

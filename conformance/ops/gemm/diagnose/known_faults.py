@@ -90,9 +90,11 @@ class GemmDiagnosis:
                     return phrase
         if any(map(_mostly_truncated, products)) and all(_may_be_truncated(each, strict) for each in products):
             return "truncates its output instead of rounding it"
-        large = [each for each in products if each.got.size >= _FEWEST_TO_MATCH]
-        has_addend = any(each.wrong.any() and each.gemm.scaled_addend.any() for each in large)
-        for phrase, epilogue in _early_roundings() if has_addend else ():
+        # Only the wrong results count, since a library picks its epilogue by shape and layout.
+        large = [each for each in products if each.wrong.any() and each.got.size >= _FEWEST_TO_MATCH]
+        has_addend = any(each.gemm.scaled_addend.any() for each in large)
+        is_slight = has_addend and all(_is_within_a_narrow_epilogue(each, self.allowance) for each in products)
+        for phrase, epilogue in _early_roundings() if is_slight else ():
             # A result that cancels shows the product's last bits, which only the kernel's own order gives.
             if all(each.matches(epilogue(each.gemm)) for each in large):
                 return phrase
@@ -161,11 +163,22 @@ def _early_roundings() -> Iterator[tuple[str, Callable[[Gemm], Array]]]:
         yield "rounds the product to the output type before it adds the addend", partial(epilogue, *steps)
 
 
+def _narrow_epilogue_error(gemm: Gemm) -> Array:
+    """An epilogue that works in the output type adds up to three roundings."""
+    return np.asarray(3 * gemm.out.unit_roundoff * (np.abs(gemm.alpha * gemm.product) + np.abs(gemm.scaled_addend)))
+
+
+def _is_within_a_narrow_epilogue(product: Product, allowance: Allowance) -> bool:
+    gemm = product.gemm
+    bound = error_bound(gemm, allowance) + abs(gemm.scale_result) * _narrow_epilogue_error(gemm)
+    # An early rounding may also overflow.
+    return not (product.wrong & np.isfinite(product.got) & (np.abs(product.got - gemm.exact) > bound)).any()
+
+
 def _errs_alike(product: Product, planner: Planner) -> bool:
     """On rounded data one early difference changes later bits, so there only the error's size must agree."""
     gemm, simulated = product.gemm, compute(product.gemm, planner(product.gemm.k))
-    # The epilogue may work in the narrow type too, which is worth up to three more roundings.
-    epilogue = 3 * gemm.out.unit_roundoff * (np.abs(gemm.alpha * gemm.product) + np.abs(gemm.scaled_addend))
+    epilogue = _narrow_epilogue_error(gemm)
     slack, *sizes = (
         float(np.linalg.norm(relative_errors(gemm, values)))
         for values in (gemm.exact + epilogue, product.got, simulated)

@@ -26,12 +26,19 @@ class Facts:
         return np.asarray(np.isnan(self.result.values))
 
     @property
+    def has_matrix_addend(self) -> bool:
+        return self.gemm.addend is not None and not self.has_bias
+
+    @property
     def has_nonfinite_addend(self) -> Array | bool:
         return self.gemm.addend is not None and ~np.isfinite(self.gemm.addend)
 
     def right_for(self, **changes: Any) -> Array:
         """Where the outputs pass as the answer to the problem with these changes."""
         return _passing(replace(self.result, gemm=replace(self.gemm, **changes)))
+
+    def right_without_the_last(self, terms: int) -> Array:
+        return self.right_for(a=self.gemm.a[:, :-terms], b=self.gemm.b[:-terms])
 
     def right_with_a_rounded_product(self) -> Array:
         return _passing(replace(self.result, allowance=replace(self.result.allowance, rounds_product=True)))
