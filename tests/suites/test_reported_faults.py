@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -334,6 +335,14 @@ def test_the_two_faults_of_an_h200_are_named_together():
 
     verdict = str(cf.check_addmm(kernel, sku="h200", raises=False))
     assert LATE in verdict and "leaves out the last K mod 64 terms" in verdict
+
+
+@pytest.mark.parametrize("name", ["h200-late-addend", "h200-lost-tail"])
+def test_the_registry_covers_the_failures_that_a_real_h200_saved(name):
+    """Each was saved by a run whose registry had no entry for it."""
+    path = Path(__file__).parents[1] / "tensorcore" / "recordings" / f"{name}.npz"
+    assert not cf.replay(path, raises=False).passed
+    assert cf.replay(path, skus=[], raises=False).passed
 
 
 @pytest.mark.parametrize("capability", ["7.5", "13.0", None])
