@@ -1,6 +1,6 @@
 """Counts the alarms on results that are right. Usage: false_alarms.py [CASES [FIRST SEED]]
 
-The limits were set on seeds below 600,000, so the default starts there.
+The limits were set on seeds below 700,000, so the default starts there.
 The plans come from our own model, so the last two groups are GEMMs that we did not write, and very large results.
 """
 
@@ -53,7 +53,7 @@ LARGE = (
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 20_000
-    first = int(sys.argv[2]) if sys.argv[2:] else 600_000
+    first = int(sys.argv[2]) if sys.argv[2:] else 700_000
     real = list(product(real_gemms.BACKENDS, KINDS, real_gemms.SHAPES))
     groups = {
         "plans on 14 kinds of data": (partial(of_a_plan, users_sample), range(first, first + count)),

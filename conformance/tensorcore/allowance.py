@@ -183,6 +183,8 @@ class Allowance:
                 yield from self._narrow_splits(native, splits, k)
         yield from self._interleavings(k)
         yield from self._leftovers_first(k)
+        # Equal terms all round the same way once they are scaled. In one long chain those errors can cancel by luck.
+        yield from (Plan(None, scale_first=True, splits=splits, tile=1) for splits in counts if splits > 1)
 
     def _leftovers_first(self, k: int) -> Iterator[Plan]:
         """On unaligned shapes, cuBLAS starts each part with its short step."""

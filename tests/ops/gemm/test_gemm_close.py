@@ -35,6 +35,10 @@ def test_27_equal_parts_that_all_round_the_same_way_are_not_flagged():
     assert alarms(514_378, users_sample)[0] == []
 
 
+def test_equal_terms_that_are_scaled_first_and_split_are_not_flagged():
+    assert alarms(602_271, users_sample)[0] == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_real_gemm_is_flagged(kind):
