@@ -117,22 +117,14 @@ def addmm_of(a, c, beta, rank):
     return lambda check: Sample("one", operands, {"alpha": 1.0, "beta": beta})
 
 
+@pytest.mark.parametrize(("region", "own_rank", "other_rank"), [("fused-bias", 1, 2), ("late-addend", 2, 1)])
 @pytest.mark.parametrize(
-    ("got", "beta", "rank", "inside"),
-    [(2**-6, 1, 1, True), (2**-6 + 2**-7, 1, 1, False), (2**-6, 1, 2, False), (2**-6, 2, 1, False)],
+    ("got", "beta", "has_own_rank", "inside"),
+    [(2**-6, 1, True, True), (2**-6 + 2**-7, 1, True, False), (2**-6, 1, False, False), (2**-6, 2, True, False)],
 )
-def test_fused_bias(got, beta, rank, inside):
-    sample_of = addmm_of(1 + 2**-7, -1 / beta, beta, rank)
-    assert holds("fused-bias", "addmm/bfloat16/blas/full", sample_of, outputs=[got]) == inside
-
-
-@pytest.mark.parametrize(
-    ("got", "beta", "rank", "inside"),
-    [(2**-6, 1, 2, True), (2**-6 + 2**-7, 1, 2, False), (2**-6, 1, 1, False), (2**-6, 2, 2, False)],
-)
-def test_late_addend(got, beta, rank, inside):
-    sample_of = addmm_of(1 + 2**-7, -1 / beta, beta, rank)
-    assert holds("late-addend", "addmm/bfloat16/blas/full", sample_of, outputs=[got]) == inside
+def test_a_product_rounded_before_its_addend(region, own_rank, other_rank, got, beta, has_own_rank, inside):
+    sample_of = addmm_of(1 + 2**-7, -1 / beta, beta, own_rank if has_own_rank else other_rank)
+    assert holds(region, "addmm/bfloat16/blas/full", sample_of, outputs=[got]) == inside
 
 
 @pytest.mark.parametrize(
