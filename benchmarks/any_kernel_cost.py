@@ -32,27 +32,42 @@ CASES = {
 }
 
 
+def paged_decode(q, keys, values, blocks):
+    return kernels.attention(q, *(cache[blocks].flatten(0, 1).transpose(0, 1)[None] for cache in (keys, values)))
+
+
+def paged_inputs(draw, dtype):
+    caches = [draw(64, 16, 8, 128).to(dtype).repeat(256, 1, 1, 1) for _ in range(2)]
+    return draw(1, 8, 1, 128).to(dtype), *caches, torch.arange(0, 16_384, 64)
+
+
+CASES["Paged decode, 4,096 keys from a cache of 1 GiB"] = paged_decode, paged_inputs
+# What is judged is a kernel that rounds as real ones do. By default that is the reference itself.
+KERNELS = {kernels.attention: kernels.flash, kernels.moe: partial(kernels.moe, wide=False)}
+
+
 def in_float64(reference, inputs):
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
-        reference(*(each.double() for each in inputs))
+        # A cache is read in its own type, and only the part that is read is widened.
+        reference(*(each if reference is paged_decode else each.double() for each in inputs))
     torch.set_default_dtype(default)
 
 
 if __name__ == "__main__":
-    print("| Reference | Time, in float64 runs | Memory, in float64 runs |\n|---|---|---|")
+    print("| Reference | Time, in float64 runs | Peak memory, in MiB |\n|---|---|---|")
     for name, (reference, make) in CASES.items():
         inputs = make(kernels.drawn("normal", 0), torch.bfloat16)
-        actual = reference(*(each.float() for each in inputs)).bfloat16()
+        actual = KERNELS.get(reference, reference)(*inputs)
         peers = {
             "float64": partial(in_float64, reference, inputs),
             "ours": partial(cf.assert_matches, actual, reference, *inputs, sku="h100"),
         }
-        seconds = median_seconds(peers, rounds=1)
+        seconds = median_seconds(peers, rounds=3)
         memory = {}
         for peer, run in peers.items():
             gc.collect()
             memory[peer] = peak_bytes("cpu", run)
-        time, space = seconds["ours"] / seconds["float64"], memory["ours"] / memory["float64"]
-        print(f"| {name} | {time:.0f} ({seconds['ours']:.1f} s) | {space:.1f} |", flush=True)
+        time, space = seconds["ours"] / seconds["float64"], f"{memory['ours'] >> 20} against {memory['float64'] >> 20}"
+        print(f"| {name} | {time:.0f} ({seconds['ours']:.1f} s) | {space} |", flush=True)

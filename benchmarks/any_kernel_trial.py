@@ -1,7 +1,7 @@
 """`assert_matches` on other projects' kernels, and on planted faults beside two usual rules.
 
 pip install transformers && pip install --no-deps vllm liger-kernel
-python -m benchmarks.any_kernel_trial foreign|planted [SEEDS]
+python -m benchmarks.any_kernel_trial foreign|planted|w8a8 [SEEDS]
 """
 
 import copy
@@ -39,8 +39,28 @@ def foreign(seeds: int) -> None:
 
 
 def in_float32(problem, inputs):
-    widened = [copy.deepcopy(each).float() for each in inputs]
-    return problem.reference(*widened).float()
+    is_code = [isinstance(each, torch.Tensor) and each.itemsize == 1 and each.ndim == 2 for each in inputs]
+    widened = [each if code else copy.deepcopy(each).float() for each, code in zip(inputs, is_code, strict=True)]
+    return first_result(problem.reference(*widened))
+
+
+def w8a8(seeds: int) -> None:
+    """Block-scaled fp8 and int8 linears and gated MLPs, from decode to prefill."""
+    shapes = [(1, 4096, 1024), (32, 1024, 256), (256, 2048, 512)]
+    caught, totals = Counter(), Counter()
+    for seed, shape, name in product(range(seeds), shapes, ("W8A8 linear", "W8A8 MLP", "int8 linear", "int8 MLP")):
+        problem, sizes = PROBLEMS[name], dict(zip(("tokens", "width", "inner"), shape, strict=True))
+        inputs = problem.inputs(drawn("normal", 2000 + seed), torch.bfloat16, **sizes)
+        for label, kernel in [*(("right kernels", each) for each in problem.right.values()), *problem.faults.items()]:
+            totals[label] += 1
+            caught[label] += not cf.assert_matches(kernel(*inputs), problem.reference, *inputs, raises=False)
+    print(
+        "| Kernel | Flagged |\n|---|---|", *(f"| {key} | {caught[key]} of {totals[key]} |" for key in totals), sep="\n"
+    )
+
+
+def first_result(returned):
+    return (returned[0] if isinstance(returned, tuple) else returned).float()
 
 
 def low_precision_baseline(problem, inputs):
@@ -58,7 +78,7 @@ def planted(seeds: int) -> None:
     for seed, (name, problem) in product(range(seeds), PROBLEMS.items()):
         inputs = problem.inputs(drawn("normal", 1000 + seed), torch.bfloat16)
         wide = in_float32(problem, inputs)
-        baseline = (low_precision_baseline(problem, inputs).float() - wide).abs().max()
+        baseline = (first_result(low_precision_baseline(problem, inputs)) - wide).abs().max()
         for group, kernels in (("right", problem.right), ("faulty", problem.faults)):
             for fault, kernel in kernels.items():
                 out = kernel(*inputs)
@@ -66,8 +86,9 @@ def planted(seeds: int) -> None:
                     "`assert_matches`": cf.assert_matches(
                         out, problem.reference, *inputs, raises=False, **problem.options
                     ),
-                    "At most twice the baseline's largest error": (out.float() - wide).abs().max() <= 2 * baseline,
-                    "atol = rtol = 0.01": torch.allclose(out.float(), wide, 0.01, 0.01),
+                    "At most twice the baseline's largest error": (first_result(out) - wide).abs().max()
+                    <= 2 * baseline,
+                    "atol = rtol = 0.01": torch.allclose(first_result(out), wide, 0.01, 0.01),
                 }
                 totals[group] += 1
                 flagged.update({(rule, group): not passed for rule, passed in passes.items()})
@@ -79,5 +100,5 @@ def planted(seeds: int) -> None:
 
 
 if __name__ == "__main__":
-    trial, seeds = {"foreign": (foreign, 20), "planted": (planted, 3)}[sys.argv[1]]
+    trial, seeds = {"foreign": (foreign, 20), "planted": (planted, 3), "w8a8": (w8a8, 1)}[sys.argv[1]]
     trial(int(sys.argv[2]) if sys.argv[2:] else seeds)

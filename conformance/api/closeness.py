@@ -9,7 +9,8 @@ from conformance.api.keywords import Amount, public
 from conformance.arguments.tensors import why_unreadable
 from conformance.core.errors import InputError
 from conformance.core.records import CaseRecord, Failure, Swallowed, Tolerance
-from conformance.ops.shared.distance import differences, needed_pair
+from conformance.engine.overrides import overridden_pair
+from conformance.ops.shared.distance import NOTHING_FINITE, differences, needed_pair
 from conformance.skus import context
 
 # (atol, rtol), as `torch.testing.assert_close` documents them. Other dtypes must be equal.
@@ -42,7 +43,7 @@ def assert_close(
         expected: The reference.
         atol: The absolute tolerance. An override for this test and GPU replaces the pair, or multiplies it.
         rtol: The relative tolerance.
-        allow_zeros: Accepts a tolerance so wide that a tensor of zeros would pass too.
+        allow_zeros: Accepts a tolerance so wide that zeros would pass too, and tensors with no finite value.
         options: Further keywords of `torch.testing.assert_close`.
     """
     __tracebackhide__ = True
@@ -63,11 +64,7 @@ def assert_close(
     share = tolerance.used
     if now.claims.override:
         tolerance.override, override = now.claims.override
-        pair = (
-            (override.factor * own[0], override.factor * own[1])
-            if override.factor
-            else (override.atol or 0, override.rtol or 0)
-        )
+        pair = overridden_pair(override, *own)
         atol, rtol = pair
         tolerance.overridden, tolerance.override_used = pair[0], (share := _share(leaves, pair))
     tolerance.needed = needed_pair(leaves)
@@ -93,7 +90,10 @@ def assert_close(
 
 
 def _require_telling(leaves: list[tuple[torch.Tensor, torch.Tensor]], pair: Pair) -> None:
-    """Raises AssertionError if zeros would pass in place of a tensor that should not be zero."""
+    """Raises AssertionError if zeros would pass in place of a tensor that should not be zero, or nothing is finite."""
+    filled = [expected for _, expected in leaves if expected.numel()]
+    if filled and not any(_is_finite(expected).any() for expected in filled):
+        raise AssertionError(f"This comparison {NOTHING_FINITE}")
     for _, expected in leaves:
         zeros = torch.zeros((), device=expected.device).expand(expected.shape)
         if 0 < _share([(zeros, expected)], pair) <= 1:
@@ -101,6 +101,10 @@ def _require_telling(leaves: list[tuple[torch.Tensor, torch.Tensor]], pair: Pair
                 f"This comparison would also pass zeros: no expected value is beyond atol={pair[0]:g}, "
                 f"rtol={pair[1]:g}. Give a smaller tolerance, or pass allow_zeros=True to accept that."
             )
+
+
+def _is_finite(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.float() if tensor.element_size() == 1 else tensor).isfinite()
 
 
 def _leaves(actual: Any, expected: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -123,5 +127,6 @@ def _share(leaves: list[tuple[torch.Tensor, torch.Tensor]], pair: Pair) -> float
     share = 0.0
     for actual, expected in leaves:
         for error, size in differences(actual, expected):
-            share = max(share, float((error / (pair[0] + pair[1] * size)).nan_to_num(_HUGE, _HUGE).max()))
+            shares = (error / (pair[0] + pair[1] * size)).masked_fill_(error == 0, 0)
+            share = max(share, float(shares.nan_to_num(_HUGE, _HUGE).max()))
     return min(share, _HUGE)

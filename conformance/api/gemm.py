@@ -30,6 +30,7 @@ from conformance.core.records import Verdict
 from conformance.core.scaling import GEMM_SCALINGS, SCALE_TILES, TENSOR, Scaling, torch_layout
 from conformance.engine import driver
 from conformance.engine.call import Kernel
+from conformance.engine.samples import Operand
 from conformance.ops.gemm.check import GemmCheck, given_sample
 from conformance.ops.gemm.flags import Flags, Reduction
 from conformance.ops.gemm.grouped import GroupedCheck
@@ -357,7 +358,7 @@ def assert_gemm_close(
         offs: The end of each group, as for `torch._grouped_mm`.
         a_dtype: The format of a's codes, if they are in uint8 and are not fp4.
         b_dtype: The same for b.
-        allow_zeros: Accepts a tolerance so wide that a result of all zeros would pass too.
+        allow_zeros: Accepts a tolerance so wide that zeros would pass too, and a product with no finite value.
         raises: False returns a failing verdict instead of raising `Mismatch`.
     """
     __tracebackhide__ = True
@@ -387,4 +388,6 @@ def assert_gemm_close(
         for member, product in zip(members, products, strict=True)
     )
     check = GemmCheck(spec=spec, rejects_zeros=not allow_zeros)
+    if not allow_zeros and not any(np.isfinite(slab.values).any() for slab in Operand(codes, gemm.out).slabs()):
+        check = replace(check, rejects_nonfinite=True)
     return driver.judge_given(check, results, context.current(), out.device, raises)

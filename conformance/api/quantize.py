@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 import torch
 from typing_extensions import Unpack
 
-from conformance.api.derived import operand_format
+from conformance.api.derived import ReferencePrecision, problem_of
 from conformance.api.keywords import Amount, Block, DType, Options, accepts_of, public, require_unused, run
 from conformance.arguments import tensors
 from conformance.catalogue import POLICIES
@@ -17,7 +17,6 @@ from conformance.core.records import Verdict
 from conformance.core.scaling import ANY_MX_MODE, FOUND, MX_BLOCK, TENSOR, Scaling
 from conformance.engine import driver
 from conformance.engine.call import Kernel
-from conformance.ops.derived.check import value_and_margin
 from conformance.ops.quantize.check import QuantizeCheck
 from conformance.ops.quantize.dequantize import DequantizeCheck
 from conformance.ops.quantize.given import pieces
@@ -64,6 +63,10 @@ class Policies(TypedDict, total=False):
 
 
 class QuantizeOptions(Options, Policies, total=False):
+    pass
+
+
+class GivenOptions(Policies, ReferencePrecision, total=False):
     pass
 
 
@@ -228,36 +231,33 @@ def check_dequantize(
     return run(check, fn, options)
 
 
-@public(Policies)
+@public(Policies, ReferencePrecision)
 def assert_quantized(
     data: torch.Tensor,
     scales: torch.Tensor,
-    x: torch.Tensor | Callable[..., torch.Tensor],
+    x: torch.Tensor | Callable[..., Any],
     *inputs: Any,
     block: Block = (1, 128),
     global_scale: torch.Tensor | float | None = None,
     slack: Amount = 0.0,
-    matmul_operands: DType | None = None,
-    sku: str | None = None,
     element: DType | None = None,
     scale_layout: ScaleLayout = "linear",
     scale_mode: Literal["exact"] | MxMode | None = None,
     static: bool = False,
     raises: bool = True,
-    **policies: Unpack[Policies],
+    **options: Unpack[GivenOptions],
 ) -> Verdict:
     """Judges codes and scales that you already have, as `check_quantize` would.
 
     Args:
         data: The codes.
         scales: The scales of the blocks.
-        x: The tensor that was quantised. For a fused kernel, a plain torch function that computes that value.
+        x: The tensor that was quantised. For a fused kernel, a plain torch function that computes that value. If
+            it returns a tuple, such as the value and a residual, the value is the first tensor in it.
         inputs: The arguments of that function. The error that the kernel's value may have is derived from it.
         block: The (rows, columns) that share a scale. None spans that axis.
         global_scale: The global scale, as for NVFP4.
         slack: Where `x` is a tensor, the relative error that the kernel's own value may have.
-        matmul_operands: Where `x` is a function, as for `assert_matches`.
-        sku: Where `x` is a function, as for `assert_matches`.
         element: The format of the codes. It is needed only for fp6, and for fp8 codes in uint8.
         scale_layout: How the scales lie in memory.
         scale_mode: How a block's maximum becomes its scale. None finds the mode.
@@ -269,10 +269,10 @@ def assert_quantized(
     margin = None
     if callable(x):
         require_unused("where x is a function", slack=slack)
-        target = context.current().sku_for(sku, data.device)
-        x, margin = value_and_margin(x, inputs, target, operand_format(matmul_operands))
+        x, margin = problem_of(x, inputs, data.device, options).value_and_margin()
     else:
-        require_unused("where x is a tensor", inputs=bool(inputs), matmul_operands=matmul_operands, sku=sku)
+        precision = {name: options.get(name) for name in ReferencePrecision.__annotations__}
+        require_unused("where x is a tensor", inputs=bool(inputs), **precision)
     tensors.require_tensors(x=x)
     if not x.numel() or not x.ndim:
         raise InputError(f"x has shape {tuple(x.shape)}, so nothing can be checked")
@@ -285,7 +285,7 @@ def assert_quantized(
         scale_dtype = E4M3
     check = quantize_check(
         scaling_of(block, scale_dtype, global_scale is not None, scale_layout),
-        {**policies, "scale_mode": scale_mode},
+        {**options, "scale_mode": scale_mode},
         is_inexact=static or slack > 0 or margin is not None,
         source=format_of(x.dtype, WIDE, "x"),
         element=format_of(element or (E2M1 if data.dtype == torch.uint8 else data.dtype), ELEMENTS, "data"),

@@ -72,7 +72,8 @@ class Tolerance(BaseModel):
     """`derived` and `overridden` are the largest absolute errors allowed; `used` is the largest share taken.
 
     `needed` is an (atol, rtol) with which the tensors of `assert_close` or `assert_matches` pass. `advised` is the
-    pair that `conformance tolerance` gives for a GEMM's types and flags at 4096 x 4096 x 4096.
+    pair that `conformance tolerance` gives for a GEMM's types and flags at 4096 x 4096 x 4096. `detects` is the
+    smallest error that would fail if it were spread over a result, as a share of that result's size.
     """
 
     rule: str
@@ -83,6 +84,7 @@ class Tolerance(BaseModel):
     override_used: Figure | None = None
     needed: tuple[Figure, Figure] | None = None
     advised: tuple[Figure, Figure] | None = None
+    detects: Figure | None = None
 
 
 class ExpectationResult(BaseModel):

@@ -10,12 +10,11 @@ from conformance.catalogue import Region
 from conformance.catalogue.terms import ANY_OPERATION
 from conformance.core.records import ErrorPoint, Tolerance
 from conformance.core.sizes import Shape
+from conformance.engine.overrides import NamedOverride
 from conformance.engine.samples import Operand, Sample
 from conformance.reference.compiled import Array
-from conformance.skus.schema import Override
 
 Outputs = Sequence[Array]
-NamedOverride = tuple[str, Override] | None
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,10 @@ class Comparison:
     problem: str = ""
     part: Part | None = None
     excused: Array | bool = False
+    # How many of the outputs were not judged, because the reference never wrote them.
+    unjudged: int = 0
+    # Makes the sample that a witness stores, where that needs more than the inputs.
+    saved: Callable[[], Sample] | None = None
 
     @staticmethod
     def all_right(layer: str, got: Operand, accumulation: str = "") -> "Comparison":
@@ -159,6 +162,11 @@ class Observation:
     @property
     def partly_excused(self) -> bool:
         return any(np.any(each.excused) for each in self.comparisons)
+
+    @property
+    def saved_sample(self) -> Sample:
+        saved = self.misses[0].saved
+        return saved() if saved else self.sample
 
     def misses_only_in(self, region: Region) -> bool:
         return not any((miss.wrong & ~miss.inside(region, self.sample)).any() for miss in self.misses)

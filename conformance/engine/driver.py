@@ -10,7 +10,7 @@ import numpy as np
 
 from conformance.catalogue import COMPARED, DEPTHS, LARGE_SIZES, cases, matches
 from conformance.core.errors import ConformanceWarning, InputError, one_of
-from conformance.core.records import Failure, Mismatch, Swallowed, Verdict
+from conformance.core.records import CaseRecord, Failure, Mismatch, Swallowed, Verdict
 from conformance.engine.call import Caller, Kernel
 from conformance.engine.check import Check
 from conformance.engine.comparison import Outputs, Terms
@@ -152,14 +152,11 @@ def _conclude(
     now.records.append(record)
     if failure:
         now.failures.append(Swallowed(diagnosis=failure.diagnosis, raised=raises))
-    excused = sum(each.excused for each in record.expectations)
-    summary = f"All {record.checked:,} values are right ({', '.join(record.layers)})"
-    summary += f", but for {excused:,} that expected failures excuse." if excused else "."
     verdict = Verdict(
         passed=failure is None,
         checked=record.checked,
         mismatched=record.mismatched,
-        diagnosis=failure.diagnosis if failure else summary,
+        diagnosis=failure.diagnosis if failure else _summary(record),
         witness=witness,
         layers=record.layers,
         policies=record.policies or {},
@@ -173,6 +170,21 @@ def _conclude(
         for warning in record.warnings:
             warnings.warn(warning, ConformanceWarning, stacklevel=_frames_to_the_caller())
     return verdict
+
+
+def _summary(record: CaseRecord) -> str:
+    """What a pass means."""
+    excused = sum(each.excused for each in record.expectations)
+    ending = f", but for {excused:,} that expected failures excuse." if excused else "."
+    tolerance = record.tolerance
+    if not (tolerance and tolerance.detects):
+        return f"All {record.checked:,} values are right ({', '.join(record.layers)}){ending}"
+    summary = f"All {record.checked:,} values are within the tolerance{ending}"
+    if tolerance.override:
+        return f"{summary} The override {tolerance.override} allows up to {tolerance.overridden:.2g} in one value."
+    percent = float(f"{100 * tolerance.detects:.2g}")
+    in_one = f", and one of {tolerance.derived:.2g} in any single value" if tolerance.derived else ""
+    return f"{summary} It would show an error of about {percent:g}% across a result{in_one}. Smaller errors can pass."
 
 
 def _frames_to_the_caller() -> int:

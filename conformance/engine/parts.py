@@ -136,6 +136,10 @@ class Diagnoser:
         """A known behaviour that explains the outputs, as a phrase such as "flushes subnormals"."""
         return None
 
+    def opening(self, smallest: Observation) -> str:
+        """Sentences on what is wrong with the smallest failing input. By default the wrong values are only counted."""
+        return ""
+
     def accepting_keyword(self, observations: Sequence[Observation], terms: Terms) -> str:
         """The keyword argument under which these outputs would pass, if there is one."""
         return ""

@@ -123,7 +123,9 @@ class Operand:
 
     def show(self, index: Shape) -> str:
         code = int(self.bits[index])
-        return self.fmt.show(code) if self.fmt else f"{code} (0x{code:02x})"
+        if self.fmt:
+            return self.fmt.show(code)
+        return f"{code} (0x{code:02x})" if self.bits.dtype.kind == "u" else str(code)
 
     def with_bits(self, bits: Array) -> "Operand":
         return replace(self, bits=bits)
@@ -217,6 +219,10 @@ class Sample:
     pool: Pool | None = None
     # The samples that this one joins, where it was made of such. They keep their pools.
     members: tuple["Sample", ...] = ()
+    # Plain data that only the sample's own check reads. A witness stores it.
+    about: Mapping[str, Any] = field(default_factory=dict)
+    # What the check made the sample from. A witness does not store it.
+    source: object = None
 
     def __getitem__(self, name: str) -> Operand:
         return self.operands[name]
@@ -235,7 +241,7 @@ class Sample:
             return b"".join(member.digest for member in self.members)
         if self.pool:
             return repr([str(self), *(operand.checksum for operand in self.pool.sample.operands.values())]).encode()
-        scalars = repr((sorted(self.scalars.items()), self.repeats)).encode()
+        scalars = repr((sorted(self.scalars.items()), self.repeats, *self.about.values())).encode()
         return b"".join([scalars, *(operand.digest for operand in self.operands.values())])
 
     def with_operands(self, **operands: Operand) -> "Sample":

@@ -28,7 +28,7 @@ def merged_tolerance(tolerances: Iterable[Tolerance | None]) -> Tolerance | None
         return None
     figures = {
         name: max(values)
-        for name in ("used", "derived", "overridden", "override_used")
+        for name in ("used", "derived", "overridden", "override_used", "detects")
         if (values := [value for each in given if (value := getattr(each, name)) is not None])
     }
     rule = "; ".join(dict.fromkeys(each.rule for each in given))
@@ -68,6 +68,7 @@ class Tally:
         # Whether the kernel was seen to be deterministic, and batch-invariant.
         self.properties: dict[str, str] = {}
         self._accumulation: Accumulation = ""
+        self._unjudged = 0
         self._tolerances: list[Tolerance | None] = []
         self._points: list[ErrorPoint] = []
         self._inputs, self._outputs = hashlib.sha256(), hashlib.sha256()
@@ -125,7 +126,8 @@ class Tally:
 
     def count(self, observation: Observation, times: int = 1) -> Observation:
         for each in observation.comparisons:
-            self.checked[each.layer] += times * each.whole.bits.size if each.counted else 0
+            self.checked[each.layer] += times * (each.whole.bits.size - each.unjudged) if each.counted else 0
+            self._unjudged += each.unjudged
             misses = each.count
             if misses and each.advisory:
                 self.warnings.append(f"{misses:,} of {each.wrong.size:,} outputs {each.note}")
@@ -155,6 +157,8 @@ class Tally:
 
     def _coverage(self) -> str:
         sentences = list(filter(None, self.coverage))
+        if self._unjudged:
+            sentences.append(f"Not checked, because the reference never wrote them: {self._unjudged:,} outputs.")
         if self.refused:
             sentences.append(f"The kernel refuses {' and '.join(f'some {form}' for form in sorted(self.refused))}.")
         if self.unsupported:

@@ -27,13 +27,14 @@ from conformance.reference.rounding import code_dtype
 from conformance.skus.expectations import Claims, Expectation
 from conformance.skus.schema import ExpectedFailure, Override
 
-WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 3
+WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 4
 MAX_WITNESS_BYTES = 2 << 30
 # No check makes a view with a larger offset, padding or step.
 _FURTHEST_VIEW = 1024
 _SEARCH_DEPTH = 5
-# For each earlier version, what turns its header into that of the next. `ops.stored_witnesses` fills this in.
-UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+# For each earlier version, what turns its header into that of the next, and may change its arrays.
+# `ops.stored_witnesses` fills this in.
+UPGRADES: dict[int, Callable[[dict[str, Any], dict[str, Array]], dict[str, Any]]] = {}
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ class Witness:
             "required_policies": self._terms.required,
             "name": sample.name,
             "scalars": sample.scalars,
+            "about": sample.about,
             "data": sample.data.value,
             "repeats": sample.repeats,
             "conditions": asdict(sample.conditions),
@@ -159,10 +161,11 @@ class Witness:
             if header["format"] == WITNESS_FORMAT and header["schema_version"] > WITNESS_VERSION:
                 raise InputError(f"{path}: witness schema {header['schema_version']} is newer than this release reads")
             for version in range(header["schema_version"], WITNESS_VERSION):
-                header = UPGRADES[version](header)
+                header = UPGRADES[version](header, arrays)
             operands = {name: _operand(arrays[name], each) for name, each in header["operands"].items()}
             data, conditions = Data(header["data"]), Conditions(**header["conditions"])
             sample = Sample(header["name"], operands, header["scalars"], data, header["repeats"], conditions)
+            sample = replace(sample, about=header["about"])
             check = check_from(header["check"], header["options"])
             terms = Terms(header["policies"], tuple(header["required_policies"]))
             recording = Recording.read(header["recording"], arrays) if "recording" in header else None

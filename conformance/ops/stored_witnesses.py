@@ -1,9 +1,10 @@
-"""Upgrades the headers of witnesses that earlier releases stored. Their arrays need no change."""
+"""Upgrades the witnesses that earlier releases stored."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from conformance.core import scaling as scalings
@@ -14,6 +15,7 @@ from conformance.engine.samples import Data
 from conformance.engine.witness import UPGRADES
 from conformance.ops.gemm.float8_linear import LinearCheck
 from conformance.ops.quantize.check import FBGEMM_ROWWISE, FLOAT8_TENSOR
+from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
 from conformance.skus.loading import shipped_registry
 
@@ -22,7 +24,7 @@ Options = Mapping[str, Any]
 _ACCEPTS = ("multiple_of", "contiguous_only", "finite_only", "shapes", "ragged")
 
 
-def _from_version_1(header: Header) -> Header:
+def _from_version_1(header: Header, arrays: dict[str, Array]) -> Header:
     """Version 1 stored a check's fields, with each format in full and the policies among them."""
 
     def by_name(value: Any) -> Any:
@@ -64,7 +66,7 @@ def _first_quantiser(kind: str, options: Options) -> Header:
     return {"element": Rowwise.of(options["forward"]).element, "scaling": FBGEMM_ROWWISE}
 
 
-def _from_version_2(header: Header) -> Header:
+def _from_version_2(header: Header, arrays: dict[str, Array]) -> Header:
     """Version 2 had a kind for each signature, and kept what the kernel accepts among the check's own options."""
     kind, old, policies = header["check"], header["options"], header["policies"]
     one_kind, one = old["one"] if kind == "stacked-mm" else (kind, old)
@@ -119,4 +121,16 @@ def _gemm_spec(kind: str, old: Options, operands: Options) -> Header:
     return spec | {"signature": "scaled", "scaling_a": spec["scaling_a"] if "scale_a" in operands else None}
 
 
-UPGRADES.update({1: _from_version_1, 2: _from_version_2})
+def _from_version_3(header: Header, arrays: dict[str, Array]) -> Header:
+    """Version 3 kept one result of `assert_matches`, with arrays that had no number and no list of dtypes."""
+    if header["check"] != "any-kernel":
+        return header | {"about": {}}
+    operands, fmt = {}, header["operands"]["expected"]["format"]
+    for name in ("exact", "sigma", "statistics"):
+        operands[f"{name} 0"], arrays[f"{name} 0"] = header["operands"][name], arrays[name]
+    arrays["output 1"] = np.frombuffer((fmt or "int64").encode(), np.uint8)
+    about = {"rule": header["options"]["rule"], "results": [{"number": 0, "name": header["name"], "format": fmt}]}
+    return header | {"operands": operands, "about": about, "recording": header["recording"] | {"outputs": 2}}
+
+
+UPGRADES.update({1: _from_version_1, 2: _from_version_2, 3: _from_version_3})

@@ -167,6 +167,56 @@ def fp8_mlp(x, router, w1, w2, element=E4M3, scale=1.0):
     return ((hidden / step).to(element).float() @ w2[0].float().T * step * scale).to(x.dtype)
 
 
+def quantised(x, element, length=128, reciprocal=False):
+    """`x` after it has been quantised in blocks along its last axis, in float32."""
+    blocks, top = x.float().unflatten(-1, (-1, length)), 127 if element == torch.int8 else 448
+    scale = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / top
+    scaled = (blocks * (1 / scale) if reciprocal else blocks / scale).clamp(-top, top)
+    return ((scaled.round() if element == torch.int8 else scaled).to(element).float() * scale).flatten(-2)
+
+
+def w8a8_inputs(draw, dtype, tokens=32, width=1024, inner=256, element=E4M3):
+    """Activations, and two matrices of codes, each with a scale for every 128 x 128 of them."""
+    top, inputs = 127 if element == torch.int8 else 448, [draw(tokens, width).to(dtype)]
+    for rows, terms in ((2 * inner, width), (width, inner)):
+        codes = (draw(rows, terms, weights=True) * top / 4).clamp(-top, top)
+        scales = (1 + draw(rows // 128, terms // 128, weights=True) / 10) * 4 / top / terms**0.5
+        inputs += [(codes.round() if element == torch.int8 else codes).to(element), scales]
+    return inputs
+
+
+def w8a8_linear(x, w, scales, *unused, element=None, out=None, misread=lambda scales: scales, **options):
+    weights = w.float() * misread(scales).repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return (quantised(x, element or w.dtype, **options) @ weights.T).to(out or x.dtype)
+
+
+def w8a8_mlp(x, w1, scales1, w2, scales2, between=None, activation=F.silu, **options):
+    gate, up = w8a8_linear(x, w1, scales1, out=between, **options).chunk(2, -1)
+    return w8a8_linear(activation(gate) * up, w2, scales2, out=x.dtype, **options)
+
+
+def w8a8_problem(function, element, **sizes):
+    right = {"torch": function, "a reciprocal": partial(function, reciprocal=True)}
+    faults = {
+        "a stuck scale": partial(function, misread=lambda scales: scales[:, :1].expand(scales.shape)),
+        "transposed scales": partial(function, misread=lambda scales: scales.T.reshape(scales.shape)),
+        "a gain of 1%": times(function, 1.01),
+        "blocks of 64": partial(function, length=64),
+    }
+    if element == E4M3:
+        faults["e5m2 for e4m3"] = partial(function, element=torch.float8_e5m2)
+    if function is w8a8_mlp:
+        right["float32 between"] = partial(function, between=torch.float32)
+        faults["GELU for SiLU"] = partial(function, activation=F.gelu)
+    return Problem(partial(w8a8_inputs, element=element, **sizes), function, right, faults)
+
+
+def norm_to_int8(x, weight, bias, rounding=torch.round, eps=1e-6, fused=False):
+    y = (rms_norm(x.float(), weight.float(), eps=eps) if fused else rms_norm(x, weight, eps=eps)).float()
+    scale = y.abs().amax(-1, keepdim=True) / 127
+    return rounding(y / scale).clamp(-128, 127).to(torch.int8), scale
+
+
 def encoder_inputs(draw, dtype):
     layer = torch.nn.TransformerEncoderLayer(128, 4, 256, batch_first=True, dtype=dtype).eval().requires_grad_(False)
     for parameter in (each for each in layer.parameters() if each.ndim == 2):
@@ -284,6 +334,20 @@ PROBLEMS = {
         fp8_mlp,
         {"torch": fp8_mlp},
         {"e5m2 for e4m3": partial(fp8_mlp, element=torch.float8_e5m2), "a scale 5% off": partial(fp8_mlp, scale=1.05)},
+    ),
+    "W8A8 linear": w8a8_problem(w8a8_linear, E4M3),
+    "W8A8 MLP": w8a8_problem(w8a8_mlp, E4M3),
+    "int8 linear": w8a8_problem(w8a8_linear, torch.int8),
+    "int8 MLP": w8a8_problem(w8a8_mlp, torch.int8),
+    "RMSNorm to int8": Problem(
+        norm_inputs,
+        norm_to_int8,
+        {"torch": norm_to_int8, "fused": partial(norm_to_int8, fused=True)},
+        {
+            "truncation": partial(norm_to_int8, rounding=torch.trunc),
+            "rounding down": partial(norm_to_int8, rounding=torch.floor),
+            "the wrong epsilon": partial(norm_to_int8, eps=0.1),
+        },
     ),
     "convolution": Problem(
         lambda draw, dtype: (draw(2, 64, 200).to(dtype), (draw(32, 64, 4, weights=True) / 16).to(dtype)),

@@ -12,8 +12,9 @@ from tests.helpers import faked, overlay, running
 from tests.kernels import any_kernel as kernels
 from tests.kernels.any_kernel import E4M3, KINDS, PROBLEMS, drawn
 
-# The noise of the rounding to e4m3, which the reference allows, is half that of e5m2.
-MISSED = {("fp8 MLP", "e5m2 for e4m3")}
+# Each is within the noise of the codes that a right kernel may change, or of operands that it may round to bf16.
+MISSED = {("W8A8 MLP", "a gain of 1%"), ("int8 MLP", "a gain of 1%")}
+MISSED |= {(name, "blocks of 64") for name in ("W8A8 MLP", "int8 linear", "int8 MLP")}
 
 
 def inputs_of(name, kind="normal", dtype=torch.bfloat16):
@@ -40,7 +41,7 @@ def test_right_kernels_pass_and_faults_fail(name):
 @pytest.mark.parametrize(
     ("name", "fault", "words"),
     [
-        ("causal attention", "64 lost keys", r"in positions from 64 on of axis 2\. .* [\d,]+ times the expected"),
+        ("causal attention", "64 lost keys", r"in positions from 64 on of axis 2\. .* [\d.]+% of the right values"),
         ("causal attention", "P in fp8", r'pass matmul_operands="float8_e4m3fn"\.$'),
         ("causal attention", "a gain of 1%", r"throughout.* (0\.9\d*|1\.0\d*|1)% too large on average\.$"),
         ("RMSNorm", "one output off", r"in row 32, and column 5\."),
@@ -53,6 +54,7 @@ def test_a_failure_says_where_and_how_much(name, fault, words):
 
 X = drawn("normal", 0)(12, 64).bfloat16()
 W = (drawn("normal", 1)(64, 64) / 8).bfloat16()
+MULTI_HEAD = torch.nn.MultiheadAttention(64, 4).bfloat16()
 INDEX = torch.tensor([3, 1, 1, 0])
 
 
@@ -102,6 +104,28 @@ STYLES = {
     "grouped heads": lambda x: F.scaled_dot_product_attention(
         x.view(1, 4, 12, 16), *W.view(2, 1, 2, 64, 16), enable_gqa=True
     ),
+    "complex numbers": lambda x: torch.view_as_real(
+        torch.view_as_complex(x.float().view(12, 32, 2)) * torch.polar(torch.ones(32), torch.arange(32.0) * 99).conj()
+    ),
+    "a complex result": lambda x: torch.complex(x.float(), W[:12].float()).square(),
+    "a dict": lambda x: {"mean": x.float().mean(-1), "rest": [x.exp()]},
+    "a histogram": lambda x: x * torch.histc(x.topk(2).indices.float(), 64, 0, 63).to(x.dtype),
+    "groups": lambda x: F.grouped_mm(x, W.view(2, 64, 32), offs=torch.tensor([4, 12], dtype=torch.int32)),
+    "scaled_mm": lambda x: F.scaled_mm(
+        x.to(E4M3), W.to(E4M3).T, x[:, :1].float(), F.ScalingType.RowWise, W[:1].float(), F.ScalingType.RowWise
+    ),
+    "foreach": lambda x: torch._foreach_addcdiv(
+        [x.float(), x[0].float()], [W[:12].float(), W[0].float()], [x.float(), x[1].float()], 0.3
+    ),
+    "pools": lambda x: (F.avg_pool3d(x.float().view(1, 12, 8, 8), 2), F.max_pool3d(x.view(1, 12, 8, 8), 2)),
+    "a scatter": lambda x: x.new_zeros(4, 64).index_put_((INDEX.repeat(3),), x, accumulate=True),
+    "a scale's bits": lambda x: (
+        ((x.float().amax(-1) / 448).view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32) * x[:, 0]
+    ),
+    "fp8 in bytes": lambda x: torch.zeros(14, 64, dtype=torch.uint8).index_copy_(
+        0, torch.arange(12), (x.float() / 0.3).to(E4M3).view(torch.uint8)
+    ),
+    "multi-head attention": lambda x: MULTI_HEAD(x, x, x, need_weights=False)[0],
     "sorting": lambda x: (x @ W).sort(-1).values + F.normalize(x) + x.var(0) + x.norm(dim=1, keepdim=True),
 }
 
@@ -133,14 +157,17 @@ def test_inputs_that_the_reference_updates_stay_as_they_are_and_the_verdict_repe
 @pytest.mark.parametrize(
     ("reference", "words"),
     [
-        (lambda x: torch.linalg.qr(x.float())[1], "aten.linalg_qr"),
+        (lambda x: torch.linalg.qr(x.float())[1].bfloat16(), "aten.linalg_qr"),
         (lambda x: F.dropout(x, 0.5), "is random"),
         (lambda x: x + torch.randn(64), "is random"),
-        (lambda x: torch.from_numpy(x.float().numpy()), "numpy"),
-        (lambda x: (x.float() / 3).view(torch.int32), "views computed"),
-        (lambda x: torch.view_as_complex(x.float().view(12, 32, 2)).real, "view_as_complex"),
+        (lambda x: torch.from_numpy(x.float().numpy()).bfloat16(), "numpy"),
+        (lambda x: x.to_sparse().to_dense(), "sparse"),
+        (lambda x: x.nextafter(x * 2), "aten.nextafter"),
+        (lambda x: x + x.data_ptr(), "custom kernel"),
+        (lambda x: {"logits": x, "cache": object()}, "object at 'cache'"),
+        (lambda x: (x, x), "gave 1 tensors, but the reference returns 2"),
         (lambda x: x.T, "shapes"),
-        (lambda x: 1.0, "must return a tensor"),
+        (lambda x: 1.0, "must be a tensor"),
         (lambda: X, "raised TypeError"),
         (X, "the function, not its result"),
     ],
@@ -148,7 +175,7 @@ def test_inputs_that_the_reference_updates_stay_as_they_are_and_the_verdict_repe
 def test_what_cannot_be_modelled_is_refused_by_name(reference, words):
     state = torch.get_rng_state()
     with pytest.raises(cf.InputError, match=words):
-        cf.assert_matches(X, reference, X)
+        cf.assert_matches(X.clone(), reference, X)
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -206,8 +233,14 @@ def test_an_fp8_matmul_gets_the_error_of_the_sku_s_adder(kind):
         for sku in ("h100", "b200")
     }
     for reference in (dequantised, fused):
-        assert all(cf.assert_matches(on[sku], reference, a, b, sku=sku) for sku in on)
-        assert not cf.assert_matches(on["h100"], reference, a, b, sku="b200", raises=False)
+        assert all(cf.assert_matches(on[sku], reference, a, b, sku=sku, fast_accum=True) for sku in on)
+        assert not cf.assert_matches(on["h100"], reference, a, b, sku="b200", fast_accum=True, raises=False)
+    assert "pass fast_accum=True" in cf.assert_matches(on["h100"], fused, a, b, sku="h100", raises=False).diagnosis
+    promoted = emulate.scaled_mm(a, b, scale, scale, out_dtype="float32", sku="h100")
+    assert cf.assert_matches(promoted, fused, a, b, sku="h100")
+    # Truncation only shrinks a sum.
+    assert not cf.assert_matches(on["b200"] * 1.03, fused, a, b, sku="h100", fast_accum=True, raises=False)
+    assert not cf.assert_matches(on["b200"] * 0.85, fused, a, b, sku="h100", fast_accum=True, raises=False)
 
 
 @pytest.mark.slow
@@ -224,13 +257,16 @@ def test_tf32_operands_have_to_be_named():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("splits", "partials"), [(4, "output"), (16, "in-place")])
-def test_a_16_bit_matmul_in_the_reference_allows_what_torch_s_own_may_do(splits, partials):
+def test_16_bit_partial_sums_have_to_be_named(splits, partials):
     a, b, bias = (drawn("normal", 0)(*shape).bfloat16() for shape in ((16, 4096), (64, 4096), (64,)))
     actual = emulate.addmm(bias, a, b.T, sku="l4", splits=splits, partials=partials)
-    assert cf.assert_matches(actual, F.linear, a, b, bias, sku="l4")
-    assert not cf.assert_matches(
-        actual, lambda *inputs: F.linear(*(each.float() for each in inputs)), a, b, bias, sku="l4", raises=False
+    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+    assert (
+        "pass reduced_reduction=True"
+        in cf.assert_matches(actual, F.linear, a, b, bias, sku="l4", raises=False).diagnosis
     )
+    assert cf.assert_matches(actual, F.linear, a, b, bias, sku="l4", reduced_reduction=True)
+    assert not cf.assert_matches(actual * 1.02, F.linear, a, b, bias, sku="l4", reduced_reduction=True, raises=False)
 
 
 def test_it_is_recorded_and_the_registry_applies(tmp_path):

@@ -112,6 +112,18 @@ def test_a_witness_with_outputs_still_fails_without_the_kernel(kind):
     assert released["diagnosis"] in verdict.diagnosis
 
 
+THIRD = HERE / "3469251"
+
+
+@pytest.mark.parametrize(("kind", "released"), json.loads((THIRD / "witnesses.json").read_text()).items())
+def test_a_witness_of_format_3_gives_the_same_verdict(kind, released, tmp_path):
+    cf.Witness.load(THIRD / f"{kind}.npz").save(tmp_path / "again.npz")
+    for path in (THIRD / f"{kind}.npz", tmp_path / "again.npz"):
+        verdict = cf.replay(path, raises=False)
+        assert not verdict and verdict.diagnosis == released["diagnosis"]
+        assert not kind.startswith("any-kernel") or verdict.checked == released["checked"]
+
+
 def test_an_entry_whose_sample_is_gone_loads_and_says_so():
     with running("user/test_mine/test_lanes", load_registry([SECOND / "overlay.yaml"])):
         verdict = cf.check_mx_cast(mx.quantize, raises=False)

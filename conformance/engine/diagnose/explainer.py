@@ -66,7 +66,9 @@ class Explainer:
             diagnosis, trigger = self._diagnosis(failing, smallest)
             diagnosis += self._advice(failing, smallest)
         details = "\n".join(self._details(failing, smallest))
-        failure, witness = self._failure(diagnosis, details, smallest.sample, smallest.outputs, _expectation(smallest))
+        failure, witness = self._failure(
+            diagnosis, details, smallest.saved_sample, smallest.outputs, _expectation(smallest)
+        )
         failure.regions, failure.trigger = registry_entry.covering_regions(failing), trigger
         if self.now.case_id:
             region = registry_entry.narrowest_region([*self.observations, smallest], trigger)
@@ -137,6 +139,8 @@ class Explainer:
         found = measure.Measured()
         if self.call:
             found = measure.measure(self.call, self.tally, self.observations, smallest, self.deadline)
+        if opening := check.parts.diagnoser.opening(smallest):
+            return " ".join([opening, *found.sentences]), found.trigger
         wrong, checked = self.tally.mismatched.total(), self.tally.checked.total()
         opening = f"{wrong:,} of {checked:,} values {'is' if wrong == 1 else 'are'} wrong."
         return " ".join([opening, *(found.sentences or [where.describe(check, self.observations)])]), found.trigger

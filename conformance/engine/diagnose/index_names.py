@@ -11,6 +11,8 @@ from conformance.reference.compiled import Array
 
 _WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256)
 _MOST_LISTED = 4
+# Errors lie in some positions of an axis if at most this share of them is affected.
+_LOCAL = 0.9
 
 
 @dataclass(frozen=True)
@@ -128,3 +130,19 @@ def _rules(index: int, source: int, noun: str) -> Iterator[Reading]:
 def times(factor: float) -> str:
     """As in "is half what it should be"."""
     return {2: "twice", 0.5: "half", -1: "the negative of"}.get(factor, f"{factor:g} times")
+
+
+def places_in(wrong: Array) -> str:
+    """Where a mask of any rank is set, as in "rows from 64 on, and column 5". Empty if that is along every axis."""
+    phrases = []
+    for axis, size in enumerate(wrong.shape):
+        mask = np.asarray(np.moveaxis(wrong, axis, 0).reshape(size, -1).any(1))
+        if mask.mean() > _LOCAL or not mask.any():
+            continue
+        noun = "column" if axis == wrong.ndim - 1 else "row" if wrong.ndim == 2 else "position"
+        places = np.flatnonzero(mask)
+        names = [name.phrase for name in names_of(mask, noun)]
+        some = f"{len(places):,} of the {noun}s from {places[0]:,} to {places[-1]:,}"
+        phrase = f"{noun} {places[0]:,}" if len(places) == 1 else next(iter(names), some)
+        phrases.append(f"{phrase} of axis {axis}" if noun == "position" else phrase)
+    return ", and ".join(phrases)

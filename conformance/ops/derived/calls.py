@@ -1,109 +1,179 @@
 """One operation of a reference on float64 values, with the errors that a kernel may make inside it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
-from conformance.core.formats import E4M3, FP16, FP32
-from conformance.ops.derived.choices import Choose
-from conformance.ops.derived.noise import Noise, Precision, is_whole
-from conformance.ops.derived.operations import Kind, name_of
-from conformance.ops.derived.wide import Wide, format_for, is_within
+from conformance.core.formats import FP16, FP32, FP64, Format
+from conformance.ops.derived.noise import Noise, is_whole, rounding_error
+from conformance.ops.derived.operations import Kind, name_of, named_arguments, refusal
+from conformance.ops.derived.precision import Precision
+from conformance.ops.derived.products import Product
+from conformance.ops.derived.variations import Variation
+from conformance.ops.derived.wide import Wide, format_for, is_within, least_precise
 
-# A noisy run may send a value to the other integer where it lies this near a tie.
-_NEAR_A_TIE = 0.25
+# The name of the argument that holds what a scatter adds.
+_SCATTERED = {"index_add": "source", "index_reduce": "source", "put": "source", "index_put": "values"}
+_SCATTERED |= {"_index_put_impl": "values", "_unsafe_index_put": "values"}
+# Libraries compute these from a scaled argument, or from a series whose error acts as an error of the argument does.
+_INEXACT_ARGUMENT = ("exp", "sigmoid", "erfc", "sinc", "lgamma", "digamma", "polygamma", "igamma", "igammac", "i0")
 
 
 @dataclass
 class Call:
-    """`args` and `kwargs` hold float64 tensors. `named` and `floats` have the arguments as the reference gave them.
-
-    `noise` is None in an exact run.
-    """
+    """`args` and `kwargs` hold float64 tensors. `floats` has the same tensors as the reference gave them."""
 
     func: Any
     args: list[Any]
     kwargs: dict[str, Any]
-    named: Mapping[str, Any]
     floats: Sequence[Wide]
     precision: Precision
-    noise: Noise | None
-    decide: Callable[[torch.Tensor, Choose], torch.Tensor]
+    variation: Variation
+    # After a scatter, how many values each output received.
+    received: torch.Tensor | None = None
 
     @property
     def name(self) -> str:
         return name_of(self.func)
 
+    @cached_property
+    def named(self) -> Mapping[str, Any]:
+        return named_arguments(self.func, self.args, self.kwargs)
+
+    @property
+    def in_place(self) -> bool:
+        return bool(self.name != self.func.overloadpacket.__name__)
+
     def plain(self) -> Any:
         return self.func(*self.args, **self.kwargs)
 
-    def stays_fp8(self, kind: Kind) -> bool:
-        """fp8 values that are moved, or multiplied by scales, still reach the tensor core as fp8."""
-        keeps_them = kind is Kind.MOVE or self.name in ("index_put", "mul", "div")
-        return keeps_them and any(each.origin.is_fp8 for each in self.floats)
-
     def computed(self, kind: Kind) -> tuple[Any, float]:
         """The float64 result, and any relative error that it has beyond one rounding."""
+        noise = self.variation.noise
         if kind is Kind.PRODUCT:
-            return self._product()
+            return self.variation.product(self._product())
         if kind is Kind.CHOOSE:
             return self._chosen(), 0.0
-        if self.noise and kind is Kind.REDUCE and self.floats and not is_whole(self.args[0]):
-            x, axes = self.args[0], self.named.get("dim")
-            axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
-            error = self.noise.error_of_a_sum(math.prod(x.shape[axis] for axis in axes) if x.ndim else 1)
-            self.args[0] = self.noise.terms(x, axes, error)
-            return self.plain(), error
-        if self.noise and kind is Kind.COMPUTE:
-            self._round_arguments(self.noise)
-        if self.name == "_to_copy" and self.kwargs.keys() == {"dtype"} and self.kwargs["dtype"] == self.args[0].dtype:
-            return torch._lazy_clone(self.args[0]) if _fills_its_memory(self.args[0]) else self.plain(), 0.0
-        return (self.plain().zero_() if "empty" in self.name else self.plain()), 0.0
+        if kind is Kind.SCATTER:
+            return self._scattered(), 0.0
+        if noise and self.floats and kind is Kind.REDUCE and not is_whole(self.args[0]):
+            return self._reduced(noise)
+        if noise and kind is Kind.COMPOUND and "upsample" in self.name:
+            return self._interpolated(noise), 0.0
+        if kind is Kind.QUANTISE:
+            self._replace(0, self.before_quantising(self.args[0], self.floats[0], self.name == "round"))
+        elif noise and (kind is Kind.COMPOUND or self.kwargs.get("alpha", 1) not in (1, -1)):
+            self._jitter_arguments(noise)
+        elif noise and kind is Kind.COMPUTE:
+            self._round_arguments(noise)
+        return (self.plain().fill_(self.variation.junk) if "empty" in self.name else self.plain()), 0.0
+
+    def before_quantising(self, values: torch.Tensor, source: Wide | None, to_nearest: bool) -> torch.Tensor:
+        origin = source.origin if source is not None and source.memory.computed else None
+        return self.variation.before_quantising(values, origin, to_nearest)
+
+    def _replace(self, index: int, values: torch.Tensor) -> None:
+        if index == 0 and self.in_place:
+            self.args[0].copy_(values)
+        else:
+            self.args[index] = values
 
     def _round_arguments(self, noise: Noise) -> None:
         """The places where a kernel rounds although its reference does not."""
-        args, stored = self.args, self.precision.stored
-        in_place = self.name != self.func.overloadpacket.__name__
+        stored = self.precision.stored
+        if noise.seed % 2 and noise.finest == FP32:
+            # A Python number reaches a kernel as a float32.
+            self.args = [_as_float32(arg) if isinstance(arg, float) else arg for arg in self.args]
         # A kernel may store a value before it adds a bias or a residual. Before a product that adds little error,
         # except in fp16, where a small value loses bits as a subnormal.
         combining = ("add", "sub", "mul") if stored == FP16 else ("add", "sub")
         if self.name in combining and len(self.floats) == 2 and all(each.numel() > 1 for each in self.floats):
-            for index, each in enumerate(self.floats):
-                if each.numel() in self.precision.sizes and not is_within(each.origin.format, stored):
-                    args[index] = noise.round_(args[index] if in_place and not index else args[index].clone(), stored)
-        elif self.name in ("exp", "sigmoid") and self.floats and stored.bits >= FP32.bits:
-            # GPUs multiply by log2(e) first, and the error of that product grows with the argument.
-            args[0] = noise.round_(args[0].mul_(math.e) if in_place else args[0] * math.e, stored).div_(math.e)
-        elif self.name == "round" and self.floats and not in_place:
-            args[0] = args[0] + _NEAR_A_TIE * noise.normal(args[0].shape, args[0].device).clamp_(-1, 1)
+            for index, operand in enumerate(self.floats):
+                if operand.numel() in self.precision.sizes and not is_within(operand.origin.format, stored):
+                    self._replace(index, noise.rounded(self.args[index], stored))
+        elif stored.bits >= FP32.bits and (self.name in _INEXACT_ARGUMENT or self.name.startswith("special_")):
+            for index, value in enumerate(self.args):
+                if isinstance(value, torch.Tensor) and value.dtype == torch.float64:
+                    # GPUs multiply by log2(e) before exp. The factor also keeps an exact argument from staying so.
+                    self._replace(index, noise.round_(value * math.e, stored).div_(math.e))
 
-    def _product(self) -> tuple[torch.Tensor, float]:
-        operands, noise, args = self.precision.operands, self.noise, self.args
-        is_fp8 = all(each.origin.is_fp8 for each in self.floats[:2]) and not operands.narrow
-        adder = E4M3 if is_fp8 or operands.narrow else operands
-        is_matmul = self.name != "convolution"
-        if noise is None:
-            if is_matmul:
-                self.precision.measure_adder(args[0], args[1], adder)
-            return self.plain(), 0.0
-        terms = args[0].shape[-1] if is_matmul else math.prod(args[1].shape[1:])
-        bias, scatter = self.precision.adders.get((adder, terms), (0.0, 0.0))
-        for index, each in enumerate(self.floats[:2]):
-            if not is_within(each.origin.format, operands) and not (each.origin.is_fp8 and operands.narrow):
-                args[index] = noise.operand(args[index], operands)
-        if self.name == "mm":
-            scatter = max(scatter, self.precision.error_of_split_k(format_for(self.floats[0].dtype), terms))
-        if not scatter and is_whole(args[0]) and is_whole(args[1]):
-            return self.plain(), 0.0
-        error = max(noise.error_of_a_sum(terms), scatter)
-        if is_matmul and args[0].numel() <= args[1].numel():
-            args[0] = noise.terms(args[0], [-1], error)
-        else:
-            args[1] = noise.terms(args[1], [-2] if is_matmul else range(1, args[1].ndim), error)
-        return noise.shrink_(self.plain(), bias), error
+    def _jitter_arguments(self, noise: Noise) -> None:
+        """An error in each term makes the result's error follow the size of the terms, and not of their sum."""
+        error = rounding_error(noise.finest)
+        if "pool" in self.name:
+            error = max(error, noise.error_of_a_sum(self.args[0].numel() // max(self.plain().numel(), 1)))
+        for index, value in enumerate(self.args):
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                self._replace(index, noise.jittered(value, error))
+
+    def _interpolated(self, noise: Noise) -> torch.Tensor:
+        """The weights come from coordinates in float32, so a weight's error grows with the size of the image."""
+        image, result = self.args[0], self.plain()
+        size = image.square().mean(list(range(2, image.ndim)), keepdim=True).sqrt_().nan_to_num_(0, 0, 0)
+        error = rounding_error(noise.finest) * max(image.shape[2:])
+        return result.addcmul_(size, noise.normal(result.shape, result.device), value=error)  # type: ignore[no-any-return]
+
+    def _reduced(self, noise: Noise) -> tuple[Any, float]:
+        x, axes = self.args[0], self.named.get("dim")
+        axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
+        terms = math.prod(x.shape[axis] for axis in axes) if x.ndim else 1
+        error = noise.error_of_a_sum(terms)
+        if self.name not in ("sum", "mean") or x.is_complex():
+            self._replace(0, noise.terms(x, axes, error))
+            return self.plain(), error
+        # The same error as from noisy terms, without a copy of them.
+        result = self.plain()
+        size = torch.linalg.vector_norm(x, dim=list(axes)).view(result.shape).nan_to_num_(0, 0, 0)
+        share = error / terms if self.name == "mean" else error
+        return result.addcmul_(size, noise.normal(result.shape, result.device), value=share), error
+
+    def _scattered(self) -> torch.Tensor:
+        """A running total is rounded at each value that joins it, in the tensor's own type."""
+        noise, names = self.variation.noise, list(self.named)
+        at = names.index(_SCATTERED.get(self.name, "value" if "value" in names else "src"))
+        target, added = self.args[0], self.args[at]
+        is_sum = self.named.get("reduce", "sum") in ("sum", "add", "mean")
+        if not isinstance(added, torch.Tensor) or not is_sum or target.is_complex():
+            return self.plain()  # type: ignore[no-any-return]
+
+        def total(values: torch.Tensor) -> torch.Tensor:
+            args = [torch.zeros_like(target), *self.args[1:at], values, *self.args[at + 1 :]]
+            args = ["sum" if isinstance(arg, str) and arg == "mean" else arg for arg in args]
+            if self.name == "index_reduce":
+                return torch.zeros_like(target).index_add_(self.args[1], self.args[2], values)
+            return self.func(*args, **{key: self.kwargs[key] for key in self.kwargs.keys() - {"alpha", "out"}})  # type: ignore[no-any-return]
+
+        self.received = total(torch.ones_like(added))
+        if noise is None or (is_whole(added) and is_whole(target)):
+            return self.plain()  # type: ignore[no-any-return]
+        squares = total((added * self.kwargs.get("alpha", 1)).square()).addcmul_(target, target)
+        result: torch.Tensor = self.plain()
+        fmt = least_precise(format_for(self.floats[0].dtype), noise.finest)
+        error = running_total_error(self.received, squares, result, fmt)
+        if self.named.get("reduce") == "mean":
+            error /= self.received.clamp(min=1)
+        return result.addcmul_(error, noise.normal(result.shape, result.device))
+
+    def _product(self) -> Product:
+        a, b, *rest = self.args
+        if a.is_complex() or b.is_complex():
+            raise refusal(f"{self.func} on complex numbers")
+        origins = self.floats[0].origin, self.floats[1].origin
+
+        def apply(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+            return self.func(left, right, *rest, **self.kwargs)  # type: ignore[no-any-return]
+
+        if self.name != "convolution":
+            return Product(apply, (a, b), origins, ((-1,), (-2,)), a.shape[-1], True, self.precision)
+        # Every axis of either operand may be summed over, in one form of convolution or another.
+        summed = tuple(range(1, a.ndim)), tuple(range(b.ndim))
+        terms = b.numel() // max(b.shape[1 if self.named["transposed"] else 0], 1)
+        return Product(apply, (a, b), origins, summed, terms, False, self.precision)
 
     def _chosen(self) -> Any:
         scores, is_index = self.args[0], self.name.startswith("arg")
@@ -112,14 +182,22 @@ class Call:
             result = self.func(x, *self.args[1:], **self.kwargs)
             return result if is_index else result[1]  # type: ignore[no-any-return]
 
-        chosen = self.decide(scores, choose)
+        chosen = self.variation.choose(scores, choose)
         if is_index:
             return chosen
-        return self.plain()[0] if self.name in ("max", "min") else scores.gather(
-            self.named.get("dim", -1), chosen
-        ), chosen
+        if self.name in ("max", "min"):
+            return self.plain()[0], chosen
+        return scores.gather(self.named.get("dim", -1), chosen), chosen
 
 
-def _fills_its_memory(x: torch.Tensor) -> bool:
-    """A lazy copy shares all the memory, and keeps any overlap between elements."""
-    return x.numel() * x.element_size() == x.untyped_storage().nbytes()
+def _as_float32(number: float) -> float:
+    return float(np.float32(number)) if FP32.min_normal < abs(number) < FP32.max else number
+
+
+def running_total_error(steps: torch.Tensor, squares: torch.Tensor, total: torch.Tensor, fmt: Format) -> torch.Tensor:
+    """The root mean square error of a total that was rounded `steps` times. `squares` sums the squared terms.
+
+    On its way the total has, on average, half the variance of the terms and a third of its own final square.
+    """
+    error = rounding_error(FP32 if fmt == FP64 else fmt)
+    return (steps * (squares / 2 + total.square() / 3)).sqrt_().nan_to_num_(0, 0, 0).mul_(error)

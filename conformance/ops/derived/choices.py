@@ -1,56 +1,58 @@
-"""Choices such as `topk` and `argmax`, which a right kernel may make either way where two scores are nearly equal."""
+"""Steps at which a small error has a large effect: choices such as `topk`, and quantisations.
 
-from collections.abc import Callable
+The exact run records the values at each such step, and the noisy runs measure how far those values stray. Later runs
+use that to reach every outcome that a right kernel may have.
+"""
+
 from dataclasses import dataclass, field
 
 import torch
 
-from conformance.core.formats import FP32
-
-# A run that looks for the kernel's choices moves each score by this many times its own rounding error.
-_REACH = 4
 # Scores past this total are not kept. They are those of a softmax's maximum, not of a router.
-_MOST_SCORES = 1 << 24
-Choose = Callable[[torch.Tensor], torch.Tensor]
+MOST_SCORES = 1 << 24
 
 
 @dataclass
-class _Choice:
-    scores: torch.Tensor
-    chosen: torch.Tensor
-    squared_errors: torch.Tensor
-    runs: int = 0
+class Step:
+    """`exact` has the values that go into the step, and `outcome` what the exact run made of them, if that is kept."""
+
+    exact: torch.Tensor
+    outcome: torch.Tensor | None = None
+    _squared_errors: torch.Tensor | None = None
+    _runs: int = 0
+
+    def add(self, noisy: torch.Tensor) -> None:
+        errors = (noisy - self.exact).nan_to_num_(0, 0, 0).square_()
+        self._squared_errors = errors if self._squared_errors is None else self._squared_errors.add_(errors)
+        self._runs += 1
+
+    @property
+    def sigma(self) -> torch.Tensor:
+        """The root mean square error of each value."""
+        if self._squared_errors is None:
+            return torch.zeros_like(self.exact)
+        return (self._squared_errors / self._runs).sqrt_()
 
 
 @dataclass
-class Choices:
-    """What the exact run chose, in order. Noisy runs repeat that, so that a flip does not widen the tolerance."""
+class Steps:
+    """The steps of one kind, in the order in which the reference reaches them. None stands for one that is not kept."""
 
-    made: list[_Choice | None] = field(default_factory=list)
+    most_values: float = float("inf")
+    steps: list[Step | None] = field(default_factory=list)
     _kept: int = 0
 
-    def record(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        chosen = choose(scores)
-        fits = self._kept + scores.numel() <= _MOST_SCORES
-        self._kept += scores.numel() if fits else 0
-        self.made.append(_Choice(scores.clone(), chosen.clone(), torch.zeros_like(scores)) if fits else None)
-        return chosen
+    def __bool__(self) -> bool:
+        return any(self.steps)
 
-    def _find(self, number: int, scores: torch.Tensor) -> _Choice | None:
-        choice = self.made[number] if number < len(self.made) else None
-        return choice if choice and choice.scores.shape == scores.shape else None
+    def record(self, values: torch.Tensor | None, outcome: torch.Tensor | None = None) -> None:
+        if values is None or self._kept + values.numel() > self.most_values:
+            self.steps.append(None)
+            return
+        self._kept += values.numel()
+        self.steps.append(Step(values.clone(), None if outcome is None else outcome.clone()))
 
-    def repeat(self, number: int, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        if not (choice := self._find(number, scores)):
-            return choose(scores)
-        choice.squared_errors += (scores - choice.scores).nan_to_num_(0, 0, 0).square_()
-        choice.runs += 1
-        return choice.chosen.clone()
-
-    def vary(self, number: int, scores: torch.Tensor, choose: Choose, normal: torch.Tensor) -> torch.Tensor:
-        if not (choice := self._find(number, scores)):
-            return choose(scores)
-        # Exact ties have no error to go by, and may fall either way too.
-        least = scores.nan_to_num(0, 0, 0).abs_() * FP32.unit_roundoff + FP32.min_normal
-        error = (choice.squared_errors / max(choice.runs, 1)).sqrt_().maximum(least)
-        return choose(scores + _REACH * error * normal)
+    def find(self, number: int, values: torch.Tensor) -> Step | None:
+        """None also where an earlier step fell another way, and so changed this one's shape."""
+        step = self.steps[number] if number < len(self.steps) else None
+        return step if step and step.exact.shape == values.shape else None

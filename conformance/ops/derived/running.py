@@ -1,206 +1,247 @@
 """Runs a reference function in float64, either exactly or with the errors that a right kernel may make."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import reduce
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.core.errors import InputError
-from conformance.core.formats import FP32, Format
+from conformance.core.formats import Format
+from conformance.ops.derived import provenance
 from conformance.ops.derived.calls import Call
-from conformance.ops.derived.choices import Choices, Choose
-from conformance.ops.derived.noise import Noise, Precision
-from conformance.ops.derived.operations import Kind, name_of, treatment
-from conformance.ops.derived.wide import Origin, Wide, format_for, is_within
+from conformance.ops.derived.isolation import Undo, address_of, alias_of, called, isolated, own_copy
+from conformance.ops.derived.operations import (
+    Kind,
+    mapped,
+    moves_values,
+    name_of,
+    refusal,
+    tensors_in,
+    treatment,
+    written_by,
+)
+from conformance.ops.derived.precision import Precision
+from conformance.ops.derived.results import results_in
+from conformance.ops.derived.variations import Findings, Variation
+from conformance.ops.derived.wide import Memory, Origin, Wide, format_for, is_float, whole_storage, widened
+from conformance.ops.derived.wide_calls import WideCall, as_complex_as
+
+# No decomposition nests this deep, unless it leads back to itself.
+_DEEPEST = 24
 
 
+@dataclass(frozen=True)
+class Output:
+    """One result of a run, in float64 with at least one axis. `computed` is False where a value was only moved.
+
+    `fmt` holds all the values. They must not be written to. Integers stay as they are, and have no `fmt`.
+    `bytes_of` is the fp8 dtype whose codes a result of bytes holds. Such a result is decoded.
+    """
+
+    values: torch.Tensor
+    computed: torch.Tensor | bool = True
+    fmt: Format | None = None
+    bytes_of: torch.dtype | None = None
+
+
+@dataclass
 class Reference:
     """A reference function with its inputs, and what its runs share."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any], precision: Precision) -> None:
-        self.function, self.inputs, self.precision = function, inputs, precision
-        self.choices, self.has_products = Choices(), False
-        # The float64 values of the inputs, and of any parameters or other tensors that the function reaches.
-        self.widened = WeakIdKeyDictionary()
+    function: Callable[..., Any]
+    inputs: Sequence[Any]
+    precision: Precision
+    # The dtype to which a result is cast at the end, by its number.
+    casts: dict[int, torch.dtype] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    # For each storage of the caller's, and each dtype, the float64 copies of the parts that were read.
+    parts_read: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
-    def exact(self) -> list[torch.Tensor]:
-        return _Run(self, None, lambda number, scores, choose: self.choices.record(scores, choose)).results()
-
-    def noisy(self, noise: Noise) -> list[torch.Tensor]:
-        return _Run(self, noise, self.choices.repeat).results()
-
-    def with_other_choices(self, noise: Noise) -> list[torch.Tensor]:
-        """An exact run, except that near ties fall at random."""
-
-        def vary(number: int, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-            return self.choices.vary(number, scores, choose, noise.normal(scores.shape, scores.device))
-
-        return _Run(self, None, vary).results()
+    def run(self, variation: Variation) -> list[Output]:
+        return Run(self, variation).outputs()
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+class Run(TorchDispatchMode):
+    """One call of the reference, on `Wide` tensors. Integer tensors stay as they are."""
 
-
-@contextmanager
-def _in_plain_operations() -> Iterator[None]:
-    """Makes torch take its fused attention apart."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.inference_mode(False), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-class _Run(TorchDispatchMode):
-    def __init__(
-        self, reference: Reference, noise: Noise | None, decide: Callable[[int, torch.Tensor, Choose], torch.Tensor]
-    ) -> None:
+    def __init__(self, reference: Reference, variation: Variation) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.reference, self.precision, self.noise, self.decide = reference, reference.precision, noise, decide
-        self.copies, self.decisions, self.undo = WeakIdKeyDictionary(), 0, ExitStack()
+        self.reference, self.variation, self.noise = reference, variation, variation.noise
+        self.precision = reference.precision
+        self.undo = Undo()
+        # This run's view of each plain storage that it has met. The tensor keeps the address from being used again.
+        self._memories: dict[tuple[int, torch.dtype], tuple[torch.Tensor, Memory]] = {}
+        self._made: list[weakref.ref[Wide]] = []
+        # The storages of bytes that hold fp8 codes, by address. `_alive` keeps each address from being used again.
+        self._fp8_bytes: dict[int, torch.dtype] = {}
+        self._alive: list[torch.Tensor] = []
+        self._depth = 0
+
+    def outputs(self) -> list[Output]:
+        with isolated(self.undo):
+            try:
+                return [self._output(number, tensor) for number, tensor in enumerate(self.results())]
+            finally:
+                self._release_kept_tensors()
 
     def results(self) -> list[torch.Tensor]:
-        """In float64, or as they are if they are integers."""
-        with _in_plain_operations(), self.undo:
-            inputs = tree_map(self._wide, list(self.reference.inputs))
-            try:
-                with self:
-                    returned = self.reference.function(*inputs)
-            except (InputError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                raise InputError(f"the reference raised {type(error).__name__}: {error}") from error
-            leaves = [self._wide(each) for each in tree_leaves(returned) if each is not None]
-            if not all(isinstance(each, torch.Tensor) for each in leaves):
-                raise InputError(
-                    f"the reference must return a tensor or a tuple of them, got {type(returned).__name__}"
-                )
-            return [torch._lazy_clone(each.held) if isinstance(each, Wide) else each.clone() for each in leaves]
+        inputs = own_copy(self.reference.inputs, self.argument)
+        with self:
+            returned = called(self.reference.function, inputs)
+        return list(results_in(returned, "the reference's result").values())
 
-    def _wide(self, value: Any) -> Any:
-        """A plain float tensor is replaced by this run's own copy, so that no update in place reaches it."""
-        if not _is_float(value) or isinstance(value, Wide):
-            return value
-        if value not in self.copies:
-            widened, fmt = self.reference.widened, format_for(value.dtype)
-            if value not in widened:
-                # A NaN's payload could carry into its sign when it is rounded.
-                widened[value] = value.detach().double().nan_to_num(math.nan, math.inf, -math.inf)
-            self.copies[value] = Wide(torch._lazy_clone(widened[value]), value.dtype, Origin(fmt, fmt.narrow))
-        return self.copies[value]
+    def argument(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.wide(tensor) if is_float(tensor) else alias_of(tensor)
+
+    def _output(self, number: int, tensor: torch.Tensor) -> Output:
+        if not is_float(tensor) and (dtype := self._fp8_bytes.get(address_of(tensor))) and tensor.element_size() == 1:
+            return Output(torch.atleast_1d(tensor.view(dtype).double()), fmt=format_for(dtype), bytes_of=dtype)
+        if not is_float(tensor):
+            return Output(torch.atleast_1d(tensor).clone())
+        if number in self.reference.casts:
+            with self:
+                tensor = tensor.to(self.reference.casts[number])
+        wide = self.wide(tensor)
+        held, memory = wide.held, wide.memory
+        values = torch.atleast_1d(torch.view_as_real(held) if held.is_complex() else held)
+        return Output(values, provenance.computed_in(wide), memory.origin.format)
+
+    def _release_kept_tensors(self) -> None:
+        """A tensor that the reference stored somewhere becomes a plain one."""
+        kept = [tensor for made in self._made if (tensor := made()) is not None]
+        self._made.clear()
+        for tensor in reversed(kept):  # a view holds on to its base
+            with suppress(RuntimeError):  # something else in torch holds it too, and it still acts as a plain tensor
+                torch.utils.swap_tensors(tensor, tensor.plain())
+
+    def wrap(self, like: torch.Tensor, dtype: torch.dtype, memory: Memory) -> Wide:
+        tensor = Wide(like, dtype, memory)
+        self._made.append(weakref.ref(tensor))
+        return tensor
+
+    def wide(self, tensor: torch.Tensor) -> Wide:
+        """A plain tensor gets memory that is copied at the first write, so that no update in place reaches it."""
+        if isinstance(tensor, Wide):
+            return tensor
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = alias_of(tensor)
+        key = address_of(tensor), tensor.dtype
+        if key not in self._memories:
+            parts = self.reference.parts_read.setdefault(tensor.untyped_storage(), {}).setdefault(tensor.dtype, {})
+            memory = Memory(whole_storage(tensor), Origin.of(format_for(tensor.dtype)), shared=True, parts_read=parts)
+            self._memories[key] = tensor, memory
+        return self.wrap(tensor, tensor.dtype, self._memories[key][1])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():
                 return self.__torch_dispatch__(func, types, args, kwargs)
         kwargs = kwargs or {}
-        named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
-        written = [
-            named.get(each.name) for each in func._schema.arguments if each.alias_info and each.alias_info.is_write
-        ]
-        for tensor in (each for each in written if isinstance(each, torch.Tensor) and not _is_float(each)):
-            if torch.Tag.inplace_view not in func.tags and "out" not in kwargs:
-                self.undo.callback(tensor.copy_, tensor.clone())  # it may be the caller's
-        leaves = tree_leaves(named)
-        if any(isinstance(each, torch.Tensor) and each.is_complex() for each in leaves):
-            raise InputError(f"the reference calls {func} on complex numbers, which cannot be modelled; use real ones")
-        dtype = next((each for each in leaves if isinstance(each, torch.dtype)), None)
-        floats = [self._wide(each) for each in leaves if _is_float(each)]
-        if (
-            not floats
-            and not (dtype and dtype.is_floating_point)
-            and torch.Tag.nondeterministic_seeded not in func.tags
-        ):
-            return tree_map(lambda each: self._of_no_floats(func, each), func(*args, **kwargs))
-        how = treatment(func)
-        if not isinstance(how, Kind):
-            with self:
-                return how(*args, **kwargs)
+        written = written_by(func, args, kwargs)
+        for tensor in written:
+            if not is_float(tensor):
+                self.undo.save(tensor)  # it may be the caller's
+        if "empty" in name_of(func):
+            self.reference.findings.allocates_empty = True
         if func is torch.ops.aten.view.dtype:
-            return self._as_other_bits(args[0], args[1])
-        inner_args, inner_kwargs = tree_map(self._inner, (args, kwargs))
-        if torch.Tag.inplace_view in func.tags:
-            func(*inner_args, **inner_kwargs)
-            return return_and_correct_aliasing(func, args, kwargs, args[0])
-        self.reference.has_products |= how is Kind.PRODUCT
-        call = Call(func, list(inner_args), inner_kwargs, named, floats, self.precision, self.noise, self._decide)
-        return self._wrapped(call, how, written, dtype)
-
-    def _decide(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        self.decisions += 1
-        return self.decide(self.decisions - 1, scores, choose)
-
-    def _inner(self, value: Any) -> Any:
-        if isinstance(value, torch.dtype) and value.is_floating_point:
-            return torch.float64
-        return self._wide(value).held if _is_float(value) else value
-
-    def _of_no_floats(self, func: Any, result: Any) -> Any:
-        """A float32 result of integers alone, such as a quotient. It has been rounded already."""
-        if not _is_float(result):
+            return self._as_other_bits(*args)
+        values = [*args, *kwargs.values()]
+        dtype = next((value for value in values if isinstance(value, torch.dtype)), None)
+        if not any(map(is_float, tensors_in(values))) and not (dtype and (dtype.is_floating_point or dtype.is_complex)):
+            return self._of_no_floats(func, args, kwargs)
+        how = self.treatment(func, args)
+        if not isinstance(how, Kind):
+            return self._in_simpler_operations(func, how, args, kwargs)
+        if how is Kind.VIEW:
+            return self._viewed(func, args, kwargs)
+        wide_args, wide_kwargs = mapped(lambda value: self.wide(value) if is_float(value) else value, args, kwargs)
+        result = WideCall(self, func, how, wide_args, wide_kwargs, dtype).result()
+        if not written:
             return result
-        held = result.double().zero_() if "empty" in name_of(func) else result.double()
-        return Wide(self._rounded(held, format_for(result.dtype)), result.dtype, Origin(format_for(result.dtype)))
-
-    def _as_other_bits(self, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
-        if _is_float(tensor):
-            wide = self._wide(tensor)
-            tensor = wide.held.to(wide.dtype)
-            if not torch.equal(tensor.double().nan_to_num(), wide.held.nan_to_num()):
-                raise InputError(
-                    f"the reference views computed {wide.dtype} values as {dtype}, which cannot be modelled"
-                )
-        return self._wide(tensor.view(dtype))
-
-    def _rounded(self, values: torch.Tensor, fmt: Format, error: float = 0.0) -> torch.Tensor:
-        if fmt.narrow and fmt.specials != "ieee" and fmt.signed:
-            values.clamp_(-fmt.max, fmt.max)  # kernels saturate, whatever this version of torch does
-        return self.noise.round_(values, fmt, error) if self.noise else values
-
-    def _wrapped(self, call: Call, kind: Kind, written: Sequence[Any], dtype: torch.dtype | None) -> Any:
-        """Runs an operation on the float64 values, and gives each result the dtype that torch would have."""
-        floats = call.floats
-        result, error = call.computed(kind)
-        if kind is Kind.VIEW:
-            return tree_map_only(torch.Tensor, lambda held: Wide(held, floats[0].dtype, floats[0].origin), result)
-        target = self._wide(written[0]) if written else None
-        dtype = target.dtype if target is not None else dtype or _promoted(floats)
-        if not dtype.is_floating_point:
-            return result
-        fmt = format_for(dtype)
-        is_copy = kind in (Kind.MOVE, Kind.CHOOSE) and all(is_within(each.origin.format, fmt) for each in floats)
-        origin = Origin(_widest(floats) if is_copy and floats else fmt, fmt.narrow or call.stays_fp8(kind))
-
-        def finished(held: Any) -> Any:
-            if not _is_float(held):
-                return held
-            return Wide(held if is_copy else self._rounded(held, fmt, error), dtype, origin)
-
-        result = tree_map(finished, result)
-        if not isinstance(target, Wide):
-            return result
-        # Other parts of the target's memory keep their values.
-        target.origin.format = origin.format if is_within(target.origin.format, origin.format) else fmt
-        target.origin.is_fp8 |= origin.is_fp8
         return written[0] if len(written) == 1 else tuple(written)
 
+    def treatment(self, func: Any, args: Any) -> Kind | Callable[..., Any]:
+        # Nothing cancels inside a softmax, so its float32 roundings are lost in a 16-bit result.
+        if func is torch.ops.aten._softmax.default and self.precision.stored.bits == 16 and not args[2]:
+            return Kind.COMPUTE
+        return treatment(func)
 
-def _promoted(floats: Sequence[Wide]) -> torch.dtype:
-    """As in torch, a tensor with no axes counts only where there is no other."""
-    dtypes = dict.fromkeys(each.dtype for each in [each for each in floats if each.ndim] or floats)
-    return reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
+    def computed(self, call: Call, kind: Kind) -> tuple[Any, float]:
+        return call.computed(kind)
 
+    def _in_simpler_operations(self, func: Any, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._depth > _DEEPEST:
+            raise refusal(func)
+        self._depth += 1
+        try:
+            with self:
+                result = decomposition(*args, **kwargs)
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # the call itself is right, since the rehearsal made it too
+            raise refusal(func) from error
+        finally:
+            self._depth -= 1
+        if result is NotImplemented:
+            raise refusal(func)
+        return result
 
-def _widest(floats: Sequence[Wide]) -> Format:
-    formats = [each.origin.format for each in floats]
-    return next((fmt for fmt in formats if all(is_within(other, fmt) for other in formats)), FP32)
+    def _of_no_floats(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Any float result, such as a quotient of integers, has been rounded already."""
+        result = func(*args, **kwargs)
+        if "empty" in name_of(func):
+            result.fill_(self.variation.junk)
+        if not is_float(result):
+            self._follow_bytes(func, args, result)
+            return result
+        held, fmt, computed = widened(result), format_for(result.dtype), "empty" not in name_of(func)
+        held = self.noise.round_(held, fmt) if self.noise else held
+        return self.wrap(held, result.dtype, Memory(held, Origin.of(fmt), computed))
+
+    def _follow_bytes(self, func: Any, args: Any, result: Any) -> None:
+        """fp8 codes that are moved as bytes, as into a cache, are still fp8 codes."""
+        if self._fp8_bytes and isinstance(result, torch.Tensor) and moves_values(func):
+            for source in tensors_in(args):
+                self._note_bytes(result, self._fp8_bytes.get(address_of(source)))
+
+    def _viewed(self, func: Any, args: Any, kwargs: Any) -> Any:
+        source = self.wide(args[0])
+        if func is torch.ops.aten.view_as_complex.default and source.stored.dtype != source.dtype:
+            source.memory.prepare_to_write(widen=True)
+        result = func(source.stored, *args[1:], **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            return return_and_correct_aliasing(func, args, kwargs, args[0])
+
+        def view(stored: torch.Tensor) -> Wide:
+            return self.wrap(stored, as_complex_as(stored, source.dtype), source.memory)
+
+        return view(result) if isinstance(result, torch.Tensor) else [view(part) for part in result]
+
+    def _as_other_bits(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Both sides of such a view must see each other's writes, so their memory keeps its real dtype from here on."""
+        computed = True
+        if is_float(tensor):
+            source = self.wide(tensor)
+            memory = source.memory
+            if dtype == source.dtype:
+                return self.wrap(source, dtype, memory)
+            if memory.values.dtype != source.dtype:
+                memory.values, memory.shared = whole_storage(memory.values).to(source.dtype), False
+            computed, tensor, memory.pinned, memory.parts_read = memory.computed, source.stored, True, None
+            self._note_bytes(tensor, tensor.dtype)
+        viewed = tensor.view(dtype)
+        if not is_float(viewed):
+            return viewed
+        self._note_bytes(viewed, dtype)
+        fmt = format_for(dtype)
+        return self.wrap(viewed, dtype, Memory(viewed, Origin.of(fmt), computed and not fmt.narrow, pinned=True))
+
+    def _note_bytes(self, tensor: torch.Tensor, dtype: torch.dtype | None) -> None:
+        if dtype and dtype.itemsize == 1 and tensor.element_size() == 1:
+            self._fp8_bytes[address_of(tensor)] = dtype
+            self._alive.append(tensor)

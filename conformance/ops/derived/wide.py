@@ -1,6 +1,8 @@
 """Tensors that hold float64 values, but report the dtype that they would have had."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NoReturn
 
@@ -8,49 +10,157 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from conformance.core.errors import InputError
-from conformance.core.formats import FP8, WIDE, Format, format_of
+from conformance.core.formats import FP8, FP32, FP64, WIDE, Format, format_of
+
+WIDEST = (torch.float64, torch.complex128)
 
 
 @cache
 def format_for(dtype: torch.dtype) -> Format:
-    return format_of(dtype, WIDE + FP8, "a tensor of the reference")
+    return format_of(dtype.to_real(), WIDE + FP8, "a tensor of the reference")
+
+
+def is_float(value: object) -> bool:
+    """Whether it is a tensor of real or complex floating-point numbers."""
+    return isinstance(value, torch.Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
 def is_within(fmt: Format, other: Format) -> bool:
     """Whether `other` holds every value of `fmt`."""
+    if fmt is other:
+        return True
     return fmt.mantissa_bits <= other.mantissa_bits and fmt.max <= other.max and fmt.min_positive >= other.min_positive
 
 
-@dataclass
-class Origin:
-    """What is known of the values in a tensor's memory. Its views share it.
+def least_precise(*formats: Format) -> Format:
+    return min(formats, key=lambda fmt: fmt.mantissa_bits)
 
-    `format` holds them all. `is_fp8` means that they are fp8 values, perhaps multiplied by scales.
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
+
+
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat tensor over all the memory that `tensor` lies in. It shares no other state with `tensor`."""
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of some values.
+
+    `format` holds them all. `is_fp8` means that they are fp8 values, perhaps multiplied by scales. `working` is the
+    least precise type of 16 bits or more among the tensors that they were computed from, and `from_fp8` says whether
+    an fp8 tensor was among those. `after_product` says whether a matmul or a convolution went into them.
     """
 
     format: Format
     is_fp8: bool = False
+    working: Format = FP64
+    from_fp8: bool = False
+    after_product: bool = False
+
+    @staticmethod
+    def of(fmt: Format, sources: Sequence["Origin"] = (), is_fp8: bool = False, is_product: bool = False) -> "Origin":
+        working = least_precise(FP64 if fmt.narrow else fmt, *(source.working for source in sources))
+        from_fp8 = fmt.narrow or any(source.from_fp8 for source in sources)
+        after_product = is_product or any(source.after_product for source in sources)
+        return Origin(fmt, is_fp8 or fmt.narrow, working, from_fp8, after_product)
+
+
+def common_format(origins: Sequence[Origin]) -> Format:
+    """A format that holds the values of all of them."""
+    formats = [origin.format for origin in origins]
+    return next((fmt for fmt in formats if all(is_within(other, fmt) for other in formats)), FP32)
+
+
+@dataclass(eq=False)
+class Memory:
+    """The storage of a `Wide` and of its views.
+
+    `values` is any tensor in that storage. It stays in the caller's own dtype for as long as it can, so that a large
+    cache is never widened as a whole. Memory that is `shared` must be copied before a write. Memory that is `pinned`
+    is also seen through integer views, so it keeps its dtype and its place. `computed` says whether any value was
+    computed and not only moved. `marks` tells which ones, where it is only some: see `provenance`.
+    """
+
+    values: torch.Tensor
+    origin: Origin
+    computed: bool = False
+    shared: bool = False
+    pinned: bool = False
+    marks: torch.Tensor | None = None
+    # Float64 copies of the parts of the caller's tensor that were read. All runs share them.
+    parts_read: dict[object, torch.Tensor] | None = field(default=None, repr=False)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.values.dtype in WIDEST
+
+    def prepare_to_write(self, widen: bool) -> None:
+        if self.pinned:
+            self.parts_read = None
+        elif widen and not self.is_wide:
+            self.values, self.shared, self.parts_read = widened(whole_storage(self.values)), False, None
+        elif self.shared:
+            self.values, self.shared, self.parts_read = whole_storage(self.values).clone(), False, None
 
 
 class Wide(torch.Tensor):
-    """On plain float64 inputs `x.to(q.dtype)` would do nothing, and the rounding that it stands for would be lost."""
+    """A tensor that holds float64 values but reports its original dtype, so that the reference's casts are seen."""
 
-    held: torch.Tensor
-    origin: Origin
+    memory: Memory
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, held: torch.Tensor, dtype: torch.dtype, origin: Origin) -> "Wide":
+    def __new__(cls, like: torch.Tensor, dtype: torch.dtype, memory: Memory) -> "Wide":
         self: Wide = torch.Tensor._make_wrapper_subclass(
-            cls, held.shape, held.stride(), held.storage_offset(), dtype=dtype, device=held.device
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
         )
-        self.held, self.origin = held, origin
+        self.memory = memory
         return self
+
+    @property
+    def origin(self) -> Origin:
+        return self.memory.origin
+
+    def part_of(self, storage: torch.Tensor) -> torch.Tensor:
+        """This tensor's elements in a storage that is laid out as its memory is."""
+        if storage.is_complex() != self.dtype.is_complex:
+            flat = whole_storage(storage)
+            pairs = flat[: len(flat) // 2 * 2]
+            storage = torch.view_as_real(flat) if storage.is_complex() else torch.view_as_complex(pairs.view(-1, 2))
+        return storage.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    @property
+    def stored(self) -> torch.Tensor:
+        """The values where they lie, which may be in a narrow dtype."""
+        return self.part_of(self.memory.values)
+
+    @property
+    def held(self) -> torch.Tensor:
+        """The values in float64. They must not be written to."""
+        memory = self.memory
+        if memory.is_wide or memory.parts_read is None:
+            return widened(self.stored)
+        parts, whole = memory.parts_read, whole_storage(memory.values)
+        key = self.shape, self.stride(), self.storage_offset(), self.dtype
+        if key not in parts and None not in parts:
+            # Parts that overlap, as the prefixes of a sequence do, could add up to far more than the whole.
+            if self.numel() + sum(part.numel() for part in parts.values()) < len(whole):
+                parts[key] = widened(self.stored)
+            else:
+                parts.clear()
+                parts[None] = widened(whole)
+        return parts[key] if key in parts else self.part_of(parts[None])
+
+    def plain(self) -> torch.Tensor:
+        return self.stored.to(self.dtype, copy=True)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """One that a reference has kept, as in a cache, acts as a plain tensor once the run is over."""
-        args, kwargs = tree_map_only(Wide, lambda each: each.held.to(each.dtype), (args, kwargs or {}))
+        """Outside a run, as in a traceback, it acts as a plain tensor."""
+        args, kwargs = tree_map_only(Wide, Wide.plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def tolist(self) -> Any:
@@ -65,3 +175,17 @@ class Wide(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.dtype} tensor of shape {list(self.shape)}, held in float64>"
+
+
+def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
+    """Of each float64 magnitude, by keeping only the bits of its exponent."""
+    return (values.view(torch.int64) & 0x7FF << FP64.mantissa_bits).view(torch.float64)
+
+
+def rounded_to(values: torch.Tensor, fmt: Format) -> torch.Tensor:
+    """A float64 copy, rounded to nearest even. A format without Inf saturates, as it does in kernels."""
+    step = power_of_two_below(values).clamp_(fmt.min_normal, fmt.max * 2).mul_(2 * fmt.unit_roundoff)
+    rounded = (values / step).round_().mul_(step)
+    if fmt.specials == "ieee":
+        return torch.where(rounded.abs() > fmt.max, rounded * math.inf, rounded)
+    return rounded.clamp_(-fmt.max, fmt.max) if fmt.signed else rounded.abs_().clamp_(fmt.min_positive, fmt.max)

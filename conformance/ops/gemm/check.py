@@ -22,6 +22,7 @@ from conformance.ops.gemm.judge.large_results import Whole
 from conformance.ops.gemm.judge.regions import Facts
 from conformance.ops.gemm.judge.screen import screened
 from conformance.ops.gemm.spec import GemmSpec, shape_of
+from conformance.ops.shared.distance import NOTHING_FINITE
 from conformance.reference.gemm import CodedGemm
 
 # One tile of 128 columns and part of another, in the multiples of 16 that a scaled GEMM needs.
@@ -32,13 +33,15 @@ LARGE_N = 144
 class GemmCheck(Check):
     """The kernel must return the product that `spec` describes. `accepts` is for (M, N, K).
 
-    With `rejects_zeros`, a result fails if its tolerance is so wide that zeros would pass too.
+    With `rejects_zeros`, a result fails if its tolerance is so wide that zeros would pass too. `rejects_nonfinite` is
+    for a result with no finite value at all, which fails even if it is right.
     """
 
     kind = "gemm"
 
     spec: GemmSpec
     rejects_zeros: bool = False
+    rejects_nonfinite: bool = False
 
     def __post_init__(self) -> None:
         spec = self.spec
@@ -88,6 +91,8 @@ class GemmCheck(Check):
         for result, comparison in whole.judged():
             if self.rejects_zeros:
                 comparison = failed_if_zeros_pass(result, comparison, whole.would_pass_zeros)
+            if self.rejects_nonfinite and not comparison.wrong.any():
+                comparison = replace(comparison, wrong=~comparison.wrong, problem=f"This result {NOTHING_FINITE}")
             warning = "; ".join(filter(None, [caveat, comparison.warning]))
             yield replace(comparison, regions=OF_PRODUCTS, facts=Facts(result, has_bias, is_strided), warning=warning)
 

@@ -12,11 +12,12 @@ from conformance.core.records import Tolerance
 from conformance.core.sizes import Shape
 from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Outputs, Terms
+from conformance.engine.overrides import overridden
 from conformance.engine.parts import Diagnoser, Inputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Operand, Sample
 from conformance.ops.gemm.flags import FlagSettings
-from conformance.ops.gemm.judge.compare import judge, override_allowance, with_override
+from conformance.ops.gemm.judge.compare import judge
 from conformance.ops.gemm.judge.result import Result
 from conformance.ops.gemm.spec import GemmSpec, shape_of
 from conformance.reference.compiled import Array
@@ -112,15 +113,11 @@ class UpstreamAddmmCheck(_PyTorchTest):
 
             reference, error = fixed_tolerance_errors(gemm, got.values)
             allowed = FIXED_ATOL[self.spec.out] + FIXED_RTOL * np.abs(got.values)
-            name, tolerance = (
-                f"PyTorch's fixed tolerance (atol {FIXED_ATOL[self.spec.out]:g}, rtol {FIXED_RTOL})",
-                None,
-            )
+            name = f"PyTorch's fixed tolerance (atol {FIXED_ATOL[self.spec.out]:g}, rtol {FIXED_RTOL})"
+            tolerance = None
             if override:
-                allowed, name = (override_allowance(override[1], got.values, allowed), f"the override {override[0]}")
-                tolerance = with_override(
-                    Tolerance(rule=self.spec.allowance.describe()), override[0], allowed, error / allowed
-                )
+                name, own = f"the override {override[0]}", Tolerance(rule=self.spec.allowance.describe())
+                allowed, tolerance = overridden(override, own, error, got.values, allowed, np.isfinite(allowed))
             wrong = ~(error <= allowed)
             yield Comparison(
                 "fixed tolerance",

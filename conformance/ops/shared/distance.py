@@ -5,19 +5,27 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-_AT_ONCE = 1 << 19
+_AT_ONCE, _AT_ONCE_ON_A_GPU = 1 << 16, 1 << 22
 # A needed atol is raised by this factor, so that it still passes once it is rounded for print.
 _ROUNDING = 1.01
+NOTHING_FINITE = (
+    "proves nothing, because no expected value is finite. Look for Inf or NaN in the inputs, or for a mask that hides "
+    "everything. To accept it, pass allow_zeros=True."
+)
 
 
 def differences(actual: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """|actual - expected| and |expected| wherever the two differ, a part at a time."""
+    """|actual - expected| and |expected|, a part at a time. Both are 0 where Inf or NaN agree."""
     wide = torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
-    for parts in zip(actual.flatten().split(_AT_ONCE), expected.flatten().split(_AT_ONCE), strict=True):
-        got, want = (part.to(actual.device).to(wide) for part in parts)
-        differs = (got != want) & ~(got.isnan() & want.isnan())
-        if differs.any():
-            yield (got - want).abs()[differs], want.abs()[differs]
+    count = _AT_ONCE if expected.is_cpu else _AT_ONCE_ON_A_GPU
+    for parts in zip(actual.flatten().split(count), expected.flatten().split(count), strict=True):
+        got, want = (part.to(expected.device).to(wide) for part in parts)
+        errors = (got - want).abs()
+        if not math.isfinite(float(errors.sum())):
+            errors.masked_fill_((got == want) | (got.isnan() & want.isnan()), 0)
+            want = torch.where(errors == 0, 0, want)
+        if errors.numel():
+            yield errors, want.abs()
 
 
 def needed_pair(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> tuple[float, float] | None:

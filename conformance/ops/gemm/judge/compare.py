@@ -9,6 +9,7 @@ import numpy as np
 
 from conformance.core.records import ErrorPoint, Tolerance
 from conformance.engine.comparison import Comparison
+from conformance.engine.overrides import figure, overridden
 from conformance.engine.samples import Data, Operand
 from conformance.ops.gemm.judge.envelope import Envelope
 from conformance.ops.gemm.judge.excuses import with_excuses, within
@@ -17,7 +18,6 @@ from conformance.ops.gemm.judge.statistics import SHARP_OUTPUTS, Statistic, rela
 from conformance.ops.gemm.judge.systematic import SystematicError, systematic_error
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import spacing
-from conformance.skus.schema import Override
 from conformance.tensorcore.bounds import error_bound
 from conformance.tensorcore.plans import round_output
 
@@ -37,22 +37,6 @@ def envelope_of(result: Result) -> Envelope:
         allowance = replace(allowance, output_partials=False)
     envelope = Envelope(result.gemm, allowance, max(result.outputs_in_all, result.codes.size))
     return envelope.fitted(result.excess, lambda allowed: ~within(result, allowed))
-
-
-def figure(values: Array) -> float:
-    """The largest value, in a form that JSON can hold."""
-    return float(f"{np.nan_to_num(values, nan=0, posinf=1e300).max(initial=0):.4g}")
-
-
-def override_allowance(override: Override, exact: Array, derived: Array) -> Array:
-    if override.factor:
-        return override.factor * derived
-    return np.asarray((override.atol or 0) + (override.rtol or 0) * np.abs(exact))
-
-
-def with_override(tolerance: Tolerance, name: str, allowed: Array, shares: Array) -> Tolerance:
-    figures = {"override": name, "overridden": figure(allowed), "override_used": figure(shares)}
-    return tolerance.model_copy(update=figures)
 
 
 def judge(result: Result) -> Iterator[Comparison]:
@@ -89,11 +73,9 @@ def _bound_layer(result: Result, got: Operand, expected: Operand) -> Comparison:
     point = _error_point(result, envelope)
     accumulation = _accumulation(result) if right.all() else ""
     if result.override:
-        name, override = result.override
         error = np.where(finite, np.abs(result.values - gemm.exact), 0)
-        allowed = override_allowance(override, gemm.exact, allowed)
+        allowed, tolerance = overridden(result.override, tolerance, error, gemm.exact, allowed, shown)
         right = np.where(finite, error <= allowed, right)
-        tolerance = with_override(tolerance, name, allowed[shown], error / allowed)
     figures: dict[str, Any] = {"tolerance": tolerance, "point": point, "accumulation": accumulation}
     return Comparison("bound", ~right, got, expected, allowed=allowed, warning=warning, **figures)
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.core.sizes import ceil_div
-from conformance.engine.comparison import Comparison, NamedOverride, Part
+from conformance.engine.comparison import Comparison, Part
+from conformance.engine.overrides import NamedOverride
 from conformance.engine.samples import Data, Operand
 from conformance.ops.gemm.judge.compare import envelope_of, judge
 from conformance.ops.gemm.judge.envelope import padded, sides

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.engine.comparison import NamedOverride
+from conformance.engine.overrides import NamedOverride
 from conformance.engine.samples import Data
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm

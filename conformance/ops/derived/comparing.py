@@ -1,0 +1,131 @@
+"""Turns the judgement of one result into the engine's comparisons, under any override of the registry."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from conformance.core.formats import FP64
+from conformance.core.records import Tolerance
+from conformance.engine.comparison import Comparison
+from conformance.engine.overrides import NamedOverride, figure, overridden
+from conformance.engine.samples import Operand
+from conformance.ops.derived.describe import Description
+from conformance.ops.derived.estimate import Estimate
+from conformance.ops.derived.judge import Judgement
+from conformance.ops.derived.stored import on_host, operand_of
+from conformance.ops.shared.distance import NOTHING_FINITE, needed_pair
+from conformance.reference.compiled import Array
+
+_ACCEPTS_ZEROS = (
+    "cannot be told from zeros: the rounding error that the reference allows is as large as the result itself. Use "
+    "inputs that cancel less, or a more precise reference. To accept it, pass allow_zeros=True."
+)
+# An override that is tighter than the derived tolerance fails a result that passes that. This factor describes it.
+_TIGHTEST = 1e-9
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One result of the kernel, by its number, with its judgement. `name` is the subject of a sentence."""
+
+    number: int
+    name: str
+    result: torch.Tensor
+    judgement: Judgement
+
+    @property
+    def sentences(self) -> str:
+        """What is wrong with it."""
+        judgement = replace(self.judgement, factor=_TIGHTEST) if self.judgement.passed else self.judgement
+        return f"{self.name} {Description(judgement)}"
+
+
+def has_finite_values(estimate: Estimate) -> bool:
+    if estimate.is_finite and estimate.unwritten is None:
+        return True
+    return bool((estimate.exact.isfinite() & estimate.sigma.isfinite()).any())
+
+
+def comparisons(judged: Judged, rule: str, override: NamedOverride, allow_zeros: bool) -> Iterator[Comparison]:
+    """The first is of each output, and the second of the statistics."""
+    derived, estimate = judged.judgement, judged.judgement.estimate
+    got, tolerance = operand_of(judged.result), _tolerance(judged, rule)
+    judgement: Judgement | None = derived
+    wrong, allowed = on_host(derived.wrong_outputs), None
+    if override and estimate.fmt:
+        judgement = replace(derived, factor=override[1].factor) if override[1].factor else None
+        wrong, allowed, tolerance = _under_override(derived, judgement, override, tolerance)
+    in_groups = np.zeros(wrong.shape, bool)
+    if judgement and judgement.statistics_share > 1 and not wrong.any():
+        in_groups = on_host(judgement.wrong_groups)
+    problem = ""
+    tests_zeros = not (wrong.any() or in_groups.any() or allow_zeros)
+    if tests_zeros and (judgement.would_pass_zeros if judgement else _covers(allowed, estimate)):
+        wrong, problem = on_host(estimate.exact != 0), f"{judged.name} {_ACCEPTS_ZEROS}"
+    expected = got
+    if wrong.any() or in_groups.any():
+        expected = _expected(estimate, got)
+        allowed = on_host(derived.allowed) if allowed is None else allowed
+        # An output that is right to the last bit is no example of an error, unless all are.
+        in_groups = in_groups & differs if (differs := in_groups & (got.bits != expected.bits)).any() else in_groups
+    unwritten = 0 if estimate.unwritten is None else int(estimate.unwritten.sum())
+    common = {"got": got, "expected": expected, "problem": problem, "facts": judged}
+    yield Comparison("bound", wrong, allowed=allowed, tolerance=tolerance, unjudged=unwritten, **common)  # type: ignore[arg-type]
+    yield Comparison("statistics", in_groups, counted=False, **common)  # type: ignore[arg-type]
+
+
+def proves_nothing(judged: Judged) -> Comparison:
+    got = operand_of(judged.result)
+    problem = f"{judged.name} {NOTHING_FINITE}"
+    return Comparison("bound", np.ones(got.shape, bool), got, got, problem=problem, facts=judged)
+
+
+def _tolerance(judged: Judged, rule: str) -> Tolerance:
+    judgement, estimate = judged.judgement, judged.judgement.estimate
+    tolerance = Tolerance(rule=rule, used=figure(judgement.share), detects=figure(judgement.smallest_visible_error))
+    if estimate.fmt and not estimate.bounds:
+        sigma = estimate.sigma if estimate.unwritten is None else estimate.sigma.nan_to_num(0, 0, 0)
+        tolerance.derived = figure(judgement.sigmas * float(sigma.max()))
+    if estimate.fmt and judged.result.is_floating_point():
+        tolerance.needed = needed_pair([(judged.result, _as_matched(judgement))])
+    return tolerance
+
+
+def _under_override(
+    derived: Judgement, scaled: Judgement | None, override: NamedOverride, tolerance: Tolerance
+) -> tuple[Array, Array, Tolerance]:
+    assert override
+    estimate = derived.estimate
+    is_written = estimate.sigma.isfinite()
+    errors = on_host((derived.got - estimate.exact).nan_to_num_(0, 0, 0).abs_().mul_(is_written))
+    exact = on_host(estimate.exact.nan_to_num(0, 0, 0))
+    allowed, tolerance = overridden(override, tolerance, errors, exact, on_host(derived.allowed), on_host(is_written))
+    if scaled:
+        tolerance.override_used = figure(scaled.share)
+        return on_host(scaled.wrong_outputs), allowed, tolerance
+    return (errors > allowed) | on_host(derived.wrong_nonfinite), allowed, tolerance
+
+
+def _expected(estimate: Estimate, got: Operand) -> Operand:
+    exact = on_host(estimate.exact)
+    if got.fmt:
+        return Operand.of(exact, got.fmt if estimate.fmt else FP64)
+    return Operand(np.nan_to_num(exact).astype(np.int64), None)
+
+
+def _covers(allowed: Array | None, estimate: Estimate) -> bool:
+    """Whether an override's own atol and rtol would pass zeros."""
+    sizes = on_host(estimate.exact.nan_to_num(0, 0, 0).abs_())
+    return bool(sizes.any() and allowed is not None and (sizes <= allowed).all())
+
+
+def _as_matched(judgement: Judgement) -> torch.Tensor:
+    """The exact result, with the kernel's own value where that is a right overflow or was never written."""
+    estimate = judgement.estimate
+    if estimate.unwritten is None and math.isfinite(float(judgement.got.sum())):
+        return estimate.exact
+    is_free = (judgement.got.isinf() & ~judgement.wrong_nonfinite) | estimate.sigma.isinf()
+    return torch.where(is_free, judgement.got, estimate.exact)

@@ -1,0 +1,192 @@
+"""A reference with its inputs, and the judgement of a kernel's results against it."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from conformance.arguments.tensors import bits_of
+from conformance.core.errors import InputError
+from conformance.core.formats import FP32, FP64, Format
+from conformance.ops.derived.estimate import Estimate, Estimator, sigmas_allowed, with_nearer_rows
+from conformance.ops.derived.judge import Judgement
+from conformance.ops.derived.noise import empty
+from conformance.ops.derived.precision import Freedoms, Precision
+from conformance.ops.derived.rehearsal import Rehearsal, settled
+from conformance.ops.derived.results import names_of
+from conformance.ops.derived.running import Reference
+from conformance.ops.derived.stored import as_words
+from conformance.ops.derived.wide import format_for, is_float, least_precise
+from conformance.skus.registry import Sku
+
+# A near tie falls the kernel's way in at least one run of six, so this many runs miss it once in 100,000.
+_RUNS_WITH_OTHER_CHOICES = 64
+# A fused quantiser may round its value to the inputs' type this many times more than its reference does.
+_EXTRA_ROUNDINGS = 2
+_CHECKSUMMED = 4096
+# A result that uses no more than this share of a rough tolerance would pass the final one too.
+_CLEAR_PASS = 0.7
+
+
+def as_values(result: torch.Tensor) -> torch.Tensor:
+    """In float64, with at least one axis. A complex number becomes a pair."""
+    result = result.detach().resolve_conj()
+    result = torch.atleast_1d(torch.view_as_real(result) if result.is_complex() else result)
+    return empty(result.shape, result.device).copy_(result)
+
+
+@dataclass
+class Problem:
+    """Its results are numbered in the order in which the reference returns them."""
+
+    function: Callable[..., Any]
+    inputs: Sequence[Any]
+    sku: Sku
+    freedoms: Freedoms
+    _estimators: dict[object, Estimator] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def rehearsal(self) -> Rehearsal:
+        return settled(self.function, self.inputs)
+
+    @property
+    def expected(self) -> list[torch.Tensor]:
+        """The reference's results in its own dtypes."""
+        return list(self.rehearsal.results.values())
+
+    @property
+    def names(self) -> list[str]:
+        return names_of(list(self.rehearsal.results))
+
+    @cached_property
+    def _input_formats(self) -> list[Format]:
+        """Of the arguments, and of the parameters and other tensors that the reference reaches."""
+        tensors = [*tree_leaves(list(self.inputs)), *self.rehearsal.touched]
+        return [format_for(tensor.dtype) for tensor in tensors if is_float(tensor)]
+
+    @property
+    def working(self) -> Format:
+        """The least precise type of 16 bits or more among the inputs."""
+        wide = [fmt for fmt in self._input_formats if not fmt.narrow]
+        return least_precise(*wide) if wide else FP32
+
+    def why_too_coarse(self, number: int, dtype: torch.dtype) -> str:
+        """Empty unless a result of this dtype is less precise than the reference's, and than every input."""
+        expected = self.expected[number]
+        if not dtype.is_floating_point or not is_float(expected):
+            return ""
+        # A tensor of e8m0 scales says nothing about the precision of any value.
+        inputs = [fmt for fmt in self._input_formats if fmt.mantissa_bits]
+        if format_for(dtype).mantissa_bits >= least_precise(format_for(expected.dtype), *inputs).mantissa_bits:
+            return ""
+        name, theirs = format_for(dtype).name, format_for(expected.dtype).name
+        return (
+            f"is {name}, which is less precise than the reference's {theirs} and than every input. "
+            f"If that is intended, end the reference with a cast to {name}."
+        )
+
+    def _format_of(self, number: int, dtype: torch.dtype) -> Format | None:
+        """None where the result has to be an integer."""
+        is_integer = not is_float(self.expected[number]) or not (dtype.is_floating_point or dtype.is_complex)
+        return None if is_integer else format_for(dtype)
+
+    def _stored(self, fmt: Format | None) -> Format:
+        return self.working if fmt is None or fmt.narrow else fmt
+
+    def reference_for(self, stored: Format, sizes: frozenset[int], casts: dict[int, torch.dtype]) -> Reference:
+        finest = FP64 if stored == self.working == FP64 else FP32
+        return Reference(self.function, self.inputs, Precision(self.sku, self.freedoms, stored, finest, sizes), casts)
+
+    def estimator_for(self, dtypes: dict[int, torch.dtype]) -> Estimator:
+        """For results that share a `stored` type."""
+        key = tuple(dtypes.items())
+        if key not in self._estimators:
+            formats = {number: self._format_of(number, dtype) for number, dtype in dtypes.items()}
+            sizes = frozenset(self.expected[number].numel() for number in dtypes)
+            # An fp8 result is the rounding of the reference's, where that is wider.
+            casts = {number: dtypes[number] for number, fmt in formats.items() if fmt and fmt.narrow}
+            reference = self.reference_for(self._stored(next(iter(formats.values()))), sizes, casts)
+            self._estimators[key] = Estimator(reference, formats)
+        return self._estimators[key]
+
+    def groups(self, dtypes: Sequence[torch.dtype]) -> list[dict[int, torch.dtype]]:
+        """The results that are not empty, by their type. Each type has a tolerance of its own."""
+        groups: dict[Format, dict[int, torch.dtype]] = {}
+        for number, dtype in enumerate(dtypes):
+            if self.expected[number].numel():
+                groups.setdefault(self._stored(self._format_of(number, dtype)), {})[number] = dtype
+        return list(groups.values())
+
+    def estimator_of(self, actual: Sequence[torch.Tensor], number: int) -> Estimator:
+        groups = self.groups([result.dtype for result in actual])
+        return self.estimator_for(next(group for group in groups if number in group))
+
+    def decoded(self, actual: Sequence[torch.Tensor], number: int) -> torch.Tensor:
+        return self.estimator_of(actual, number).decoded(number, actual[number])
+
+    def rule(self, actual: Sequence[torch.Tensor]) -> str:
+        """The name of the tolerance, for a report."""
+        groups = self.groups([result.dtype for result in actual])
+        found = [self.estimator_for(group).reference.findings.operand_formats for group in groups]
+        names = " and ".join(sorted({fmt.name for formats in found for fmt in formats}))
+        return "derived from the reference" + (f", with {names} matmul operands on {self.sku}" if names else "")
+
+    @property
+    def checksum(self) -> int:
+        """Of the start of each input, which tells reports whether two runs had the same inputs."""
+        given = [each for each in tree_leaves(list(self.inputs)) if isinstance(each, torch.Tensor)]
+        starts = [each[(0,) * (each.ndim - 1)].reshape(-1)[:_CHECKSUMMED] for each in given if each.numel()]
+        return zlib.crc32(b"".join(bits_of(words).tobytes() for words in as_words(starts)))
+
+    def judge(self, actual: Sequence[torch.Tensor]) -> dict[int, Judgement]:
+        """One judgement for each result that is not empty, by its number."""
+        judgements: dict[int, Judgement] = {}
+        for group in self.groups([result.dtype for result in actual]):
+            estimator = self.estimator_for(group)
+            got = [as_values(estimator.decoded(number, actual[number])) for number in group]
+            judgements |= zip(group, _fitted(estimator, got), strict=True)
+        return dict(sorted(judgements.items()))
+
+    def with_freedoms(self, freedoms: Freedoms) -> "Problem":
+        other = replace(self, freedoms=freedoms)
+        other.rehearsal = self.rehearsal
+        return other
+
+    def value_and_margin(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """For a fused quantiser: the exact value that it quantises, and how far its own value may be from that."""
+        if not self.expected or not self.expected[0].is_floating_point():
+            raise InputError("the reference must return a float tensor first: the value before it is quantised")
+        shape, stored = self.expected[0].shape, self.working
+        reference = self.reference_for(stored, frozenset([shape.numel()]), {})
+        (estimate,) = Estimator(reference, {0: reference.precision.finest}).final
+        value, sigma = estimate.exact, estimate.sigma.nan_to_num(0, 0, 0)
+        extra = _EXTRA_ROUNDINGS * stored.unit_roundoff * value.nan_to_num(0, 0, 0).abs_().clamp_(min=stored.min_normal)
+        if estimate.truncation is not None:
+            extra += estimate.truncation.abs()
+        return value, extra.add_(sigma, alpha=sigmas_allowed(value.numel())).masked_fill_(value == 0, 0)
+
+
+def _fitted(estimator: Estimator, got: Sequence[torch.Tensor]) -> list[Judgement]:
+    """Where near ties could explain a failure, the kernel's choices are looked for."""
+    got = [values.to(estimator.device) for values in got]
+
+    def judged(estimates: Sequence[Estimate]) -> list[Judgement]:
+        return list(map(Judgement, estimates, got))
+
+    judgements = judged(estimator.rough)
+    if all(judgement.passed and judgement.share <= _CLEAR_PASS for judgement in judgements):
+        return judgements
+    judgements = judged(estimator.early)
+    if all(judgement.passed for judgement in judgements):
+        return judgements
+    judgements = judged(estimates := estimator.final)
+    for seed in range(_RUNS_WITH_OTHER_CHOICES if estimator.reference.findings.choices else 0):
+        if all(judgement.passed for judgement in judgements):
+            break
+        estimates = list(map(with_nearer_rows, estimates, got, estimator.under_other_choices(seed)))
+        judgements = judged(estimates)
+    return judgements

@@ -1,0 +1,172 @@
+"""The kinds of run of a reference. Each departs from exact arithmetic in one way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+
+from conformance.core.formats import FP32, Format
+from conformance.ops.derived.choices import MOST_SCORES, Steps
+from conformance.ops.derived.noise import Noise, is_whole
+from conformance.ops.derived.products import Adders, Product
+from conformance.ops.derived.wide import Origin, is_within
+
+Choose = Callable[[torch.Tensor], torch.Tensor]
+# A run that looks for the kernel's choices moves each score by this many times its own rounding error.
+_REACH_OF_A_CHOICE = 4
+# Kernels divide by a scale in different ways, which moves the quotient by about this share.
+_ERROR_OF_A_QUOTIENT = 2.0**-21
+
+
+@dataclass
+class Findings:
+    """What the exact run and the noisy runs learn about a reference."""
+
+    choices: Steps = field(default_factory=lambda: Steps(MOST_SCORES))
+    quantisations: Steps = field(default_factory=Steps)
+    adders: Adders = field(default_factory=Adders)
+    # The types of operand, of adder and of partial sums in the reference's products.
+    operand_formats: set[Format] = field(default_factory=set)
+    adder_formats: set[Format] = field(default_factory=set)
+    partials_formats: set[Format | None] = field(default_factory=set)
+    allocates_empty: bool = False
+    multiplies_codes: bool = False
+
+
+class Variation:
+    """An exact run that repeats the choices of the first. Its subclasses each change one thing."""
+
+    noise: Noise | None = None
+    # What `torch.empty` holds.
+    junk = 0
+    tracks_provenance = False
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self._choices, self._quantisations = count(), count()
+
+    def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
+        """The indices that an operation such as `topk` picks."""
+        step = self.findings.choices.find(next(self._choices), scores)
+        if step is None or step.outcome is None:
+            return choose(scores)
+        if self.noise:
+            step.add(scores)
+        return step.outcome.clone()
+
+    def before_quantising(self, values: torch.Tensor, origin: Origin | None, to_nearest: bool) -> torch.Tensor:
+        """The values that are then rounded for real. `origin` is None where the reference only moved them."""
+        return values
+
+    def product(self, product: Product) -> tuple[torch.Tensor, float]:
+        """The result, and any relative error that it has beyond one rounding."""
+        return product.exact(), 0.0
+
+
+class First(Variation):
+    """The exact run, which records what the others need."""
+
+    tracks_provenance = True
+
+    def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
+        chosen = choose(scores)
+        self.findings.choices.record(scores, chosen)
+        return chosen
+
+    def before_quantising(self, values: torch.Tensor, origin: Origin | None, to_nearest: bool) -> torch.Tensor:
+        # A cast to an integer type after `round` changes nothing.
+        is_kept = origin is not None and (to_nearest or not is_whole(values))
+        self.findings.quantisations.record(values if is_kept else None)
+        return values
+
+    def product(self, product: Product) -> tuple[torch.Tensor, float]:
+        self.findings.adders.measure(product)
+        self.findings.multiplies_codes |= bool(self.findings.quantisations)
+        self.findings.operand_formats.add(product.operand_format)
+        self.findings.adder_formats.add(product.adder_format)
+        self.findings.partials_formats.add(product.partials_format)
+        return super().product(product)
+
+
+class Noisy(Variation):
+    """A run with every error that a right kernel may make. It repeats the choices, to keep the tolerance tight."""
+
+    noise: Noise
+
+    def __init__(self, findings: Findings, noise: Noise) -> None:
+        super().__init__(findings)
+        self.noise = noise
+
+    def before_quantising(self, values: torch.Tensor, origin: Origin | None, to_nearest: bool) -> torch.Tensor:
+        step = self.findings.quantisations.find(next(self._quantisations), values)
+        if origin is None:
+            return values
+        if not to_nearest:
+            # An exact integer, such as 6 / 3 or log2(4), is exact in a kernel too.
+            if step:
+                values = torch.where(step.exact == values.round(), step.exact, values)
+        elif origin.after_product and not is_within(FP32, origin.working):
+            # A kernel may store what a matmul gave before another kernel quantises it.
+            values = self.noise.operand(values, origin.working)
+        else:
+            values = self.noise.jittered(values, _ERROR_OF_A_QUOTIENT)
+        if step:
+            step.add(values)
+        return values
+
+    def product(self, product: Product) -> tuple[torch.Tensor, float]:
+        return self.findings.adders.noisy(product, self.noise)
+
+
+class OtherChoices(Variation):
+    """An exact run, except that near ties between scores fall at random."""
+
+    def __init__(self, findings: Findings, random: Noise) -> None:
+        super().__init__(findings)
+        self._random = random
+
+    def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
+        if (step := self.findings.choices.find(next(self._choices), scores)) is None:
+            return choose(scores)
+        # Exact ties have no error to go by, and may fall either way too.
+        least = scores.nan_to_num(0, 0, 0).abs_() * FP32.unit_roundoff + FP32.min_normal
+        normal = self._random.normal(scores.shape, scores.device)
+        return choose(scores + _REACH_OF_A_CHOICE * step.sigma.maximum(least) * normal)
+
+
+class Leaning(Variation):
+    """An exact run, except that each value is moved by `sigmas` times its own error before it is quantised.
+
+    Two such runs with opposite signs reach every code that a right kernel may have, however rare. With `random`,
+    half the values are moved the other way, so that their effects do not pile up in a sum.
+    """
+
+    def __init__(self, findings: Findings, sigmas: float, random: Noise | None = None) -> None:
+        super().__init__(findings)
+        self._sigmas, self._random = sigmas, random
+
+    def before_quantising(self, values: torch.Tensor, origin: Origin | None, to_nearest: bool) -> torch.Tensor:
+        if (step := self.findings.quantisations.find(next(self._quantisations), values)) is None:
+            return values
+        reach = step.sigma
+        if self._random:
+            reach *= self._random.normal(values.shape, values.device).sign()
+        return step.exact.add(reach, alpha=self._sigmas)
+
+
+class OtherJunk(Variation):
+    """An exact run in which `torch.empty` holds other values. Any output that changes was never written."""
+
+    junk = 1
+
+
+class OtherProducts(Variation):
+    """An exact run, except that `compute` gives the result of each matmul and convolution."""
+
+    def __init__(self, findings: Findings, compute: Callable[[Product], torch.Tensor]) -> None:
+        super().__init__(findings)
+        self._compute = compute
+
+    def product(self, product: Product) -> tuple[torch.Tensor, float]:
+        return self._compute(product), 0.0
