@@ -21,16 +21,10 @@ def _brief_sweeps(request, monkeypatch):
         monkeypatch.setattr("conformance.skus.context.Context.sweep_depth", lambda now, depth: "brief")
 
 
-@pytest.fixture(autouse=True)
-def _unhurried_diagnoses(monkeypatch):
-    """A diagnosis stops when its time is up, and no test should depend on the speed of the machine."""
-    monkeypatch.setattr("conformance.engine.diagnose.experiments.SECONDS", 120)
-
-
 @pytest.fixture
 def known_causes_only(monkeypatch):
     """For tests of whether a fault is caught. Measuring what it does takes seconds."""
-    monkeypatch.setattr("conformance.engine.diagnose.experiments.SECONDS", 0)
+    monkeypatch.setattr("conformance.engine.diagnose.experiments.CALLS", 0)
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ class Precision(TypedDict, total=False):
     fp16_accumulation: Allows an fp16 accumulator.
     tf32: Allows float32 operands to be cut to TF32.
     fast_accum: Allows an fp8 sum to stay in the tensor core's short accumulator, as `use_fast_accum=True` does.
+    late_bias: Allows the product to be rounded to the output type before the bias or addend is added.
     overflow: What an fp8 result must give when it overflows. By default it saturates on a GPU, and on a CPU it may
         do either.
     """
@@ -63,6 +64,7 @@ class Precision(TypedDict, total=False):
     fp16_accumulation: bool | None
     tf32: bool | None
     fast_accum: bool
+    late_bias: bool
     overflow: Literal["saturate", "nonfinite"] | None
 
 
@@ -83,7 +85,11 @@ def gemm_spec(options: Any, a: Format, b: Format, out: Format, **fields: Any) ->
     if not out.narrow:
         require_unused("unless the result is fp8", overflow=flags.overflow)
     spec = GemmSpec(a=a, b=b, out=out, allowance=Allowance(None, 1), flags=flags, fast_accum=fast_accum, **fields)
-    return replace(spec, allowance=flags.allowance(sku, a, out, spec.blocks, fast_accum, b))
+    late_bias = options.get("late_bias", False)
+    if not spec.addend_ranks and spec.signature != "given":
+        require_unused("without a bias", late_bias=late_bias)
+    allowance = flags.allowance(sku, a, out, spec.blocks, fast_accum, b)
+    return replace(spec, allowance=replace(allowance, rounds_product=late_bias))
 
 
 def plain_spec(options: Any, dtype: DType, out_dtype: DType | None, **fields: Any) -> GemmSpec:
@@ -365,6 +371,8 @@ def assert_gemm_close(
     tensors.require_tensors(out=out)
     if c is not None and bias is not None:
         raise InputError("give c or bias, not both")
+    if c is None and bias is None:
+        require_unused("without c or bias", late_bias=precision.get("late_bias"))
     if bias is not None and offs is not None and bias.ndim == 2 and len(bias) == len(offs):
         bias = bias[:, None]  # one row for each group, even where there are as many groups as rows
     keywords: dict[str, Any] = {"addend": c, "beta": beta} if bias is None else {"addend": bias}

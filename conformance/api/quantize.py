@@ -12,7 +12,19 @@ from conformance.api.keywords import Amount, Block, DType, Options, accepts_of, 
 from conformance.arguments import tensors
 from conformance.catalogue import POLICIES
 from conformance.core.errors import InputError
-from conformance.core.formats import E2M1, E4M3, E8M0, ELEMENTS, FP32, GEMM_FLOATS, MX_ELEMENTS, WIDE, format_of
+from conformance.core.formats import (
+    BF16,
+    E2M1,
+    E4M3,
+    E8M0,
+    ELEMENTS,
+    FP16,
+    FP32,
+    GEMM_FLOATS,
+    MX_ELEMENTS,
+    WIDE,
+    format_of,
+)
 from conformance.core.records import Verdict
 from conformance.core.scaling import ANY_MX_MODE, FOUND, MX_BLOCK, TENSOR, Scaling
 from conformance.engine import driver
@@ -45,6 +57,7 @@ class Policies(TypedDict, total=False):
         2^128 ("exponent"). A block that holds NaN has code 255, except that the two "skip-nan" forms leave NaN out of
         the maximum, and "skip" leaves out both. The element must then stay NaN or Inf.
     inf_element: With e8m0 scales, whether an Inf element becomes the largest value ("saturate") or Inf or NaN.
+    computes_in: The 16-bit type to which the kernel may round its scale, its multiplier and each quotient.
     padding: Whether the padding of the scales must be "zero", which is the default, or may hold "any" bytes.
     """
 
@@ -59,6 +72,7 @@ class Policies(TypedDict, total=False):
     inf: Literal["block", "element", "saturated", "dropped"] | None
     nonfinite: Literal["nan", "max-scale", "exponent", "skip", "max-scale-skip-nan", "exponent-skip-nan"] | None
     inf_element: Literal["saturate", "nonfinite"] | None
+    computes_in: DType | None
     padding: Literal["zero", "any"] | None
 
 
@@ -89,6 +103,8 @@ def quantize_check(
     e8m0 scales get the exact MX rule, unless they or the input are inexact, or the maximum goes to another `top`.
     """
     named = {key: options.get(key) for key in (*Policies.__annotations__, "scale_mode", "global_scale")}
+    if named["computes_in"] is not None:
+        named["computes_in"], is_inexact = format_of(named["computes_in"], (BF16, FP16), "computes_in").name, True
     policies = {key: value if key in POLICIES else spelled(value) for key, value in named.items() if value is not None}
     if scaling.is_mx and policies.get("scale_mode") == "exact":
         raise InputError('e8m0 scales are powers of two, so scale_mode cannot be "exact"')

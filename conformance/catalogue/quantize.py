@@ -16,6 +16,7 @@ from conformance.core.scaling import SCALE_MODES
 POLICIES: dict[str, tuple[str, ...]] = {
     "nonfinite": ("nan", "max-scale", "exponent", "skip", "max-scale-skip-nan", "exponent-skip-nan"),
     "inf_element": OVERFLOW_POLICIES,
+    "computes_in": ("bfloat16", "float16"),
     "padding": ("zero", "any"),
     "scale": ("divisor", "multiplier"),
     "global_scale": ("divisor", "multiplier"),

@@ -1,7 +1,9 @@
 """Calls the kernel on a device, and checks everything about the call except the values."""
 
+import math
 import re
 import sys
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -29,14 +31,28 @@ _DIRTY_LIMIT = 1 << 30
 _RECOMPILES = 1 << 20
 # These errors come from a kernel that was already running, so they are never a refusal of the input.
 _DEVICE_FAULTS = re.compile("misaligned address|illegal (memory access|address|instruction)|device-side assert")
+_WRAPPED_BUGS = re.compile(r"\b(Name|Type|Index|Key|Attribute|ZeroDivision|UnboundLocal)Error\b")
+# People raise these on purpose, and so do `assert`, `TORCH_CHECK` and Triton's `static_assert`.
+REFUSALS = ("AssertionError", "ValueError", "NotImplementedError", "RuntimeError", "CompileTimeAssertionFailure")
 
 
 class BitsDiffer(CallFault):
     """Two calls that should agree gave different bits."""
 
 
+class OutOfTime(Exception):
+    """The caller's `time_limit` has passed."""
+
+
 def is_refusal(fault: CallFault) -> bool:
-    return fault.crashed and not _DEVICE_FAULTS.search(fault.what)
+    """Whether the kernel rejected its input on purpose. A NameError, a TypeError or an IndexError is a bug."""
+    error = fault.error
+    if error is None or isinstance(error, RecursionError) or is_out_of_memory(error):
+        return False
+    # torch.compile wraps the errors of the code that it traces in a RuntimeError of its own.
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")) and _WRAPPED_BUGS.search(str(error)):
+        return False
+    return any(kind.__name__ in REFUSALS for kind in type(error).__mro__) and not _DEVICE_FAULTS.search(str(error))
 
 
 def tiled_outline(check: Check, sample: Sample) -> Sample:
@@ -109,6 +125,9 @@ class Caller:
     # The name of the first input of each shape, in the order of the calls, for telling a fault of a first call.
     first_of_shape: dict[Shape, str] = field(default_factory=dict)
     has_returned: bool = False
+    # No call starts after this time on the monotonic clock, once one has given a result.
+    deadline: float = math.inf
+    ran_out_of_time: bool = False
 
     def __call__(self, sample: Sample) -> Outputs:
         outputs = [tensors.bits_of(output) for output in self.launch(sample)]
@@ -137,15 +156,21 @@ class Caller:
             guarded.memory.copy_(arguments.inputs[name].memory)
             torch.autograd.graph.increment_version(guarded.tensor)  # as any in-place update does
         outputs = self._run(sample, replace(arguments, inputs=earlier.inputs))
-        for spec, output, copy in zip(arguments.expected, first_outputs, copies, strict=True):
+        for spec, output, copy in zip(arguments.expected, first_outputs, copies, strict=False):
             if not torch.equal(output, copy):
                 raise CallFault(sample, f"overwrote {spec.name} that its previous call had returned")
         return outputs
 
+    def watch_the_clock(self) -> None:
+        if self.has_returned and time.monotonic() > self.deadline:
+            self.ran_out_of_time = True
+            raise OutOfTime
+
     def _run(self, sample: Sample, arguments: Arguments) -> list[torch.Tensor]:
+        self.watch_the_clock()
         before = {name: guarded.fingerprint() for name, guarded in arguments.inputs.items()}
         filler = guards.NAN_BYTE if sample.conditions.nan_guards else guards.FINITE_BYTE
-        self._dirty_the_allocator(arguments.expected, filler)
+        self._dirty_the_allocator(arguments.expected, guards.junk_beside(filler))
         allocations, args, kwargs = guards.GuardedAllocations(filler), arguments.args, arguments.kwargs
         try:
             with torch.cuda.device(self.device if self.device != "cpu" else -1), _unlimited_recompiles(), allocations:
@@ -163,7 +188,7 @@ class Caller:
             if self.has_returned:
                 raise
             raise InputError(f"the function {fault.what}; wrap it so that it returns what this check takes") from None
-        self.has_returned = True
+        self.has_returned |= any(output.numel() for output in outputs)
         return outputs
 
     def _fault_from(self, error: BaseException, sample: Sample, call: Call) -> Exception:
@@ -176,7 +201,7 @@ class Caller:
             return Unsupported(f"the kernel ran out of memory on {sample}")
         summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
         details = "".join(traceback.format_exception(error, limit=-6)).rstrip()
-        return CallFault(sample, f"raised {summary}", details, crashed=True)
+        return CallFault(sample, f"raised {summary}", details, error)
 
     def _dirty_the_allocator(self, expected: Sequence[Returned], filler: int) -> None:
         """An output that is allocated in C++ and never written could otherwise hold the last call's right answer."""

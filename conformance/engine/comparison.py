@@ -97,6 +97,14 @@ class Comparison:
         """Takes an index, or one array of indices for each axis."""
         return (self.part.rows[index[0]], self.part.cols[index[1]]) if self.part else tuple(index)
 
+    @property
+    def wrong_in_whole(self) -> Array:
+        if not self.part:
+            return self.wrong
+        mask = np.zeros(self.whole.shape, bool)
+        mask[self.in_whole(np.nonzero(self.wrong))] = True
+        return mask
+
     def inside(self, region: Region, sample: Sample) -> Array:
         """A mask that broadcasts to `wrong`."""
         if region in ANY_OPERATION:
@@ -120,6 +128,16 @@ class Comparison:
     def position(self, index: Shape) -> Shape:
         index = tuple(map(int, self.in_whole(index)))
         return tuple(i * span for i, span in zip(index, self.unit, strict=True)) if self.unit else index
+
+    def in_words(self, index: Shape) -> str:
+        """One wrong entry, as a clause."""
+        got, expected = (f"{each.with_bits(each.bits[index]).values:.6g}" for each in (self.got, self.expected))
+        if got == expected:
+            got, expected = self.got.show(index), self.expected.show(index)
+        place = f"{list(map(int, self.in_whole(index)))}{self.label}"
+        subject = f"the output at {place}" if self.inputs is None else f"in the {self.layer}, the one at {place}"
+        allowed = f" give or take {self.allowed[index]:.2g}" if self.allowed is not None else ""
+        return f"{subject} is {got}, and should be {expected}{allowed}"
 
     def show(self, index: Shape) -> str:
         source = f"input {self.inputs.show(index)}, " if self.inputs is not None else ""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance.catalogue import COMPARED, DEPTHS, LARGE_SIZES, cases, matches
+from conformance.catalogue import COMPARED, DEPTHS, LARGE_SIZES, matches
 from conformance.core.errors import ConformanceWarning, InputError, one_of
 from conformance.core.records import CaseRecord, Failure, Mismatch, Swallowed, Verdict
 from conformance.engine.call import Caller, Kernel
@@ -75,15 +75,17 @@ def _run(
     now = now.on(call.device)
     stages = Stages(call, now, replaying._terms if replaying else Terms(), options.time_limit)
     tally, parts, explained = stages.tally, check.parts, None
-    explainer = Explainer(tally, stages.observations, call, now, call.device, stages.deadline)
+    explainer = Explainer(tally, stages.observations, call, now, call.device)
     # Overflow and NaN are what the inputs are for, whatever the caller has told NumPy to do about them.
     with parts.settings.applied() if parts.settings else nullcontext(), np.errstate(all="ignore"):
         try:
             work(stages)
-            if stages.failed:
-                explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
         except CallFault as fault:
-            return _conclude(tally, now, explainer.fault(fault), options.raises, crashed=fault.crashed)
+            # Wrong values that were seen before must not be lost behind it.
+            explained = explainer.mismatch(also=fault) if stages.failed else explainer.fault(fault)
+            return _conclude(tally, now, explained, options.raises, crashed=fault.error is not None)
+        if stages.failed:
+            explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
     cast_map = parts.cast_map(stages.observations) if parts.cast_map else ""
     return _conclude(tally, now, explained, options.raises, cast_map=cast_map)
 
@@ -166,7 +168,7 @@ def _conclude(
     if failure and raises:
         raise Mismatch(verdict)
     # A built-in case has its warnings in the report.
-    if not failure and now.case_id not in cases():
+    if not failure and not now.is_built_in:
         for warning in record.warnings:
             warnings.warn(warning, ConformanceWarning, stacklevel=_frames_to_the_caller())
     return verdict

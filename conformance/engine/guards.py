@@ -19,6 +19,8 @@ from conformance.engine.samples import Layout, Operand
 _GUARD_BYTES = 8192
 # As any float type, the first is finite and not small. The second is NaN in all but the fnuz types.
 FINITE_BYTE, NAN_BYTE = 0x55, 0xFF
+# Fresh memory holds this beside finite guards, so that an output never written differs from one read out of bounds.
+JUNK_BYTE = 0x44
 # The rows of a strided `out=` are this many entries further apart, which keeps them aligned for vector stores.
 _OUT_PADDING = 16
 # A guarded allocation stays alive until the call ends, so a kernel's temporaries are guarded only up to this total.
@@ -28,6 +30,11 @@ _COPY_LIMIT, _PAGE_BYTES = 1 << 18, 4096
 
 _UNINITIALISED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _ZEROED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros}
+
+
+def junk_beside(filler: int) -> int:
+    """The byte in uninitialised memory, when the guards hold `filler`."""
+    return JUNK_BYTE if filler == FINITE_BYTE else filler
 
 
 def nan_byte(fmt: Format | None) -> int:
@@ -153,8 +160,9 @@ class GuardedAllocations(TorchFunctionMode):
             return result
         self.bytes_left -= result.nbytes + 2 * _GUARD_BYTES
         guarded = Guarded.filled(self.filler, result.dtype, result.shape, result.stride(), result.device)
-        if func in _ZEROED:
-            guarded.memory[_GUARD_BYTES:-_GUARD_BYTES] = 0
+        inside = 0 if func in _ZEROED else junk_beside(self.filler)
+        if inside != self.filler:
+            guarded.memory[_GUARD_BYTES:-_GUARD_BYTES] = inside
         self.allocations.append((guarded, tuple(result.shape)))
         return guarded.tensor
 

@@ -91,11 +91,6 @@ class Sweep(ABC):
     def first_rows(self, sample: Sample, count: int) -> Sample:
         raise NotImplementedError
 
-    @property
-    def coverage_note(self) -> str:
-        """A sentence to add to the verdict's coverage."""
-        return ""
-
 
 @dataclass(frozen=True)
 class LargeInputs:
@@ -133,15 +128,14 @@ class Diagnoser:
     """Explains a failure. This base class knows no cause, so the diagnosis only says where the wrong values lie."""
 
     def cause(self, observations: Sequence[Observation], observe: Observe | None, terms: Terms) -> str | None:
-        """A known behaviour that explains the outputs, as a phrase such as "flushes subnormals"."""
+        """A known behaviour that explains the outputs, as a phrase such as "flushes subnormals".
+
+        Where a keyword allows that very behaviour, a second sentence offers it.
+        """
         return None
 
     def opening(self, smallest: Observation) -> str:
         """Sentences on what is wrong with the smallest failing input. By default the wrong values are only counted."""
-        return ""
-
-    def accepting_keyword(self, observations: Sequence[Observation], terms: Terms) -> str:
-        """The keyword argument under which these outputs would pass, if there is one."""
         return ""
 
     def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterable[Sample]:
@@ -151,10 +145,6 @@ class Diagnoser:
     def describe(self, lab: Laboratory) -> Description | None:
         """What the kernel is measured to do, once fresh inputs have confirmed it."""
         return None
-
-    def whereabouts(self, failing: Sequence[Sample]) -> list[str]:
-        """What else the failing inputs share, as phrases such as "at K = 64"."""
-        return []
 
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
         """Candidates for a smaller input that still fails at `position`, the boldest first."""

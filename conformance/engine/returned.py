@@ -17,12 +17,12 @@ from conformance.engine.samples import Sample
 class CallFault(Exception):
     """The call itself went wrong, whatever values it gave. No expected failure excuses that.
 
-    `what` is a phrase such as "changed its input x". `crashed` is set if the kernel raised.
+    `what` is a phrase such as "changed its input x". `error` is what the kernel raised, if it did.
     """
 
-    def __init__(self, sample: Sample, what: str, details: str = "", crashed: bool = False) -> None:
+    def __init__(self, sample: Sample, what: str, details: str = "", error: BaseException | None = None) -> None:
         super().__init__(what)
-        self.sample, self.what, self.details, self.crashed = sample, what, details, crashed
+        self.sample, self.what, self.details, self.error = sample, what, details, error
 
 
 class NotTensors(CallFault):
@@ -75,6 +75,9 @@ def validated(sample: Sample, result: Any, expected: Sequence[Returned]) -> list
     if len(outputs) != len(expected) or not all(isinstance(each, torch.Tensor) for each in outputs):
         wanted = "a tensor" if len(expected) == 1 else f"the tensors ({', '.join(each.name for each in expected)})"
         raise NotTensors(sample, f"returned {', '.join(type(each).__name__ for each in outputs)}, not {wanted}")
+    if not math.prod(expected[0].shape):
+        # Beside an empty result, a scale for the whole tensor may be there or not.
+        return [_codes(sample, outputs[0], expected[0])]
     return [_codes(sample, output, spec) for output, spec in zip(outputs, expected, strict=True)]
 
 

@@ -30,7 +30,7 @@ class Layout:
     """How an array sits in its storage. `pad` widens the leading dimension and `step` the inner stride.
 
     With `batched`, transposing leaves the first axis where it is. With `broadcast`, all rows are equal and share
-    their memory, so the stride between them is 0.
+    their memory, so the stride between them is 0. In a transposed layout the columns do.
     """
 
     transposed: bool = False
@@ -49,8 +49,11 @@ class Layout:
             strides[axis] = stride
             stride, pad = stride * max(shape[axis], 1) + pad, 0
         if self.broadcast:
-            strides[max(len(shape) - 2, 0)] = 0
+            strides[self.repeated_axis(len(shape))] = 0
         return tuple(strides)
+
+    def repeated_axis(self, rank: int) -> int:
+        return max(rank - (1 if self.transposed else 2), 0)
 
     def is_contiguous(self, shape: Shape) -> bool:
         pairs = zip(shape, self.strides(shape), PLAIN.strides(shape), strict=True)
@@ -134,7 +137,7 @@ class Operand:
         """The same values in another layout. A broadcast layout can hold only the first row, so it repeats that."""
         bits = self.bits
         if layout.broadcast and bits.size:
-            bits = np.broadcast_to(bits.take([0], max(bits.ndim - 2, 0)), bits.shape)
+            bits = np.broadcast_to(bits.take([0], layout.repeated_axis(bits.ndim)), bits.shape)
         return replace(self, bits=bits, layout=layout)
 
     def turned(self) -> "Operand":

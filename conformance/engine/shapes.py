@@ -1,6 +1,7 @@
 """Classes of sizes, and sets of shapes that cover their combinations. Libraries choose a kernel by such classes."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,10 +14,18 @@ from conformance.core.sizes import Shape, round_up
 
 @dataclass(frozen=True)
 class Axis:
-    """Each class runs up to one of `tops`. The last also holds sizes just beyond its top."""
+    """Each class runs up to one of `tops`. The last also holds sizes just beyond its top.
+
+    `sizes` has, in order, the only sizes that there are, if not every number is one.
+    """
 
     name: str
     tops: tuple[int, ...]
+    sizes: Sequence[int] = ()
+
+    def at_least(self, size: int) -> int:
+        """The smallest size that there is from this one on, or else the largest."""
+        return self.sizes[min(bisect_left(self.sizes, size), len(self.sizes) - 1)] if self.sizes else size
 
     def members(self) -> list[tuple[int, ...]]:
         """For each class its whole-tile size, and then the ragged sizes, which take turns."""
@@ -33,7 +42,7 @@ class Axis:
                 groups.append(tuple(dict.fromkeys(inside)))
         return groups
 
-    def sizes(self, most: int) -> st.SearchStrategy[int]:
+    def drawn(self, most: int) -> st.SearchStrategy[int]:
         """Any size up to about `most`, with each class as likely as the next and whole tiles as likely as others."""
         classes = [
             (below + 1, top) for below, top in zip((0, *self.tops), self.tops, strict=False) if top <= max(most, 1)
@@ -59,6 +68,8 @@ class Space:
     work: Callable[[Shape], int]
     most_work: int
     batch: Shape = (256, 4096)
+    # In a diagnosis, even the smallest call counts as this many.
+    least_cost: int = 1
 
 
 def drawn(axes: Sequence[Axis], most: int) -> st.SearchStrategy[Shape]:
@@ -68,7 +79,7 @@ def drawn(axes: Sequence[Axis], most: int) -> st.SearchStrategy[Shape]:
     def shapes(draw: st.DrawFn) -> Shape:
         sizes = [1] * len(axes)
         for axis in draw(st.permutations(range(len(axes)))):
-            sizes[axis] = draw(axes[axis].sizes(most // math.prod(sizes)))
+            sizes[axis] = draw(axes[axis].drawn(most // math.prod(sizes)))
         return tuple(sizes)
 
     return shapes()

@@ -1,7 +1,6 @@
 """The stages of one check, in order: policies, fixed inputs, Hypothesis, the sweep, call history and large shapes."""
 
 import math
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +12,7 @@ from conformance.catalogue import LARGE_SIZES
 from conformance.core.errors import Unsupported
 from conformance.core.sizes import Shape
 from conformance.engine import call_history, large_shapes, random_search, sweep
-from conformance.engine.call import BitsDiffer, Caller, is_refusal
+from conformance.engine.call import BitsDiffer, Caller, OutOfTime, is_refusal
 from conformance.engine.comparison import Observation, Outputs, Terms
 from conformance.engine.diagnose.registry_entry import witness_samples
 from conformance.engine.parts import BulkRunner, Sweep
@@ -29,12 +28,8 @@ _LARGEST_KEPT = 1 << 21
 _PROGRESS_EVERY = 10.0
 # A replay calls the kernel this often, so that a race or an unwritten byte is unlikely to pass by luck.
 _REPLAYS = 16
-# cuBLAS has no kernel for some shapes. That is a gap in coverage, unless it takes more than this share of a stage.
-_NOT_SUPPORTED, _MOST_UNSUPPORTED = re.compile("not.supported", re.IGNORECASE), 0.25
-
-
-class OutOfTime(Exception):
-    """The caller's `time_limit` has passed."""
+# A library may lack a kernel for some shapes of a built-in case, but not for more than this share of a stage.
+_MOST_UNSUPPORTED = 0.25
 
 
 class Stages:
@@ -46,10 +41,11 @@ class Stages:
         self.observations: list[Observation] = []
         call.terms = self.tally.terms
         self._time_limit, self._shown = time_limit, time.monotonic()
-        self.deadline = math.inf if time_limit is None else self._shown + time_limit
+        call.deadline = math.inf if time_limit is None else self._shown + time_limit
         self._calls = count()
         self._unsupported: list[CallFault] = []
         self._left_out: list[str] = []
+        self._remaining = ""
 
     @property
     def failed(self) -> bool:
@@ -61,7 +57,7 @@ class Stages:
         if usual:
             self._stage("the fixed inputs", partial(self._fixed, depth), after_a_failure=True)
         for expectation in self.now.claims.expectations:
-            self._witness(expectation)
+            self._stage("the witnesses of expected failures", partial(self._witness, expectation), after_a_failure=True)
         if usual:
             self._stage("the random inputs", partial(self._search, depth))
         if usual and swept:
@@ -96,16 +92,15 @@ class Stages:
         try:
             self._watch_the_clock(name)
             run()
-        except OutOfTime as stop:
-            self._left_out.append(str(stop))
+        except OutOfTime:
+            self._left_out.append(self._remaining)
 
     def _watch_the_clock(self, remaining: str) -> None:
-        """Shows progress now and then, and stops at the time limit. No check stops before it has judged something."""
-        clock = time.monotonic()
-        if clock > self.deadline and self.tally.checked.total():
-            raise OutOfTime(remaining)
-        if clock - self._shown > _PROGRESS_EVERY:
-            self._shown = clock
+        """Shows progress now and then, and stops at the time limit. `remaining` is what would then be left out."""
+        self._remaining = remaining
+        self.call.watch_the_clock()
+        if time.monotonic() - self._shown > _PROGRESS_EVERY:
+            self._shown = time.monotonic()
             with self.now.uncaptured():
                 print(f"conformance: still to run: {remaining}", file=sys.stderr)
 
@@ -139,7 +134,7 @@ class Stages:
         try:
             sample, outputs = self._accepted(sample)
         except CallFault as fault:
-            if not is_refusal(fault) or not _NOT_SUPPORTED.search(fault.what) or self.check.accepts.shapes:
+            if not is_refusal(fault) or not self.now.steps_over(fault.what) or self.check.accepts.shapes:
                 raise
             self._unsupported.append(fault)
             outputs = ()
@@ -170,14 +165,15 @@ class Stages:
     def _find_policies(self) -> None:
         policies = self.check.parts.policies
         samples = self._fitted(policies.samples()) if policies else ()
-        calls = [self._accepted(sample) for sample in samples]
+        calls = []
+        try:
+            for sample in samples:
+                calls.append(self._accepted(sample))
+        except OutOfTime:
+            self._left_out.append("some of the inputs that show the policies")
         self.tally.find_policies(calls, self.now.claims.policies)
         self.call.terms = self.tally.terms
-        for call in calls:
-            self.observations.append(self.tally.measure(self.tally.count(self.tally.judge(*call))))
-            if time.monotonic() > self.deadline:
-                self._left_out.append("some of the inputs that show the policies")
-                return
+        self.observations += [self.tally.measure(self.tally.count(self.tally.judge(*call))) for call in calls]
 
     def _fixed(self, depth: str) -> None:
         for observation in self._observed(self._fitted(self.check.inputs.fixed(depth))):
@@ -201,18 +197,26 @@ class Stages:
         space, shapes = sweep.planned(part, self.check.accepts, depth)
         done: list[Shape] = []
 
+        # The shape that is being tried, and the shape of its input before the kernel could refuse that.
+        trying: list[Shape] = []
+
         def samples() -> Iterator[Sample]:
             for turn, shape in enumerate(shapes):
-                self._watch_the_clock(
-                    f"{len(shapes) - turn:,} of {len(shapes):,} shapes, from {sweep.spelled([shape])} on"
-                )
-                yield from part.at_shape(shape, turn)
-                done.append(shape)
+                left = f"{len(shapes) - turn:,} of {len(shapes):,} shapes, from {sweep.spelled([shape])} on"
+                self._watch_the_clock(left)
+                for sample in part.at_shape(shape, turn):
+                    trying[:] = shape, self.check.shape_of(sample)
+                    yield sample
 
         try:
-            self._until_one_fails(samples())
+            for observation in self._observed(samples()):
+                if observation.misses:
+                    self.observations.append(observation)
+                    return
+                judged = self.check.shape_of(observation.sample)
+                done.append(trying[0] if judged == trying[1] else judged)
         finally:
-            self.tally.coverage += [sweep.coverage(space, self.check.accepts, done), part.coverage_note]
+            self.tally.coverage.append(sweep.coverage(space, self.check.accepts, list(dict.fromkeys(done))))
 
     def _history(self, part: Sweep, depth: str) -> None:
         accepts = self.check.accepts
@@ -236,8 +240,8 @@ class Stages:
     def _exhaust(self) -> None:
         def credit(layer: str, values: int) -> None:
             self.tally.checked[layer] += values
-            if time.monotonic() > self.deadline:
-                raise OutOfTime("some of the exhaustive pass")
+            self._remaining = "some of the exhaustive pass"
+            self.call.watch_the_clock()
 
         def judge(sample: Sample, outputs: Outputs | None) -> Observation:
             return self.tally.count(self.tally.judge(sample, outputs or self.call(sample)))

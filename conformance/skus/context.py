@@ -1,5 +1,6 @@
 """The pytest case that is running, if any. The public functions read it once, and pass it on."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from conformance.skus.registry import Registry, Sku
 
 # The depth of a sweep that takes only a few small shapes.
 BRIEF = "brief"
+_NOT_SUPPORTED = re.compile("not.supported", re.IGNORECASE)
 
 
 @dataclass
@@ -37,6 +39,14 @@ class Context:
     def is_reported(self) -> bool:
         """Whether the records go into a report, as they do under the pytest plugin."""
         return self.witness_folder is not None
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.case_id in cases()
+
+    def steps_over(self, error: str) -> bool:
+        """Whether an error only says that a library has no kernel for a shape. In a user's check that is a failure."""
+        return self.is_built_in and bool(_NOT_SUPPORTED.search(error))
 
     @cached_property
     def claims(self) -> Claims:

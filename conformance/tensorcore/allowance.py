@@ -230,6 +230,7 @@ class Allowance:
             "operands cut to TF32": self.tf32,
             f"promoted every {self.promotion}": bool(self.promotion and self.arithmetic),
             f"up to {self.max_splits} partials in the output type": self.output_partials,
+            "product rounded before the addend": self.rounds_product,
             "weights widened to 16 bits": self.widens,
             "fp16 accumulator": self.fp16_accumulation,
         }

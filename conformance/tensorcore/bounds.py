@@ -89,6 +89,11 @@ def other_errors(gemm: Gemm, allowance: Allowance) -> Array:
     return errors
 
 
+def flushing_error(gemm: Gemm) -> Array:
+    """What a result can lose where subnormal operands, products and sums count as zero."""
+    return other_errors(gemm, Allowance(None, 1, flushes=True))
+
+
 def _subnormal_terms(gemm: Gemm) -> Array | float:
     """The sum of |a||b| over the terms that have a subnormal factor."""
     a, b = np.abs(gemm.a), np.abs(gemm.b)

@@ -197,7 +197,7 @@ def value_change(rng, noun):
                 f"from {low:g} to (just under )?({high:g}|{0.99 * high:.2g}[0-9.]*) the {noun} is {how} what",
             ),
             (lambda x: between(x, x * 0), f"from {low:g} to .* it gives 0"),
-            (lambda x: torch.where(x.abs() >= low, x.sign() * 448, x), f"from {low:g} to .* it gives 448"),
+            (lambda x: torch.where(x.abs() >= low, x.sign() * 448, x), f"from {low:g} on it gives 448"),
             (lambda x: torch.where(x < 0, x * 2, x), f"negative .* the {noun} is twice what"),
         ],
     )

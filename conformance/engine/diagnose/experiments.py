@@ -1,7 +1,6 @@
 """Calls the kernel again, on fresh inputs of any shape, to measure a fault."""
 
 import math
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,16 +11,23 @@ from conformance.engine.accepts import Accepts
 from conformance.engine.comparison import Observation, Outputs, Terms
 from conformance.engine.samples import Sample
 from conformance.engine.shapes import Space
+from conformance.reference.compiled import Array
 from conformance.skus.conditions import meets
 
-# Seconds for the calls that find a fault's trigger. What is not measured by then is not said.
-SECONDS = 8.0
+# The calls that may go into finding a fault's trigger. What is not measured by then is not said. A budget of
+# seconds would give another diagnosis on a busy machine.
+CALLS = 2400
+# A call on an input as large as any in the sweep counts as this many.
+_LARGE_CALL = 48
 # A description keeps several judged arrays, each in float64 many times over. Larger ones would fill memory.
 MOST_VALUES = 1 << 21
+# A failure by less than this many times the tolerance may pass at the next size, although the fault is still there.
+CLEARLY_WRONG = 3
+_MOST_SIZES = 1 << 20
 
 
-class OutOfTime(Exception):
-    pass
+class OutOfCalls(Exception):
+    """The diagnosis has used up its budget."""
 
 
 @dataclass(frozen=True)
@@ -51,23 +57,32 @@ class Laboratory:
     judge: Callable[[Sample, Outputs], Observation]
     failing: Sequence[Observation]
     base: Shape
-    # The end of the caller's time limit, on the monotonic clock.
-    time_limit: float = math.inf
+    # The inputs of the check itself that passed.
+    passing: Sequence[Observation] = ()
     turn: int = 0
     trigger: Mapping[int, str] = field(default_factory=dict)
     # Without a confirmed trigger, only `base` is known to fail.
     knows_when: bool = False
-    _deadline: float = field(default_factory=lambda: time.monotonic() + SECONDS)
+    # The axes along which the error fades below the tolerance, so that not every size inside the trigger fails.
+    fading: set[int] = field(default_factory=set)
+    _calls_left: float = field(default_factory=lambda: CALLS)
     _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
-    def more_time(self) -> None:
-        """What the kernel does gets the time that is left, and at least half as much as its trigger had."""
-        self._deadline = max(self._deadline, time.monotonic() + SECONDS / 2)
+    def more_calls(self) -> None:
+        """What the kernel does gets the calls that are left, and at least half as many as its trigger had."""
+        self._calls_left = max(self._calls_left, CALLS / 2)
 
     def call(self, sample: Sample) -> Outputs:
-        if time.monotonic() > min(self._deadline, self.time_limit):
-            raise OutOfTime
+        if self._calls_left <= 0:
+            raise OutOfCalls
+        work = self.space.work(self.in_full_rank(sample))
+        self._calls_left -= self.space.least_cost + _LARGE_CALL * work / self.space.most_work
         return self.caller(sample)
+
+    def in_full_rank(self, sample: Sample) -> Shape:
+        """Its shape, in which a flat input is one row."""
+        shape = self.shape_of(sample)
+        return ((1,) * len(self.base) + shape)[-len(self.base) :]
 
     def observe(self, sample: Sample) -> Observation:
         return self.judge(sample, self.call(sample))
@@ -92,15 +107,33 @@ class Laboratory:
             # A broadcast layout changes the values, so that the sample's pool no longer matches.
             yield trial.with_operands() if any(operand.layout.broadcast for operand in operands.values()) else trial
 
+    def severity(self, shape: Shape, seed: int = 0) -> float:
+        """0 if fresh inputs of this shape pass. Otherwise how many times its tolerance the worst one uses."""
+        worst = 0.0
+        for sample in self.trials(shape, seed):
+            if (observation := self.observe(sample)).misses:
+                shares = [each.tolerance.used for each in observation.comparisons if each.tolerance]
+                is_graded = max(shares, default=0) > 1
+                worst = max(worst, max(shares) if is_graded else math.inf)
+            if worst >= CLEARLY_WRONG:
+                break
+        return worst
+
     def fails(self, shape: Shape, seed: int = 0) -> bool:
         return any(self.observe(sample).misses for sample in self.trials(shape, seed))
+
+    def sizes(self, axis: int, most: int = 0) -> Array:
+        """Those that the kernel takes along an axis, up to twice the largest in the sweep or else up to `most`."""
+        if listed := self.space.axes[axis].sizes:
+            return np.asarray(listed[:: 1 + len(listed) // _MOST_SIZES])
+        return np.arange(self.steps[axis], max(2 * self.space.axes[axis].tops[-1], most) + 1, self.steps[axis])
 
     def is_triggered(self, shape: Shape) -> bool:
         return len(shape) == len(self.base) and all(meets(shape[axis], each) for axis, each in self.trigger.items())
 
     def size_inside(self, axis: int, most: int, least: int = 1) -> int:
         """At random, with small sizes as likely as large ones, and within these limits where the trigger allows."""
-        sizes = np.arange(self.steps[axis], 2 * self.space.axes[axis].tops[-1] + 1, self.steps[axis])
+        sizes = self.sizes(axis)
         sizes = sizes[meets(sizes, self.trigger[axis])] if axis in self.trigger else sizes
         if not sizes.size:
             return self.base[axis]
@@ -115,10 +148,11 @@ class Laboratory:
 
     def shapes(self, count: int, most: int = 300, least: int = 24) -> list[Shape]:
         """Fresh shapes at which the fault shows, with sizes from about `least` to `most`."""
-        if not self.knows_when:
+        if not self.knows_when or self.fading:
             return [self.base] * count
         drawn = [tuple(self.size_inside(axis, most, least) for axis in range(len(self.base))) for _ in range(count)]
         return [shape if self.affords(shape) else self.base for shape in drawn]
 
     def resized(self, axis: int, size: int) -> Shape:
-        return (*self.base[:axis], round_up(size, self.steps[axis]), *self.base[axis + 1 :])
+        size = self.space.axes[axis].at_least(round_up(size, self.steps[axis]))
+        return (*self.base[:axis], size, *self.base[axis + 1 :])

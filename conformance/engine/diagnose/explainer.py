@@ -1,19 +1,18 @@
 """Turns failing observations into a diagnosis, a listing, a witness and a snippet."""
 
-import math
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
-from conformance.catalogue import cases
 from conformance.core.records import Failure
-from conformance.engine.call import BitsDiffer, Caller
+from conformance.engine.call import REFUSALS, BitsDiffer, Caller, OutOfTime, is_refusal
 from conformance.engine.comparison import Observation, Outputs
 from conformance.engine.diagnose import measure, registry_entry, snippet, where
+from conformance.engine.diagnose.experiments import MOST_VALUES, Laboratory
 from conformance.engine.parts import VIEWS, Form
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
@@ -24,6 +23,8 @@ from conformance.skus.context import Context
 # Shrinking stops after this many calls, or this many input elements, which take a few seconds to judge.
 _SHRINK_CALLS, _SHRINK_ELEMENTS = 80, 1 << 27
 _LISTED = 5
+_UNWRITTEN_INPUTS = 3
+_DECLARE_SIZES = " If it is not meant to take such inputs, say which it takes with multiple_of, shapes or finite_only."
 
 
 @dataclass(frozen=True)
@@ -35,24 +36,24 @@ class Explainer:
     call: Caller | None
     now: Context
     device: str
-    deadline: float = math.inf
 
     @property
     def _kernel(self) -> str:
-        return "The kernel" if self.now.case_id in cases() else "Your kernel"
+        return "The kernel" if self.now.is_built_in else "Your kernel"
 
     def fault(self, fault: CallFault) -> tuple[Failure, Witness]:
         """Explains a call that went wrong."""
-        diagnosis = f"{self._kernel} {fault.what.rstrip('.')}, on {fault.sample.name!r} ({fault.sample})."
-        details = fault.details
-        if fault.crashed:
-            details += "\nIf the kernel does not take such inputs, say so with multiple_of, shapes or finite_only."
-        if not isinstance(fault, BitsDiffer) and (form := self._form_to_blame([fault.sample])):
-            diagnosis += _declaration(form)
-        return self._failure(diagnosis, details, fault.sample, (), "")
+        diagnosis, form = f"{self._kernel} {_what_and_where(fault)}", None
+        with suppress(OutOfTime):
+            form = None if isinstance(fault, BitsDiffer) else self._form_to_blame([fault.sample])
+        if fault.error is None or is_refusal(fault):
+            diagnosis += _declaration(form) if form else _DECLARE_SIZES * (fault.error is not None)
+        elif form:
+            diagnosis += f" That is a crash on {form.name}. To refuse them, raise {' or '.join(REFUSALS[1:3])}."
+        return self._failure(diagnosis, fault.details, fault.sample, (), "")
 
-    def mismatch(self) -> tuple[Failure, Witness]:
-        """Explains wrong values."""
+    def mismatch(self, also: CallFault | None = None) -> tuple[Failure, Witness]:
+        """Explains wrong values. `also` is a later call that went wrong."""
         failing = [each for each in self.observations if each.misses]
         smallest = min(failing, key=lambda each: each.sample.size)
         trigger: dict[str, str] = {}
@@ -64,21 +65,26 @@ class Explainer:
         else:
             smallest = self._shrunk(smallest)
             diagnosis, trigger = self._diagnosis(failing, smallest)
-            diagnosis += self._advice(failing, smallest)
+        if self.call and self.call.ran_out_of_time:
+            diagnosis += " The time limit ran out, so the search for the cause was cut short."
         details = "\n".join(self._details(failing, smallest))
-        failure, witness = self._failure(
-            diagnosis, details, smallest.saved_sample, smallest.outputs, _expectation(smallest)
-        )
+        if also:
+            diagnosis, details = f"{diagnosis} It also {_what_and_where(also)}", f"{details}\n{also.details}".strip()
+        sample, expectation = smallest.saved_sample, _expectation(smallest)
+        failure, witness = self._failure(diagnosis, details, sample, smallest.outputs, expectation)
         failure.regions, failure.trigger = registry_entry.covering_regions(failing), trigger
-        if self.now.case_id:
-            region = registry_entry.narrowest_region([*self.observations, smallest], trigger)
-            fails, repeatable = self._fails if self.call else None, None
-            if not unsteady:
-                repeatable = registry_entry.witness_for(self.tally.check, [*failing, smallest], fails)
-            environment = self.now.environment_of(self.device)
-            failure.extent = str(region)
-            failure.entry = registry_entry.entry_text(self.now, environment, region, repeatable)
+        if self.now.case_id and not also:
+            self._add_entry(failure, failing, smallest, is_steady=not unsteady)
         return failure, witness
+
+    def _add_entry(self, failure: Failure, failing: list[Observation], smallest: Observation, is_steady: bool) -> None:
+        region = registry_entry.narrowest_region([*self.observations, smallest], failure.trigger)
+        fails, repeatable = self._fails if self.call else None, None
+        with suppress(OutOfTime):
+            if is_steady:
+                repeatable = registry_entry.witness_for(self.tally.check, [*failing, smallest], fails)
+        failure.extent = str(region)
+        failure.entry = registry_entry.entry_text(self.now, self.now.environment_of(self.device), region, repeatable)
 
     def replayed(self, recording: Recording | None) -> tuple[Failure, Witness]:
         """One small input fits many causes, so a replay never guesses one."""
@@ -119,7 +125,7 @@ class Explainer:
         return self._still_fails(sample) is not None
 
     def _unsteadiness(self, failing: list[Observation]) -> str | None:
-        with suppress(CallFault):
+        with suppress(CallFault, OutOfTime):
             if self.call and failing[0].sample.repeats == 1:
                 return measure.unsteadiness(self.call, self.tally, failing)
         return None
@@ -131,28 +137,62 @@ class Explainer:
             return f"{self._kernel} is {where.first_wrong_row(check, failing[0])}.", {}
         if self.call and not any(smallest is each for each in evidence):
             evidence.append(smallest)
-        with suppress(CallFault):
-            if circumstance := self._circumstance([each.sample for each in (*failing, smallest)]):
-                return f"{self._kernel} {circumstance}.", {}
-            if cause := check.parts.diagnoser.cause(evidence, self._observe if self.call else None, self.tally.terms):
-                return f"{self._kernel} {cause}.", {}
-        found = measure.Measured()
-        if self.call:
-            found = measure.measure(self.call, self.tally, self.observations, smallest, self.deadline)
-        if opening := check.parts.diagnoser.opening(smallest):
-            return " ".join([opening, *found.sentences]), found.trigger
+        lab = self.call and measure.laboratory(self.call, self.tally, self.observations, smallest)
+        samples, unwritten, advice = [each.sample for each in (*failing, smallest)], "", ""
+        with suppress(CallFault, OutOfTime):
+            form = self._form_to_blame(samples)
+            advice = _declaration(form) if form else ""
+            if circumstance := self._circumstance(samples, form):
+                return f"{self._kernel} {circumstance}.{advice}", {}
+            if cause := self._confirmed_cause(evidence, lab):
+                return f"{self._kernel} {cause}.{advice}", {}
+            unwritten = self._unwritten(failing)
+        found = measure.measure(check, lab, asks_what=not unwritten) if lab else measure.Measured()
         wrong, checked = self.tally.mismatched.total(), self.tally.checked.total()
-        opening = f"{wrong:,} of {checked:,} values {'is' if wrong == 1 else 'are'} wrong."
-        return " ".join([opening, *(found.sentences or [where.describe(check, self.observations)])]), found.trigger
+        sentences = [f"{wrong:,} of {checked:,} values {'is' if wrong == 1 else 'are'} wrong.", *found.sentences]
+        if opening := f"{self._kernel} {unwritten}." if unwritten else check.parts.diagnoser.opening(smallest):
+            sentences[0] = opening
+        elif not found.sentences:
+            sentences.append(where.describe(self.observations, smallest))
+        return " ".join(sentences) + advice, found.trigger
 
-    def _circumstance(self, samples: list[Sample]) -> str | None:
+    def _confirmed_cause(self, evidence: list[Observation], lab: Laboratory | None) -> str | None:
+        """A known behaviour that explains the outputs so far, and then predicts those of fresh inputs."""
+        observe = self._observe if self.call else None
+        find = partial(self.tally.check.parts.diagnoser.cause, observe=observe, terms=self.tally.terms)
+        cause = find(evidence)
+        if cause and lab and (fresh := measure.fresh_observations(lab)):
+            return cause if find([*evidence, *fresh]) == cause else None
+        return cause
+
+    def _unwritten(self, failing: list[Observation]) -> str:
+        """How the kernel is wrong, as a phrase, if wrong outputs still hold what their memory held before."""
+        if not self.call:
+            return ""
+        small = [each for each in failing if each.sample.size <= MOST_VALUES]
+        chosen = sorted(small, key=lambda each: -each.sample.size)[:_UNWRITTEN_INPUTS]
+        calls = []
+        for observation in chosen:
+            finite, nan = (self._observe(observation.sample.under(nan_guards=nan)) for nan in (False, True))
+            # Outputs that need not be written, such as padding, are the same in a call that passes.
+            pairs = zip(finite.misses, nan.misses, strict=False)
+            if not any(
+                (first.got.bits != second.got.bits)[first.wrong].any()
+                for first, second in pairs
+                if first.wrong.shape == second.wrong.shape
+            ):
+                return ""
+            calls.append((finite.outputs, nan.outputs))
+        names = [spec.name for spec in self.tally.check.returns(chosen[0].sample)] if chosen else []
+        return where.never_written([name.replace("a result", "its result") for name in names], calls)
+
+    def _circumstance(self, samples: list[Sample], form: Form | None) -> str | None:
         """How the kernel is wrong, as a phrase, if the same values pass in other memory."""
         if not self.call:
             return None
         last = samples[-1]
         if last.conditions.reused and not self._fails(last.under(reused=False)):
             return "is wrong after an in-place update of its inputs: the same values pass in new tensors"
-        form = self._form_to_blame(samples)
         if form and form.name == VIEWS:
             return f"is wrong only on {self._kinds_of_view(samples)} views: contiguous copies of the same values pass"
         if self._depends_on_the_guards(last):
@@ -189,13 +229,6 @@ class Explainer:
         except CallFault:
             return False
 
-    def _advice(self, failing: list[Observation], smallest: Observation) -> str:
-        """A sentence with the keyword that makes the check accept this behaviour, if there is one."""
-        if keyword := self.tally.check.parts.diagnoser.accepting_keyword(failing, self.tally.terms):
-            return f" If that is intended, pass {keyword}."
-        form = self._form_to_blame([each.sample for each in (*failing, smallest)])
-        return _declaration(form) if form else ""
-
     def _shrunk(self, current: Observation) -> Observation:
         if self.call is None:
             pieces = (self.tally.judge(*piece) for piece in self.tally.check.parts.diagnoser.pieces(current))
@@ -206,10 +239,14 @@ class Explainer:
         budget = _SHRINK_ELEMENTS
         for _ in range(_SHRINK_CALLS):
             candidate = next(candidates, None)
-            if candidate is None or candidate.size > budget or time.monotonic() > self.deadline:
+            if candidate is None or candidate.size > budget:
                 break
             budget -= candidate.size
-            if smaller := self._still_fails(candidate):
+            try:
+                smaller = self._still_fails(candidate)
+            except OutOfTime:
+                break
+            if smaller:
                 current, candidates = smaller, self._candidates(smaller)
         return current
 
@@ -247,6 +284,10 @@ class Explainer:
                 others = (tuple(map(int, index)) for index in np.argwhere(miss.wrong))
                 for index in islice(dict.fromkeys([first, *islice(others, _LISTED)]), _LISTED):
                     yield f"  {miss.layer} {miss.show(index)}"
+
+
+def _what_and_where(fault: CallFault) -> str:
+    return f"{fault.what.rstrip('.')}, on {fault.sample.name!r} ({fault.sample})."
 
 
 def _declaration(form: Form) -> str:

@@ -9,10 +9,12 @@ import numpy as np
 from conformance.core.sizes import Shape
 from conformance.reference.compiled import Array
 
-_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256)
+_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MOST_LISTED = 4
 # Errors lie in some positions of an axis if at most this share of them is affected.
 _LOCAL = 0.9
+# A name such as "rows from 64 on" is used if it holds every wrong index, and at least this share of it is wrong.
+_MOSTLY_FILLED = 0.7
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def _candidates(mask: Array, noun: str) -> Iterator[Indices]:
     else:
         yield Indices(f"{noun}s {first:,} to {last:,}", lambda i: (i >= first) & (i <= last))
     yield from (lanes(width) for width in _WIDTHS if width < size)
+    yield Indices(f"the second half of the {noun}s", lambda i: i >= len(i) // 2)
 
 
 @dataclass(frozen=True)
@@ -132,17 +135,39 @@ def times(factor: float) -> str:
     return {2: "twice", 0.5: "half", -1: "the negative of"}.get(factor, f"{factor:g} times")
 
 
-def places_in(wrong: Array) -> str:
-    """Where a mask of any rank is set, as in "rows from 64 on, and column 5". Empty if that is along every axis."""
-    phrases = []
-    for axis, size in enumerate(wrong.shape):
-        mask = np.asarray(np.moveaxis(wrong, axis, 0).reshape(size, -1).any(1))
-        if mask.mean() > _LOCAL or not mask.any():
-            continue
-        noun = "column" if axis == wrong.ndim - 1 else "row" if wrong.ndim == 2 else "position"
-        places = np.flatnonzero(mask)
-        names = [name.phrase for name in names_of(mask, noun)]
-        some = f"{len(places):,} of the {noun}s from {places[0]:,} to {places[-1]:,}"
-        phrase = f"{noun} {places[0]:,}" if len(places) == 1 else next(iter(names), some)
-        phrases.append(f"{phrase} of axis {axis}" if noun == "position" else phrase)
-    return ", and ".join(phrases)
+def places_in(*masks: Array) -> str:
+    """Where wrong values lie in every one of these arrays, as in "rows from 64 on, and column 5". It may be empty."""
+    masks = tuple(mask for mask in masks if mask.any())
+    if not masks or len({mask.ndim for mask in masks}) > 1:
+        return _along([mask.ravel() for mask in masks], "element") if masks else ""
+    rank, phrases = masks[0].ndim, []
+    for axis in range(rank):
+        noun = "column" if axis == rank - 1 else "row" if rank == 2 else "position"
+        others = tuple(other for other in range(rank) if other != axis)
+        if phrase := _along([np.asarray(mask.any(others)) for mask in masks], noun if rank > 1 else "element"):
+            phrases.append(f"{phrase} of axis {axis}" if noun == "position" else phrase)
+    # A kernel that works on a flat array has places of its own, which cut across the rows.
+    in_flat = _along([mask.ravel() for mask in masks], "element") if rank > 1 and len(masks) > 1 else ""
+    return ", and ".join(phrases) or in_flat
+
+
+def _along(masks: list[Array], noun: str) -> str:
+    """The name of the wrong indices of one axis. An index inside it may be right by chance."""
+    widest = max(masks, key=len)
+    if widest.mean() > _LOCAL:
+        return ""
+    places = np.flatnonzero(widest)
+    if len(masks) == len(places) == 1:
+        return f"{noun} {places[0]:,}"
+
+    def fill(name: Indices) -> float:
+        insides = [name.among(len(mask)) for mask in masks]
+        if not name.phrase or any((mask & ~inside).any() for mask, inside in zip(masks, insides, strict=True)):
+            return 0.0
+        is_telling = sum(inside.sum() for inside in insides) <= _LOCAL * sum(map(len, masks))
+        return float(sum(mask.sum() for mask in masks) / sum(inside.sum() for inside in insides)) * is_telling
+
+    best = max(_candidates(widest, noun), key=fill)
+    if fill(best) >= _MOSTLY_FILLED:
+        return best.phrase
+    return f"{len(places):,} of the {noun}s from {places[0]:,} to {places[-1]:,}" if len(masks) == 1 else ""

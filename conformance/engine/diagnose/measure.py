@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from conformance.core.sizes import Shape
-from conformance.engine.call import Caller
+from conformance.engine.call import Caller, OutOfTime
 from conformance.engine.check import Check
 from conformance.engine.comparison import Observation
 from conformance.engine.diagnose import when
-from conformance.engine.diagnose.experiments import MOST_VALUES, Laboratory, OutOfTime
+from conformance.engine.diagnose.experiments import MOST_VALUES, Laboratory, OutOfCalls
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
@@ -17,6 +17,7 @@ from conformance.engine.tally import Tally
 _REPEATS = 6
 # A larger input is repeated only once, so that a diagnosis stays within seconds.
 _LARGE = 1 << 22
+_ROOMY, _FRESH_SEED = 48, 50
 
 
 @dataclass
@@ -57,49 +58,64 @@ def _keeps_its_places(call: Caller, tally: Tally, failing: Sequence[Observation]
     return True
 
 
-def measure(
-    call: Caller, tally: Tally, observations: Sequence[Observation], smallest: Observation, deadline: float
-) -> Measured:
-    """Finds at which sizes the kernel is wrong, and what it does there."""
-    check, found = tally.check, Measured()
+def laboratory(
+    call: Caller, tally: Tally, observations: Sequence[Observation], smallest: Observation
+) -> Laboratory | None:
+    """None where the check cannot make fresh inputs like the smallest failing one."""
+    check = tally.check
     failing = [*(each for each in observations if each.misses and each is not smallest), smallest]
     sweep, base = check.parts.sweep, check.shape_of(smallest.sample)
     if sweep is None or not all(base):
-        return found
+        return None
     space = sweep.space(full=False)
     # A flat input is one row.
     base = (1,) * (len(space.axes) - len(base)) + base
     if len(base) != len(space.axes) or base != check.accepts.fit(*base):
-        return found
+        return None
     # A kernel that refuses partial blocks is measured on whole ones.
     accepts = check.accepts.in_whole_blocks if check.accepts.rounded_to_blocks(base) == base else check.accepts
 
     def trials(shape: Shape, turn: int, seed: int) -> Iterable[Sample]:
         return check.parts.diagnoser.trials(shape, turn, seed, lab.failing) or sweep.at_shape(shape, turn)
 
-    layouts = check.inputs.plain_layouts
-    lab = Laboratory(accepts, check.shape_of, trials, layouts, space, tally.terms, call, tally.judge, failing, base)
-    lab.time_limit = deadline
-    with suppress(OutOfTime, CallFault, MemoryError):
+    layouts, passing = check.inputs.plain_layouts, [each for each in observations if not each.misses]
+    lab = Laboratory(
+        accepts, check.shape_of, trials, layouts, space, tally.terms, call, tally.judge, failing, base, passing
+    )
+    return lab
+
+
+def fresh_observations(lab: Laboratory) -> list[Observation]:
+    """Of inputs that no diagnosis has seen, at the failing shape and at one with room for any fault to show."""
+    roomy = lab.accepts.nearest(lab.accepts.fit(*(max(size, _ROOMY) for size in lab.base)))
+    shapes = [shape for shape in dict.fromkeys([lab.base, roomy]) if lab.space.work(shape) <= MOST_VALUES]
+    samples = [replace(sample, pool=None) for shape in shapes for sample in lab.make_trials(shape, 0, _FRESH_SEED)]
+    observations = []
+    for sample in samples:
+        with suppress(CallFault):
+            observations.append(lab.judge(sample, lab.caller(sample)))
+    return observations
+
+
+def measure(check: Check, lab: Laboratory, asks_what: bool) -> Measured:
+    """Finds at which sizes the kernel is wrong, and with `asks_what`, what it does there."""
+    found = Measured()
+    with suppress(OutOfTime, OutOfCalls, CallFault, MemoryError):
         if not when.reproduce(lab):
             return found
         edges = ""
-        with suppress(OutOfTime, CallFault):
-            if space.work(base) > space.most_work:
+        with suppress(OutOfCalls, CallFault):
+            if lab.space.work(lab.base) > lab.space.most_work:
                 edges = _edges(lab)
             when.find(lab)
         if not lab.knows_when:
             lab.trigger, found.sentences = {}, [edges] if edges else []
         _say_when(check, lab, found)
-        lab.more_time()
-        _prefer_whole_blocks(lab)
-        _say_what(check, lab, observations, found)
+        if asks_what:
+            lab.more_calls()
+            _prefer_whole_blocks(lab)
+            _say_what(check, lab, found)
     return found
-
-
-def _padded(lab: Laboratory, observation: Observation) -> tuple[int, ...]:
-    shape = lab.shape_of(observation.sample)
-    return (1,) * (len(lab.base) - len(shape)) + shape
 
 
 def _prefer_whole_blocks(lab: Laboratory) -> None:
@@ -111,7 +127,7 @@ def _prefer_whole_blocks(lab: Laboratory) -> None:
 
 
 def _edges(lab: Laboratory) -> str:
-    """What there is time to learn where every call is costly."""
+    """What can be learnt where every call is costly."""
     passing, names = when.halve(lab), [axis.name for axis in lab.space.axes]
     wrong = ", ".join(f"{name} = {size:,}" for name, size in zip(names, lab.base, strict=True))
     right = " or ".join(f"{names[axis]} = {size:,}" for axis, size in passing.items())
@@ -123,25 +139,26 @@ def _say_when(check: Check, lab: Laboratory, found: Measured) -> None:
         return
     names = {axis: lab.space.axes[axis].name for axis in lab.trigger}
     sizes = " and ".join(when.in_words(names[axis], condition) for axis, condition in lab.trigger.items())
-    if outside := sum(not lab.is_triggered(_padded(lab, each)) for each in lab.failing):
+    if outside := sum(not lab.is_triggered(lab.in_full_rank(each.sample)) for each in lab.failing):
         found.sentences.append(f"It is wrong when {sizes}, and on {outside} inputs of other sizes too.")
-        lab.failing = [each for each in lab.failing if lab.is_triggered(_padded(lab, each))] or lab.failing
+        lab.failing = [each for each in lab.failing if lab.is_triggered(lab.in_full_rank(each.sample))] or lab.failing
         return
-    found.sentences.append(f"It is wrong only when {sizes}.")
+    fades = " At some such sizes the error is too small to show." if lab.fading else ""
+    found.sentences.append(f"It is wrong only when {sizes}.{fades}")
     regional = {names[axis].lower().replace("length", "columns"): each for axis, each in lab.trigger.items()}
     found.trigger = regional if regional.keys() <= check.sizes_of(lab.failing[-1].sample).keys() else {}
 
 
-def _say_what(check: Check, lab: Laboratory, observations: Sequence[Observation], found: Measured) -> None:
+def _say_what(check: Check, lab: Laboratory, found: Measured) -> None:
     """A known fault may explain all the calls inside the trigger."""
+    lab.passing = [each for each in lab.passing if lab.is_triggered(lab.in_full_rank(each.sample))]
     if lab.trigger:
         shapes = [*lab.shapes(2), *lab.shapes(1, 300, 256)]
         # Where only a large input fails, three more would fill memory.
         if lab.failing[-1].sample.size > MOST_VALUES:
             shapes = [lab.base]
         fresh = [lab.observe(each) for seed, shape in enumerate(shapes) for each in lab.trials(shape, 30 + seed)]
-        inside = [each for each in observations if not each.misses and lab.is_triggered(_padded(lab, each))]
-        if cause := check.parts.diagnoser.cause([*lab.failing, *fresh, *inside], None, lab.terms):
+        if cause := check.parts.diagnoser.cause([*lab.failing, *fresh, *lab.passing], None, lab.terms):
             found.sentences.append(f"There it {cause}.")
             return
     description = check.parts.diagnoser.describe(lab)

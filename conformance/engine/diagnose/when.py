@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conformance.core.sizes import round_up
-from conformance.engine.diagnose.experiments import Laboratory
+from conformance.engine.diagnose.experiments import CLEARLY_WRONG, Laboratory
 from conformance.reference.compiled import Array
 from conformance.skus.conditions import meets
 
@@ -17,6 +17,8 @@ _ROOMY = 24
 _MOST_ROUNDS = 40
 _CONFIRMATIONS = 12
 _TURNS = 3
+# The share of the sizes that a faint fault's residue must get right.
+_MOST_AGREE = 0.7
 
 
 def reproduce(lab: Laboratory) -> bool:
@@ -49,12 +51,12 @@ def find(lab: Laboratory) -> None:
                 break
     trigger = {}
     for axis in sorted(range(len(lab.base)), key=lambda axis: -lab.base[axis]):
-        sizes = _Sizes(lab, axis, {lab.base[axis]: True})
+        sizes = _Sizes(lab, axis, {lab.base[axis]: lab.severity(lab.base) or 1})
         if (condition := sizes.condition()) is None:
             return
         if condition:
             trigger[axis] = condition
-        failing = sorted(size for size, fails in sizes.seen.items() if fails)
+        failing = sizes.failing(CLEARLY_WRONG) or sizes.failing()
         lab.base = lab.resized(axis, next((size for size in failing if size >= _ROOMY), failing[-1]))
     lab.trigger = dict(sorted(trigger.items()))
     lab.knows_when = _is_confirmed(lab)
@@ -64,35 +66,68 @@ def find(lab: Laboratory) -> None:
 
 @dataclass
 class _Sizes:
-    """What is known along one axis, with the others as they are in the base shape."""
+    """What is known along one axis, with the others as they are in the base shape.
+
+    `seen` has the severity at each size that was tried, which is 0 for a pass.
+    """
 
     lab: Laboratory
     axis: int
-    seen: dict[int, bool]
+    seen: dict[int, float]
 
     def condition(self) -> str | None:
         """Empty if the size plays no part, and None if no range and residue fit."""
         tops = self.lab.space.axes[self.axis].tops
         self._try([size for top in tops for size in (top, top + 1, top * 3 // 4) if size])
+        # These end in the longest partial tile, where a fault in the tail does the most.
+        self._try([top - self._step for top in tops if top > max(64, self._step)])
         for _ in range(_MOST_ROUNDS):
             if (residue := next(filter(self._fits, self._residues()), None)) is None:
-                return None
+                return self._condition_of_a_faint_fault()
             if not self._try(self._open_questions(residue)):
                 return self._spelled(residue)
         return None
+
+    def failing(self, severity: float = 0) -> list[int]:
+        return sorted(size for size, found in self.seen.items() if found and found >= severity)
+
+    @property
+    def _step(self) -> int:
+        sizes = self.lab.sizes(self.axis)
+        return int(sizes[1] - sizes[0]) if len(sizes) > 1 else 1
+
+    def _condition_of_a_faint_fault(self) -> str | None:
+        """Where some failures are slight, a pass inside the trigger proves nothing. It must still hold all failures."""
+        failing, clear = self.failing(), self.failing(CLEARLY_WRONG)
+        if not clear or failing == clear:
+            return None
+        tried = [size for size in self.seen if failing[0] <= size <= clear[-1]]
+
+        def agreement(residue: str) -> float:
+            return float(np.mean([bool(self.seen[size]) == (not residue or meets(size, residue)) for size in tried]))
+
+        residues = [each for each in self._residues() if not each or all(meets(size, each) for size in failing)]
+        residue = max(residues, key=agreement)
+        for _ in range(_MOST_ROUNDS):
+            below, _ = self._neighbours(residue)
+            between = [size for size in self._eligible(residue) if (below or 0) < size < self._ends[0]]
+            if not between or not self._try([int(between[len(between) // 2])]):
+                break
+        self.lab.fading.add(self.axis)
+        return self._spelled(residue) if agreement(residue) >= _MOST_AGREE else None
 
     def _try(self, sizes: list[int]) -> bool:
         """Whether that taught anything."""
         before = len(self.seen)
         for shape in (self.lab.resized(self.axis, size) for size in sizes):
             if shape[self.axis] not in self.seen and self.lab.affords(shape):
-                self.seen[shape[self.axis]] = self.lab.fails(shape)
+                self.seen[shape[self.axis]] = self.lab.severity(shape)
         return len(self.seen) > before
 
     @property
     def _ends(self) -> tuple[int, int]:
-        failing = [size for size, fails in self.seen.items() if fails]
-        return min(failing), max(failing)
+        failing = self.failing()
+        return failing[0], failing[-1]
 
     def _residues(self) -> Iterator[str]:
         """The plainest first."""
@@ -103,13 +138,12 @@ class _Sizes:
     def _fits(self, residue: str) -> bool:
         low, high = self._ends
         return all(
-            fails == (low <= size <= high and (not residue or meets(size, residue)))
+            bool(fails) == (low <= size <= high and (not residue or meets(size, residue)))
             for size, fails in self.seen.items()
         )
 
     def _eligible(self, residue: str) -> Array:
-        step = self.lab.steps[self.axis]
-        sizes = np.arange(step, max(2 * self.lab.space.axes[self.axis].tops[-1], *self.seen) + 1, step)
+        sizes = self.lab.sizes(self.axis, max(self.seen))
         return np.asarray(sizes[meets(sizes, residue)]) if residue else sizes
 
     def _neighbours(self, residue: str) -> tuple[int | None, int | None]:
@@ -136,6 +170,13 @@ class _Sizes:
 
     def _spelled(self, residue: str) -> str:
         (low, high), (below, above) = self._ends, self._neighbours(residue)
+        # Where the error is slight at an end, it may only fade below the tolerance there.
+        if above and (self.seen[high] < CLEARLY_WRONG or self.axis in self.lab.fading):
+            above = None
+            self.lab.fading.add(self.axis)
+        if below and self.seen[low] < CLEARLY_WRONG and not self._is_a_tile_s_edge(below, low):
+            below = None
+            self.lab.fading.add(self.axis)
         if low == high and above:
             return f"=={low}"
         clauses = []
@@ -146,6 +187,11 @@ class _Sizes:
             edge = _roundest(high, above)
             clauses.append(f"<{edge}" if edge == above else f"<={edge}")
         return ",".join(filter(None, [*clauses, residue]))
+
+    def _is_a_tile_s_edge(self, below: int, low: int) -> bool:
+        """A fault that starts just past a power of two is slight at first, since few terms lie beyond that."""
+        edge = _roundest(below, low)
+        return edge >= _ROOMY and edge & (edge - 1) == 0 and bool(self.failing(CLEARLY_WRONG))
 
 
 def _roundest(low: int, high: int) -> int:
@@ -161,11 +207,12 @@ def _is_confirmed(lab: Laboratory) -> bool:
         free = seed % len(lab.base)
         limits = [(2048, 1) if axis == free else (200, _ROOMY) for axis in range(len(lab.base))]
         inside = tuple(lab.size_inside(axis, *limit) for axis, limit in enumerate(limits))
-        if lab.affords(inside) and not lab.fails(inside, seed):
+        if not lab.fading and lab.affords(inside) and not lab.fails(inside, seed):
             return False
         if lab.trigger:
             axis = list(lab.trigger)[seed % len(lab.trigger)]
-            sizes = np.arange(lab.steps[axis], 4 * max(inside[axis], 128), lab.steps[axis])
+            sizes = lab.sizes(axis)
+            sizes = sizes[sizes < 4 * max(inside[axis], 128)]
             if (others := sizes[~meets(sizes, lab.trigger[axis])]).size:
                 # Every second one is the nearest, where a fault that only fades would give itself away.
                 size = rng.choice(others) if seed % 2 else others[np.abs(others - inside[axis]).argmin()]

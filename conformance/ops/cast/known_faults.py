@@ -35,7 +35,7 @@ def cause(rule: CastRule, required: Sequence[str], observations: Sequence[Observ
         if len(hit) < _FEWEST_FOR_A_RANGE or not (hit < rule.target.min_normal).all():
             return None
         places = places_of([miss for each in observations for miss in each.misses])
-        return ", ".join(["corrupts subnormal results in some vector lanes", *places])
+        return "corrupts subnormal results in some vector lanes" + (f", only in {places}" if places else "")
     table = _Table(rule, required, codes, x, got, np.flatnonzero(differ(rule.cast(x), got)))
     return ", and ".join(next(table.explanations(), ())) or None
 

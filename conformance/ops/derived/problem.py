@@ -28,8 +28,8 @@ _RUNS_WITH_OTHER_CHOICES = 64
 # A fused quantiser may round its value to the inputs' type this many times more than its reference does.
 _EXTRA_ROUNDINGS = 2
 _CHECKSUMMED = 4096
-# A result that uses no more than this share of a rough tolerance would pass the final one too.
-_CLEAR_PASS = 0.7
+# A result that uses no more than these shares of the rough or the early tolerance needs no further runs.
+_CLEAR_PASS, _NEARLY_CLEAR_PASS = 0.7, 0.9
 
 
 def as_values(result: torch.Tensor) -> torch.Tensor:
@@ -181,7 +181,7 @@ def _fitted(estimator: Estimator, got: Sequence[torch.Tensor]) -> list[Judgement
     if all(judgement.passed and judgement.share <= _CLEAR_PASS for judgement in judgements):
         return judgements
     judgements = judged(estimator.early)
-    if all(judgement.passed for judgement in judgements):
+    if all(judgement.passed and judgement.share <= _NEARLY_CLEAR_PASS for judgement in judgements):
         return judgements
     judgements = judged(estimates := estimator.final)
     for seed in range(_RUNS_WITH_OTHER_CHOICES if estimator.reference.findings.choices else 0):

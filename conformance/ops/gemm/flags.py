@@ -16,6 +16,7 @@ from conformance.tensorcore.allowance import Allowance
 
 Reduction = bool | tuple[bool, bool]
 _REDUCTION_FLAGS = {BF16: "allow_bf16_reduced_precision_reduction", FP16: "allow_fp16_reduced_precision_reduction"}
+_PRECISION = "fp32_precision"
 _matmul: Any = torch.backends.cuda.matmul
 
 
@@ -153,22 +154,34 @@ def _change(key: object, values: Mapping[str, Any] | None) -> None:
         if values:
             _in_force[key] = values
         for name, value in (pair for each in _in_force.values() for pair in each.items()):
-            _restore.callback(setattr, _matmul, name, _read(name))
-            if name == "fp32_precision":
-                _keep_old_getter_readable(_restore, value == "tf32")
+            _restore.callback(setattr, _matmul, name, _own_precision(_matmul) if name == _PRECISION else _read(name))
+            if name == _PRECISION:
+                _keep_old_getters_readable(_restore, value == "tf32")
             setattr(_matmul, name, value)
 
 
-def _keep_old_getter_readable(restore: ExitStack, tf32: bool) -> None:
-    """Kernels and Inductor still read `allow_tf32`, which raises unless the two settings agree."""
+def _own_precision(backend: Any) -> str:
+    """A back end's `fp32_precision` reads as the global one while its own is "none", and must go on following it."""
+    backends: Any = torch.backends
+    value, overall = backend.fp32_precision, backends.fp32_precision
+    if value != overall or value == "none":
+        return str(value)
+    backends.fp32_precision = "none"
     try:
-        current = _matmul.allow_tf32
+        return str(backend.fp32_precision)
+    finally:
+        backends.fp32_precision = overall
+
+
+def _keep_old_getters_readable(restore: ExitStack, tf32: bool) -> None:
+    """Kernels and Inductor still read `allow_tf32` and the matmul precision, which raise unless all settings agree."""
+    try:
+        current, level = _matmul.allow_tf32, torch.get_float32_matmul_precision()
     except RuntimeError:
         return  # the program already uses the newer name alone
     if current != tf32:
         mkldnn: Any = getattr(torch.backends.mkldnn, "matmul", None)
-        level = torch.get_float32_matmul_precision()
         if mkldnn is not None:
-            restore.callback(setattr, mkldnn, "fp32_precision", mkldnn.fp32_precision)
+            restore.callback(setattr, mkldnn, _PRECISION, _own_precision(mkldnn))
         restore.callback(torch.set_float32_matmul_precision, level)
-        _matmul.allow_tf32 = tf32
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")

@@ -188,9 +188,6 @@ class GroupDiagnoser(Diagnoser):
                 return False
         return True
 
-    def accepting_keyword(self, observations: Sequence[Observation], terms: Terms) -> str:
-        return self._of_one.accepting_keyword(observations, terms)
-
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
         check, stacking = self.check, self.check.stacking
         members = list(stacking.members(sample))
@@ -204,7 +201,3 @@ class GroupDiagnoser(Diagnoser):
                 for kept_size in dict.fromkeys((step, round_up(size // 2, step))):
                     cropped = [self._of_one.cropped(member, axis, slice(0, min(kept_size, size))) for member in members]
                     yield stacking.joined(sample.name, [member for member in cropped if member])
-
-    def whereabouts(self, failing: Sequence[Sample]) -> list[str]:
-        fewest = min(len(self.check.stacking.spans(sample)) for sample in failing)
-        return [f"with {fewest} or more {'in a batch' if self.check.split == 'batch' else 'groups'}"]

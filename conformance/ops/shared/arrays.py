@@ -14,8 +14,8 @@ from conformance.engine.parts import EMPTY, Diagnoser, Form, Inputs, LargeInputs
 from conformance.engine.samples import PLAIN, Layout, Sample
 from conformance.engine.shapes import COLUMNS, ROWS, Space
 
-# Decoding and prefill at the widths of Llama 3 and DeepSeek-V3.
-_QUICK_LANDMARKS = ((1, 4096), (1, 14_336), (16, 7168), (3, 28_672), (2176, 4096), (8200, 128))
+# Decoding and prefill at the widths of Llama 3 and DeepSeek-V3. A prompt has any length, so one is ragged.
+_QUICK_LANDMARKS = ((1, 4096), (1, 14_336), (16, 7168), (3, 28_672), (2176, 4096), (2053, 2048), (8200, 128))
 _FULL_LANDMARKS = ((2048, 7168), (4096, 4096), (4096, 14_336), (2, 128_256))
 QUICK = Space((ROWS, COLUMNS), _QUICK_LANDMARKS, math.prod, 9 << 17)
 FULL = Space((ROWS, COLUMNS), _QUICK_LANDMARKS + _FULL_LANDMARKS, math.prod, 1 << 23)

@@ -128,7 +128,8 @@ def _stretched(rule: Span, table: Table, first: int) -> Span:
         if (not breaks[sizes < low].any() and rule.rule != "it gives 0") or not below
         else _end(low, high, below, breaks[sizes == below].any())
     )
-    end = "" if above == np.inf else _end(high, low, above, above == stop)
+    # Where no larger input breaks the rule, the error has only faded, as it does where values saturate.
+    end = "" if stop == np.inf else _end(high, low, above, above == stop)
     words = (
         f"from {start} to {end}" if start and end else f"from {start} on" if start else f"up to {end}" if end else ""
     )

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from conformance.catalogue.gemm import BFLOAT16_CODES, LOST_TAIL
-from conformance.core.formats import BF16, FP16, FP32
+from conformance.core.formats import FP16, FP32
 from conformance.core.sizes import Shape, ceil_div
 from conformance.engine.comparison import Observation, Observe, Outputs, Terms
 from conformance.engine.diagnose.experiments import Description, Laboratory
 from conformance.engine.diagnose.shrink import windows
 from conformance.engine.parts import Diagnoser
 from conformance.engine.samples import Data, Sample
+from conformance.ops.gemm.diagnose import known_faults, mistakes
 from conformance.ops.gemm.diagnose.known_faults import GemmDiagnosis, Product
 from conformance.ops.gemm.diagnose.measure import Bench, Undo
 from conformance.ops.gemm.inputs.single import GemmInputs
@@ -55,8 +57,12 @@ class GemmDiagnoser(Diagnoser):
         products = [self._product(one) for one in observations if one.comparisons[0].facts and not one.partly_excused]
         if not any(product.wrong.any() for product in products):
             return None
-        cause = GemmDiagnosis(self.spec.allowance, products, accumulator_probes).cause()
-        return cause or self._cause_beside_a_lost_tail(observations, observe, terms)
+        if self.spec.out.narrow and self._all_pass(observations, saturates=False):
+            return 'lets an fp8 result overflow to NaN or Inf. If that is intended, pass overflow="nonfinite"'
+        if cause := GemmDiagnosis(self.spec.allowance, products, accumulator_probes).cause():
+            keyword = self._keyword_for(cause, observations)
+            return f"{cause}. If that is intended, pass {keyword}" if keyword else cause
+        return self._cause_beside_a_lost_tail(observations, observe, terms)
 
     def _cause_beside_a_lost_tail(
         self, observations: Sequence[Observation], observe: Observe | None, terms: Terms
@@ -66,7 +72,8 @@ class GemmDiagnoser(Diagnoser):
         if not 0 < len(others) < sum(1 for one in observations if one.misses):
             return None
         cause = self.cause(others, observe, terms)
-        return cause and f"{cause}, and at some shapes leaves out the last K mod 64 terms"
+        # No keyword would be enough.
+        return cause and f"{cause.partition('. If that')[0]}, and at some shapes leaves out the last K mod 64 terms"
 
     def _product(self, observation: Observation) -> Product:
         """The result of one call. Of a large result, it is the part that was found wrong."""
@@ -82,33 +89,33 @@ class GemmDiagnoser(Diagnoser):
         )
         return Product(result.gemm, result.values, result.data, wrong, origin)
 
-    def accepting_keyword(self, observations: Sequence[Observation], terms: Terms) -> str:
-        facts = [miss.facts for observation in observations for miss in observation.misses]
-        results = [each.result for each in facts if isinstance(each, Facts)]
-        if len(results) < len(facts):
-            return ""
-        results.sort(key=lambda result: result.gemm.a.size * result.codes.shape[1])
-        for keyword, allowance in self._looser_allowances():
-            if all(_passes_under(allowance, result) for result in results):
+    def _keyword_for(self, cause: str, observations: Sequence[Observation]) -> str:
+        """The keyword that allows this very behaviour, if the outputs pass under it."""
+        spec = self.spec
+        # The start of each cause, whether its keyword acts on this GEMM, the keyword, and what it allows.
+        freedoms: list[tuple[str, bool, str, dict[str, Any]]] = [
+            (known_faults.NO_PROMOTION, not spec.blocks.length, "fast_accum=True", {"promotion": None}),
+            (mistakes.TF32_OPERANDS, spec.a == FP32, "tf32=True", {"tf32": True}),
+            (known_faults.LATE_ADDEND, True, "late_bias=True", {"rounds_product": True}),
+            (known_faults.NARROW_PARTIALS, spec.out.bits == 16, "reduced_reduction=True", {"output_partials": True}),
+            (known_faults.FP16_SUM, spec.a == spec.out == FP16, "fp16_accumulation=True", {"fp16_accumulation": True}),
+        ]
+        for phrase, acts, keyword, change in freedoms:
+            if cause.startswith(phrase) and acts and self._all_pass(observations, **change):
                 return keyword
-        has_square_blocks = self.spec.rows_per_scale("scale_b") == self.spec.blocks.length == 128
-        if has_square_blocks and all(_is_misread_by_cublas(observation.sample) for observation in observations):
+        has_square_blocks = spec.rows_per_scale("scale_b") == spec.blocks.length == 128
+        failing = [each.sample for each in observations if each.misses]
+        if has_square_blocks and "scale" in cause and all(map(_is_misread_by_cublas, failing)):
             return f"multiple_of=(1, 1, {_CUBLAS_K_MULTIPLE}), which is what cuBLASLt needs to read 128x128 scales"
         return ""
 
-    def _looser_allowances(self) -> Iterator[tuple[str, Allowance]]:
-        """Each keyword that would let this GEMM do more, the mildest first."""
-        spec, allowance = self.spec, self.spec.allowance
-        if spec.out.narrow and allowance.saturates:
-            yield 'overflow="nonfinite"', replace(allowance, saturates=False)
-        if allowance.promotion and not spec.blocks.length:
-            yield "fast_accum=True", replace(allowance, promotion=None)
-        if spec.a == FP32 and not allowance.tf32:
-            yield "tf32=True", replace(allowance, tf32=True)
-        if spec.out in (BF16, FP16) and not allowance.output_partials:
-            yield "reduced_reduction=True", replace(allowance, output_partials=True)
-        if spec.a == spec.out == FP16 and not allowance.fp16_accumulation:
-            yield "fp16_accumulation=True", replace(allowance, fp16_accumulation=True)
+    def _all_pass(self, observations: Sequence[Observation], **change: Any) -> bool:
+        """Whether the wrong results pass once the allowance has been changed like this."""
+        facts = [miss.facts for observation in observations for miss in observation.misses]
+        results = [each.result for each in facts if isinstance(each, Facts)]
+        results.sort(key=lambda result: result.gemm.a.size * result.codes.shape[1])
+        allowance = replace(self.spec.allowance, **change)
+        return len(results) == len(facts) and all(_passes_under(allowance, result) for result in results)
 
     def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterator[Sample]:
         m, n, k = shape
@@ -134,13 +141,6 @@ class GemmDiagnoser(Diagnoser):
         spec = self.spec
         gemm, got = undo(spec.gemm(observation.sample), values_of(observation.outputs[0], spec.out))
         return not next(judge(Result(gemm, spec.allowance, encode(got, spec.out), Data.DIRECTED))).wrong.any()
-
-    def whereabouts(self, failing: Sequence[Sample]) -> list[str]:
-        depths = sorted({shape_of(sample)[K] for sample in failing})
-        places = [f"at K = {depths[0]:,}" if len(depths) == 1 else f"at K from {depths[0]:,} to {depths[-1]:,}"]
-        if all(map(_has_nonfinite_operand, failing)):
-            places.append("each with Inf or NaN among the operands")
-        return places
 
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
         shape, accepts = shape_of(sample), self.inputs.accepts
@@ -191,8 +191,3 @@ def _parts_of_k(k: int, step: int) -> list[slice]:
     cuts = dict.fromkeys(cut // step * step for cut in (k - step, k // 2, k // 64 * 64, k // 8, step))
     parts = [part for cut in cuts if 0 < cut < k for part in (slice(cut, k), slice(0, cut))]
     return sorted(parts, key=lambda part: part.stop - part.start)[:6]
-
-
-def _has_nonfinite_operand(sample: Sample) -> bool:
-    operands = (sample[name] for name in "ab")
-    return any(not np.isfinite(values_of(np.unique(each.bits), each.fmt)).all() for each in operands if each.fmt)

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from conformance.core.formats import BF16, FP16, FP32, Format
-from conformance.core.sizes import ceil_div
+from conformance.core.sizes import ceil_div, round_up
 from conformance.engine.samples import Data
 from conformance.ops.gemm.diagnose import mistakes
 from conformance.ops.gemm.judge.compare import judge
@@ -22,12 +22,19 @@ from conformance.tensorcore.allowance import SCALAR_FMA, Allowance
 from conformance.tensorcore.bounds import error_bound
 from conformance.tensorcore.plans import Plan, compute, round_output
 
+# The behaviours that a keyword allows.
+NO_PROMOTION = "never moves its sum to float32, as with fast accumulation"
+LATE_ADDEND = "rounds the product to the output type before it adds the addend"
+NARROW_PARTIALS = "keeps split-K partial sums in the output type"
+FP16_SUM = "accumulates in fp16"
 # The plan for a given K.
 Planner = Callable[[int], Plan]
 # A simulation sums in its own order, so now and then it lands on the other side of a rounding.
 _AGREEMENT = 0.95
 # A share of fewer outputs than these could be reached by chance.
 _FEWEST_TO_MATCH, _FEWEST_TO_COMPARE = 64, 16
+# The search for the length of split-K parts sums in float64, so it agrees less often than a model of the adder.
+_AGREEMENT_OF_PARTS, _MOST_PARTS, _SHORTEST_TILE, _MOST_SEARCHED = 0.85, 32, 8, 8
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,13 @@ class GemmDiagnosis:
             # A result that cancels shows the product's last bits, which only the kernel's own order gives.
             if all(each.matches(epilogue(each.gemm)) for each in large):
                 return phrase
-        return self._narrow_sum(products)
+        if cause := self._narrow_sum(products):
+            return cause
+        # A library picks the length of its parts by the shape, so each result may have its own.
+        wrong = [each for each in products if each.wrong.any()]
+        if self.allowance.sums_in_float32 and all(map(_has_narrow_partials, wrong[:_MOST_SEARCHED])) and large:
+            return f"{NARROW_PARTIALS}, {wrong[0].gemm.out.name}"
+        return None
 
     def _narrow_sum(self, products: list[Product]) -> str | None:
         telling = [each for each in self.probes() if each.wrong.any()] or [p for p in products if p.wrong.any()]
@@ -111,6 +124,23 @@ class GemmDiagnosis:
             ):
                 return phrase
         return None
+
+
+def _has_narrow_partials(product: Product) -> bool:
+    """Whether cutting K into parts of some one length, with their sums in the output type, gives the same bits."""
+    corner = product.select(*product.corner())
+    gemm, k = corner.gemm, corner.gemm.k
+    if gemm.out.bits != 16 or gemm.scale_block or not k:
+        return False
+    a, b = gemm.with_scales(gemm.a, gemm.b) if gemm.scale_a is not None else (gemm.a, gemm.b)
+    totals = gemm.alpha * np.cumsum(a.T[:, :, None] * b[:, None], axis=0)
+    for length in range(round_up(ceil_div(k, _MOST_PARTS), _SHORTEST_TILE), k, _SHORTEST_TILE):
+        parts = np.diff(totals[[*range(length - 1, k - 1, length), k - 1]], axis=0, prepend=0)
+        in_place = reduce(lambda total, part: rounded(total + part, gemm.out), parts, gemm.scaled_addend)
+        each_rounded = rounded(rounded(parts, gemm.out).sum(axis=0) + gemm.scaled_addend, gemm.out)
+        if corner.matches(in_place, _AGREEMENT_OF_PARTS) or corner.matches(each_rounded, _AGREEMENT_OF_PARTS):
+            return True
+    return False
 
 
 def _brings_nearer(mistaken: Gemm, product: Product) -> bool:
@@ -160,7 +190,7 @@ def _early_roundings() -> Iterator[tuple[str, Callable[[Gemm], Array]]]:
         return round_output(f32(total) * gemm.scale_result, gemm.out)
 
     for steps in ((True, False, False), (False, True, False), (True, True, True), (False, True, True)):
-        yield "rounds the product to the output type before it adds the addend", partial(epilogue, *steps)
+        yield LATE_ADDEND, partial(epilogue, *steps)
 
 
 def _narrow_epilogue_error(gemm: Gemm) -> Array:
@@ -191,15 +221,14 @@ def _narrow_sums(allowance: Allowance, out: Format) -> Iterator[tuple[str, Plann
     """Only behaviours that the flags do not allow."""
     native = replace(allowance.native_plan, accumulator=FP32, scalars=FP32)
     if allowance.promotion:
-        phrase = "never moves its sum to float32, as with fast accumulation"
-        yield phrase, partial(_always, replace(native, promotion=None))
+        yield NO_PROMOTION, partial(_always, replace(native, promotion=None))
     for planner in _narrow_accumulators(native, BF16, out):
         yield "accumulates in bf16", planner
     if not allowance.fp16_accumulation:
         for planner in _narrow_accumulators(native, FP16, out):
-            yield "accumulates in fp16", planner
+            yield FP16_SUM, planner
     if out != FP32 and allowance.sums_in_float32:
-        phrase = f"keeps split-K partial sums in the output type, {out.name}"
+        phrase = f"{NARROW_PARTIALS}, {out.name}"
         for count, partials, tile in itertools.product(range(2, 33), ("output", "in-place"), (None, 128)):
             yield phrase, partial(_split, replace(native, partials=partials), count, tile)
         for length in (32, 64, 128, 256, 512):

@@ -11,7 +11,7 @@ from conformance.core.sizes import ceil_div
 from conformance.engine.diagnose.experiments import Laboratory
 from conformance.engine.diagnose.index_names import Indices, Reading, Rectangle, names_of, readings, rectangles, times
 from conformance.engine.diagnose.registry_entry import roundest
-from conformance.engine.guards import FINITE_BYTE
+from conformance.engine.guards import JUNK_BYTE
 from conformance.engine.samples import Operand, Sample
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
@@ -197,7 +197,7 @@ class Bench:
 
     def _hold_the_filler(self, values: Array) -> bool:
         """Whether these are the bytes with which a check fills fresh memory."""
-        filler = values_of(np.full(8, FINITE_BYTE, np.uint8).view(code_dtype(self.out)), self.out)[0]
+        filler = values_of(np.full(8, JUNK_BYTE, np.uint8).view(code_dtype(self.out)), self.out)[0]
         return bool(np.isnan(values).all() or (values == filler).all())
 
 

@@ -51,6 +51,9 @@ def structural() -> Mistakes:
             yield f"{phrase} (scale_b only)", WrongScales(np.asarray, change, mx_only)
 
 
+TF32_OPERANDS = "cuts its operands to TF32"
+
+
 def narrowed_operands() -> Mistakes:
     def convert(change: Callable[[Array], Array], gemm: Gemm) -> Gemm:
         return replace(gemm, a=change(gemm.a), b=change(gemm.b))
@@ -67,7 +70,7 @@ def narrowed_operands() -> Mistakes:
         return replace(g, alpha=float(rounded(g.alpha, fmt)), beta=float(rounded(g.beta, fmt)))
 
     for rule in ("truncate", "nearest"):
-        yield "cuts its operands to TF32", partial(convert, partial(to_tf32, rule=rule))
+        yield TF32_OPERANDS, partial(convert, partial(to_tf32, rule=rule))
     yield "cuts its operands to TF32", partial(convert, partial(nearest, fmt=TF32))
     yield "flushes subnormals among its operands to zero", flushed
     for name, fmt in (("bf16", BF16), ("fp16", FP16)):

@@ -67,9 +67,9 @@ class Builder:
             return self.plain_layouts
         if self.spec.signature == "scaled":
             view = Layout(pad=_ALIGNED_PADDING if a.pad or a.step > 1 else 0, offset=_ALIGNED_OFFSET if a.offset else 0)
-            return PLAIN, replace(view, broadcast=a.broadcast), replace(view, transposed=True)
+            return PLAIN, replace(view, broadcast=a.broadcast), replace(view, transposed=True, broadcast=b.broadcast)
         if b.broadcast and self.spec.weights == "nk":
-            b = TRANSPOSED
+            b = replace(b, transposed=True)
         return addend if self.spec.signature == "addmm" else Layout(offset=addend.offset), a, b
 
     def sample(
@@ -108,7 +108,7 @@ class Builder:
         """A probe must stay exact even if the product is rounded to the output type before a bias is added."""
         spec = self.spec
         if fill == "dense":
-            return rank == 2
+            return rank == 2 and not spec.allowance.rounds_product
         if fill != "sparse" or not spec.scaling_b:
             return True
         has_one_scale = k <= spec.blocks.length or not spec.blocks.length

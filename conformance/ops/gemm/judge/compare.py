@@ -18,7 +18,7 @@ from conformance.ops.gemm.judge.statistics import SHARP_OUTPUTS, Statistic, rela
 from conformance.ops.gemm.judge.systematic import SystematicError, systematic_error
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import spacing
-from conformance.tensorcore.bounds import error_bound
+from conformance.tensorcore.bounds import error_bound, flushing_error
 from conformance.tensorcore.plans import round_output
 
 ACCEPTS_ZEROS = (
@@ -115,6 +115,8 @@ def failed_if_zeros_pass(result: Result, comparison: Comparison, zeros_pass: Cal
     if allowed is None or not comparison.counted or comparison.wrong.any():
         return comparison
     nonzero = finite & (round_output(exact, result.gemm.out) != 0)
+    if result.allowance.flushes:
+        nonzero &= np.abs(exact) > flushing_error(result.gemm)  # zero is a right answer there
     if not nonzero.any() or (np.abs(exact) > _CLEAR_OF_ZERO * allowed)[finite].any():
         return comparison
     return replace(comparison, wrong=nonzero, problem=ACCEPTS_ZEROS) if zeros_pass() else comparison

@@ -1,4 +1,4 @@
-"""The third layer: is the error as small as that of the least accurate plan allowed?
+"""Tests whether the error is as small as that of the least accurate plan allowed.
 
 The envelope leaves each output a wide margin, so a small error that is everywhere shows only in the norm. There are
 two tests: a sharp one for our own random inputs, and a guarded one for data that we know nothing about.
@@ -17,6 +17,7 @@ from conformance.ops.gemm.judge.result import Result
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.tensorcore.allowance import Allowance
+from conformance.tensorcore.bounds import flushing_error
 from conformance.tensorcore.plans import compute
 
 # The norm of n independent errors varies by about 1 / sqrt(2 n) of itself, which at this count is 1%.
@@ -70,6 +71,15 @@ def relative_errors(gemm: Gemm, values: Array) -> Array:
     return np.where(usable, (values - gemm.exact) / gemm.magnitude, 0.0)
 
 
+def _errors_beyond_flushing(gemm: Gemm, values: Array, allowance: Allowance) -> Array:
+    """As `relative_errors`, less what flushing subnormals can do, since no model run does that."""
+    errors = relative_errors(gemm, values)
+    if not allowance.flushes:
+        return errors
+    flushed = np.nan_to_num(flushing_error(gemm) / gemm.magnitude)
+    return np.asarray(errors - np.clip(errors, -flushed, flushed))
+
+
 def statistic(result: Result, factor: float = 1) -> Statistic | None:
     """None where neither test is valid. `factor` is that of an override."""
     if _suits_the_sharp_test(result):
@@ -99,8 +109,8 @@ def _most_lenient(statistics: Iterable[Statistic]) -> Statistic | None:
 
 def _sharp(result: Result, factor: float) -> Iterator[Statistic]:
     gemm, allowance = result.gemm, result.allowance
-    errors, signal = relative_errors(gemm, result.values), _signal(gemm)
-    rounds_again = allowance.fp16_accumulation or allowance.rounds_twice or allowance.rounds_product or allowance.widens
+    errors, signal = _errors_beyond_flushing(gemm, result.values, allowance), _signal(gemm)
+    rounds_again = allowance.fp16_accumulation or allowance.rounds_twice or allowance.widens
     rounds_once = gemm.out != FP32 and not rounds_again
     for model in _model_errors(gemm, allowance):
         squares = model**2 if model.any() else _luck_floor(signal) ** 2
@@ -118,7 +128,7 @@ def _guarded(result: Result, factor: float) -> Iterator[Statistic]:
     fewest = FEWEST_EFFECTIVE_OUTPUTS if min(result.codes.shape) >= _FEWEST_TO_RANK else FEWEST_IN_A_THIN_RESULT
     if got.size < fewest:
         return
-    errors, signal = relative_errors(gemm, got), _signal(gemm)
+    errors, signal = _errors_beyond_flushing(gemm, got, allowance), _signal(gemm)
     floor = np.maximum(_luck_floor(signal), np.abs(signal) * 2.0**-allowance.precision)
     for run, model in enumerate(_model_errors(gemm, allowance, _SHUFFLES)):
         squares = np.maximum(model**2, floor**2)

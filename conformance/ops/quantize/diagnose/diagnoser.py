@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance.catalogue import POLICIES
 from conformance.catalogue.quantize import NAN_BLOCK
-from conformance.core.formats import BF16, FP16
+from conformance.core.formats import BF16, FP16, Format
 from conformance.core.sizes import Shape
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, Terms
 from conformance.engine.diagnose.experiments import Description, Laboratory
@@ -20,14 +20,14 @@ from conformance.ops.quantize.inputs.tensors import matrix
 from conformance.ops.quantize.result import GLOBAL_SCALE, Quantized
 from conformance.ops.quantize.rules import limits
 from conformance.ops.quantize.rules.contract import Contract
+from conformance.ops.quantize.rules.float_scale import FloatScaleContract
 from conformance.ops.quantize.rules.float_scale_bounds import GIVEN
 from conformance.ops.shared.arrays import ArrayDiagnoser
 from conformance.reference.rounding import rounded
 
 Choice = dict[str, str]
-# Policies that excuse whatever a kernel does there, so they are offered only after the fault has been named.
-_EXCUSES: tuple[Choice, ...] = (
-    {"padding": "any"},
+# These excuse whatever a kernel does there, so they are offered only after the fault has been named.
+_DROPPED: tuple[Choice, ...] = (
     {"nan": "dropped"},
     {"inf": "dropped"},
     {"nan": "dropped", "inf": "dropped"},
@@ -44,9 +44,35 @@ class QuantizeDiagnoser(ArrayDiagnoser):
         if observe and all(each.sample["x"].bits.ndim > 2 for each in failing):
             return "is wrong only on 3-D inputs, whose leading axes should all count as rows"
         if all(miss.layer == layouts.PADDING for each in failing for miss in each.misses):
-            return "leaves stale bytes in the padding of its scales, which cuBLAS reads"
+            return _with_keywords(
+                "leaves stale bytes in the padding of its scales, which cuBLAS reads", {"padding": "any"}
+            )
         judged = [each for each in observations if isinstance(each.comparisons[0].facts, Quantized)]
-        return _narrow_global_scale(observations) or self._other_policy(judged, terms) or self._known_fault(judged)
+        narrow_global_scale = _narrow_global_scale(observations)
+        if not narrow_global_scale and (other_policy := self._other_policy(judged, terms)):
+            return other_policy
+        known = narrow_global_scale or self._known_fault(judged)
+        if known and "NaN" in known and self.contract.scaling.is_mx:
+            # For other scales, `_other_policy` has offered the policies for Inf and NaN already.
+            passing = (choice for choice in _DROPPED if self._all_pass(judged, terms, {**terms.policies, **choice}))
+            return _with_keywords(known, next(passing, {}))
+        for name, fmt in (("bf16", BF16), ("fp16", FP16)):
+            if (not known or name in known) and self._passes_computing_in(fmt, judged, terms):
+                return _with_keywords(
+                    known or f"works out its scale or its quotients in {name}", {"computes_in": fmt.name}
+                )
+        return known
+
+    def _passes_computing_in(self, fmt: Format, judged: Sequence[Observation], terms: Terms) -> bool:
+        """The other policies are found again, since a floor that was measured without it may be off."""
+        if not isinstance(self.contract, FloatScaleContract) or "computes_in" in terms.policies:
+            return False
+        named = {key: value for key, value in terms.policies.items() if key in terms.required}
+        measured = self.contract.measure([call_of(each) for each in judged], named | {"computes_in": fmt.name})
+        return any(
+            self._all_pass(judged, terms, policies)
+            for policies in ({**terms.policies, "computes_in": fmt.name}, named | measured)
+        )
 
     def _known_fault(self, judged: Sequence[Observation]) -> str | None:
         contract, scales, elements = self.contract, [], []
@@ -76,7 +102,7 @@ class QuantizeDiagnoser(ArrayDiagnoser):
         held, chosen = terms.policies, self.contract.candidates(self.accepts.finite_only)
         alternatives = [{**held, key: policy} for key in chosen for policy in POLICIES[key]]
         # Only a static scale is kept as named, since the outputs cannot show that it was given.
-        static = {key: value for key, value in held.items() if value == GIVEN}
+        static = {key: value for key, value in held.items() if value == GIVEN or key == "computes_in"}
         measured = self.contract.measure([call_of(each) for each in judged], static, lossy=True)
         alternatives.append({key: held[key] for key in (*chosen, "padding") if key in held} | measured)
         for policies in alternatives:
@@ -84,12 +110,6 @@ class QuantizeDiagnoser(ArrayDiagnoser):
             if changed and self._all_pass(judged, terms, policies):
                 return _departures(changed, terms)
         return None
-
-    def accepting_keyword(self, observations: Sequence[Observation], terms: Terms) -> str:
-        # For other scales, `_other_policy` has offered the policies for Inf and NaN already.
-        excuses = _EXCUSES if self.contract.scaling.is_mx else _EXCUSES[:1]
-        passing = (excuse for excuse in excuses if self._all_pass(observations, terms, {**terms.policies, **excuse}))
-        return _keywords(next(passing, {}))
 
     def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterator[Sample]:
         """Ordinary values show a scale that is misplaced. A block that was seen to go wrong shows any other fault."""
@@ -144,8 +164,7 @@ def _departures(changed: Mapping[str, str | None], terms: Terms) -> str:
     lossy = {key: value for key, value in changed.items() if value and _is_lossy(key, value)}
     shown = named or lossy or dict([next(iter(changed.items()))])
     phrases = ", and ".join(_departure(key, value, terms) for key, value in shown.items())
-    keywords = _keywords({key: value for key, value in (lossy | shown).items() if value})
-    return f"{phrases}. If that is intended, pass {keywords}" if keywords else phrases
+    return _with_keywords(phrases, {key: value for key, value in (lossy | shown).items() if value})
 
 
 def _is_lossy(key: str, value: str) -> bool:
@@ -168,5 +187,6 @@ def _departure(key: str, found: str | None, terms: Terms) -> str:
     return f"follows the {key} policy {found!r}, not {terms.policies.get(key)!r}"
 
 
-def _keywords(policies: Mapping[str, str]) -> str:
-    return ", ".join(f'{key}="{value}"' if key in POLICIES else f"{key}={value}" for key, value in policies.items())
+def _with_keywords(cause: str, policies: Mapping[str, str]) -> str:
+    keywords = [f'{key}="{value}"' if key in POLICIES else f"{key}={value}" for key, value in policies.items()]
+    return f"{cause}. If that is intended, pass {', '.join(keywords)}" if keywords else cause

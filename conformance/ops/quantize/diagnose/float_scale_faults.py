@@ -18,6 +18,7 @@ from conformance.reference.compiled import Array
 from conformance.reference.rounding import nearest, rounded, spacing, truncated
 
 _SIXTEEN_BITS = (("bf16", BF16), ("fp16", FP16))
+_TO_A_POWER: list[tuple[str, Change]] = [("up to a", np.ceil), ("down to a", np.floor), ("to the nearest", np.round)]
 # The largest values of int8 and of the fp8 formats, and the usual slips beside them.
 _TOPS = (127, 224, 240, 256, 448, 480, 512, 57_344, 4, 6, 7, 8)
 
@@ -74,12 +75,19 @@ def _via_narrow_multiplier(multiplier_format: Format, scale_format: Format, quot
     return scale if scale_format == FP64 else rounded(scale, scale_format)
 
 
+def _power_of_two(to_integer: Change, values: Array) -> Array:
+    fraction, exponent = np.frexp(values)
+    return np.where(values > 0, np.ldexp(np.exp2(to_integer(np.log2(fraction))), exponent), values)
+
+
 def _wrong_quotients(element: Format, fmt: Format) -> Iterator[Fault]:
     for name, narrow in _SIXTEEN_BITS:
         phrase = f"works out its scale in {name}"
         yield phrase, partial(_from_quotient, partial(rounded, fmt=narrow))
         yield phrase, partial(_from_quotient, partial(_via_narrow_multiplier, narrow, FP64))
         yield phrase, partial(_from_quotient, partial(_via_narrow_multiplier, narrow, narrow))
+    for way, to_integer in _TO_A_POWER:
+        yield f"rounds its scales {way} power of two", partial(_from_quotient, partial(_power_of_two, to_integer))
     for top in _TOPS:
         if top != element.max:
             phrase = f"scales a block's maximum to {top:,}, not {element.max:,g}"
@@ -92,6 +100,17 @@ def _wrong_quotients(element: Format, fmt: Format) -> Iterator[Fault]:
         for small in (partial(nearest, fmt=fmt), np.asarray):
             flushed = partial(lambda small, r: r * (small(r) >= fmt.min_normal), small)
             yield "flushes subnormal scales to zero", partial(_from_quotient, flushed)
+
+
+def _multipliers_of_powers() -> Iterator[Fault]:
+    def multiplier(to_integer: Change, call: Quantized) -> Array:
+        return 1 / _power_of_two(to_integer, Rule(call).divisor)
+
+    for way, to_integer in _TO_A_POWER:
+        yield (
+            f"divides by its scale rounded {way} power of two, but returns it unrounded",
+            partial(multiplier, to_integer),
+        )
 
 
 def of_elements(cast: Change) -> Iterator[Fault]:
@@ -109,7 +128,9 @@ def of_elements(cast: Change) -> Iterator[Fault]:
 
     def nan_for_tiny(call: Quantized) -> Array:
         overflows = (Rule(call).divisor < 1 / FP32.max) & (call.finite_amax > 0)
-        return np.where(call.per_element(overflows), cast(call.x * np.inf), cast(Rule(call).scaled))
+        return np.where(
+            call.per_element(overflows | (Rule(call).divisor == 0)), cast(call.x * np.inf), cast(Rule(call).scaled)
+        )
 
     def nan_for_zero_block(call: Quantized) -> Array:
         return np.where(call.per_element(call.finite_amax == 0), nan_for_zero(call), cast(Rule(call).scaled))
@@ -121,6 +142,7 @@ def of_elements(cast: Change) -> Iterator[Fault]:
         "divides by the scale as it was before it was rounded",
         partial(multiplied, lambda call: 1 / (_quotient(call) * Rule(call).outer), FP32),
     )
+    yield from ((phrase, partial(multiplied, multiplier, FP32)) for phrase, multiplier in _multipliers_of_powers())
     yield "leaves the global scale out of its elements", lambda call: cast(Rule(replace(call, outer=None)).scaled)
     for name, fmt in _SIXTEEN_BITS:
         for product in (FP32, fmt):

@@ -94,9 +94,11 @@ class Measurement:
             return Diagnosis(self.contract, stages if scales else [], [] if scales else stages).cause()
 
         def holds(observation: Observation) -> bool:
-            return not observation.comparisons[0 if scales else -1].count or bool(cause([*seen, observation]) == phrase)
+            return bool(cause([*seen, observation]) == phrase)
 
-        if phrase := cause(seen):
+        # A fault must also predict the outputs that are right.
+        passing = [each for each in self.lab.passing if isinstance(each.comparisons[0].facts, Quantized)]
+        if (phrase := cause(seen)) and cause([*seen, *passing]) == phrase:
             yield f"it {phrase}", holds
 
     def _lanes(self) -> Iterator[Finding]:

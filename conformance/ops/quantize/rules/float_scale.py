@@ -55,8 +55,10 @@ class FloatScaleContract(Contract):
         got = call.codes.values
         wrong: Array = (got != right.values) | ~np.isfinite(call.x)
         if wrong.any():
-            ends = [Operand(self.encode(call, end), self.element).values for end in Rule(call).element_ends(wrong)]
-            inside = (np.minimum(*ends) <= got[wrong]) & (got[wrong] <= np.maximum(*ends))
+            inside = np.zeros(np.count_nonzero(wrong), bool)
+            for limit in Rule(call).element_ranges(wrong):
+                ends = [Operand(self.encode(call, end), self.element).values for end in limit]
+                inside |= (np.minimum(*ends) <= got[wrong]) & (got[wrong] <= np.maximum(*ends))
             wrong[wrong] = ~(inside & np.isfinite(call.x[wrong]))
         return wrong
 

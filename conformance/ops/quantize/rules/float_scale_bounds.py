@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.core.formats import E8M0, FP32
+from conformance.core.formats import E8M0, FP32, Format, format_of
 from conformance.ops.quantize.result import Quantized
 from conformance.ops.quantize.rules import limits
 from conformance.ops.quantize.rules.e8m0_scales import per_scale
@@ -16,10 +16,18 @@ from conformance.reference.rounding import rounded
 
 # As the policy `scale_mode`: the scale is amax / top itself, or the caller gave it.
 EXACT, GIVEN = "exact", "given"
+# A block's maximum is divided by the largest element and then by the global scale.
+_NARROW_ROUNDINGS = 2
 
 
 def is_power_of_two(values: Array | float) -> Array:
     return np.asarray(np.frexp(values)[0] == 0.5)
+
+
+def _narrowed(divisors: Array, fmt: Format) -> list[Array]:
+    """The divisors after a rounding of themselves, of their reciprocals, and of both in either order."""
+    direct, through_multiplier = rounded(divisors, fmt), 1 / rounded(1 / divisors, fmt)
+    return [direct, through_multiplier, rounded(through_multiplier, fmt), 1 / rounded(1 / direct, fmt)]
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,26 @@ class Rule:
         return BAND + self.call.slack
 
     @property
+    def narrow(self) -> Format | None:
+        """The type to which the caller lets the kernel round its scale, its multiplier and its quotients."""
+        name = self.call.policies.get("computes_in")
+        return format_of(name) if name else None
+
+    @property
+    def _narrow_band(self) -> float:
+        """For a scale that is rounded again afterwards, which hides how the kernel got it."""
+        return _NARROW_ROUNDINGS * self.narrow.unit_roundoff if self.narrow else 0.0
+
+    def _is_narrowed(self, scale: Array, right: Array, band: Array | float) -> Array:
+        """Whether a scale is the right one after a rounding of itself, of its reciprocal, or of both."""
+        assert self.narrow
+        ends = [_narrowed(right * (1 + side * band), self.narrow) for side in (-1, 1)]
+        ranges = zip(*ends, strict=True)
+        return np.asarray(
+            np.logical_or.reduce([(low * (1 - BAND) <= scale) & (scale <= high * (1 + BAND)) for low, high in ranges])
+        )
+
+    @property
     def outer(self) -> float:
         if (outer := self.call.outer) is None:
             return 1.0
@@ -53,7 +81,10 @@ class Rule:
             return True
         if self.right_outer < limits.SMALLEST_MAXIMUM:
             return bool(0 <= self.outer < np.inf)
-        return abs(self.outer - self.right_outer) <= (self.band + self.call.amax_margin) * self.right_outer
+        band = self.band + self.call.amax_margin
+        if self.narrow and self._is_narrowed(np.array(self.outer), np.array(self.right_outer), band):
+            return True
+        return abs(self.outer - self.right_outer) <= band * self.right_outer
 
     @property
     def is_coarse(self) -> bool:
@@ -103,6 +134,8 @@ class Rule:
     def ends(self) -> tuple[Array, Array]:
         """The lowest and the highest right scale. A mode that reads the bits of the maximum has nothing to round."""
         band = self.call.scale_slack + (BAND if self.call.mode in (EXACT, "rceil") else 0)
+        if self.call.scaling.scale_format.narrow or self.call.mode != EXACT:
+            band = band + self._narrow_band
         return self.scale_for(self.call.finite_amax, -band), self.scale_for(self.call.finite_amax, band)
 
     @cached_property
@@ -150,6 +183,9 @@ class Rule:
             has_data = np.isfinite(call.amax) & (call.amax > 0)
             return np.asarray((usable & (self.scale > 0)) | ~has_data)
         right = np.where(self.may_vanish, usable, (low <= self.scale) & (self.scale <= high))
+        if self.narrow and call.mode == EXACT and not call.scaling.scale_format.narrow:
+            unrounded = limits.effective(call, call.finite_amax, self.per_scale) / self.top
+            right |= self._is_narrowed(self.scale, unrounded, BAND + call.scale_slack) & (unrounded > 0)
         if call.mode != EXACT:
             right &= is_power_of_two(self.scale) | (call.finite_amax == 0) | self.may_vanish
         if np.isfinite(call.amax).all() and np.isfinite(call.tensor_maximum):
@@ -172,13 +208,23 @@ class Rule:
         exact = is_power_of_two(self.scale) & is_power_of_two(self.outer) & always_exact & exact_outer
         return np.where(exact, call.slack, self.band)
 
-    def element_ends(self, where: Array) -> list[Array]:
-        """For the elements in a mask, the two ends of the range in which the kernel's scaled value may lie."""
-        call, scaled = self.call, self.scaled[where]
+    def element_ranges(self, where: Array) -> list[tuple[Array, Array]]:
+        """For the elements in a mask, the ranges in any of which the kernel's scaled value may lie."""
+        call, scaled, divisor = self.call, self.scaled[where], self.call.per_element(self.divisor)[where]
         reach = np.nan_to_num(np.abs(scaled), posinf=0) * call.per_element(self.element_band)[where]
         if call.margin is not None:
-            reach = reach + call.margin[where] / np.abs(call.per_element(self.divisor)[where])
-        return [scaled - reach, scaled + reach]
+            reach = reach + call.margin[where] / np.abs(divisor)
+        ranges = [(scaled - reach, scaled + reach)]
+        if self.narrow is None:
+            return ranges
+        divisors = _narrowed(divisor, self.narrow)
+        if call.mode == EXACT and not call.scaling.scale_format.narrow:
+            # A kernel may return the rounded scale, and use the multiplier that it came from.
+            unrounded = limits.effective(call, call.finite_amax, self.per_scale) / self.top
+            divisors.append(1 / rounded(1 / call.per_element(unrounded)[where], self.narrow))
+        reach = reach + np.abs(scaled) * BAND
+        ranges += [((scaled - reach) * divisor / other, (scaled + reach) * divisor / other) for other in divisors]
+        return ranges + [(rounded(low, self.narrow), rounded(high, self.narrow)) for low, high in ranges]
 
     @cached_property
     def shows_nonfinite(self) -> Array:

@@ -53,6 +53,8 @@ def _rules(calls: Sequence[Quantized], named: Mapping[str, str], lossy: bool) ->
     options["scale_mode"] = modes[1:] if fmt == E8M0 else modes[:1]
     if fmt == FP32 and scales.size and is_power_of_two(scales).mean() > 0.9:
         options["scale_mode"] = modes
+    if "computes_in" in named:
+        options["computes_in"] = ()
     if first.outer is not None:
         options["global_scale"] = POLICIES["global_scale"]
     if first.element in _OTHER_TOPS or "top" in named:
