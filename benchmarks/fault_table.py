@@ -8,7 +8,6 @@ import os
 import sys
 import warnings
 from collections import Counter
-from contextlib import nullcontext
 from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
@@ -74,8 +73,7 @@ def usual_test(kernel: Kernel, policies: dict[str, str]) -> tuple[torch.Tensor, 
     """The kernel's result and the reference's. Quantised data is compared after decoding."""
     check = check_of(kernel.check, **kernel.options)
     sample = gaussian_sample(check)
-    settings = check.parts.settings
-    with settings.applied() if settings else nullcontext(), np.errstate(all="ignore"):
+    with check.parts.settings(), np.errstate(all="ignore"):
         first, *_ = check.compare(sample, Caller(check, kernel.fn, "cpu")(sample), Terms(policies))
         if not isinstance(check, QuantizeCheck):
             return from_values(first.got.values, first.got.fmt), from_values(first.expected.values, first.got.fmt)

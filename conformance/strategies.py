@@ -14,8 +14,9 @@ from conformance.api.casts import cast_check
 from conformance.api.gemm import Scalings, plain_spec, scaled_spec
 from conformance.api.keywords import Device, DType, accepts_of, public
 from conformance.api.quantize import mx_check
+from conformance.engine.call import Arguments
 from conformance.engine.check import Check
-from conformance.engine.witness import Witness
+from conformance.engine.comparison import Terms
 from conformance.ops.gemm.check import GemmCheck
 
 __all__ = ["addmm_inputs", "cast_inputs", "mx_inputs", "scaled_mm_inputs"]
@@ -46,7 +47,8 @@ def _options(limits: Limits) -> dict[str, Any]:
 def _calls(check: Check, limits: Limits) -> st.SearchStrategy[Call]:
     samples, device = check.inputs.generated(), str(limits.get("device", "cpu"))
     assert samples is not None
-    return samples.map(lambda sample: Witness(check, sample, device)).map(lambda call: (call.args, call.kwargs))
+    calls = samples.map(lambda sample: Arguments.of(check, sample, check.call(sample, Terms()), device))
+    return calls.map(lambda call: (tuple(call.args), call.kwargs))
 
 
 @public(Limits)

@@ -67,6 +67,17 @@ def test_the_engine_names_no_operation_and_reads_no_global_context():
         assert [path for path in Path(folder).rglob("*.py") if "current()" in path.read_text()] == []
 
 
+def test_an_operation_has_few_hooks_to_fill_in():
+    from conformance.engine import check, parts
+
+    def members(kind):
+        return {name for name in (*vars(kind), *getattr(kind, "__annotations__", ())) if not name.startswith("_")}
+
+    kinds = (check.Check, parts.Inputs, parts.Sweep, parts.LargeInputs, parts.Policies, parts.Diagnoser, parts.Parts)
+    not_hooks = {"kind", "accepts", "policies", "sweep", "large", "diagnoser"}
+    assert sum(len(members(kind) - not_hooks) for kind in kinds) <= 28
+
+
 def test_everything_imported_is_declared_and_its_floor_is_tested():
     def plain(name):
         return name.lower().replace("_", "-")

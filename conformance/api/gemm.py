@@ -398,4 +398,4 @@ def assert_gemm_close(
     check = GemmCheck(spec=spec, rejects_zeros=not allow_zeros)
     if not allow_zeros and not any(np.isfinite(slab.values).any() for slab in Operand(codes, gemm.out).slabs()):
         check = replace(check, rejects_nonfinite=True)
-    return driver.judge_given(check, results, context.current(), out.device, raises)
+    return driver.judge_given(check, results, context.current(), out.device, raises, check.diagnoser.pieces)

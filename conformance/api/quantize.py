@@ -311,4 +311,5 @@ def assert_quantized(
     outputs = (
         [data, scales] if global_scale is None else [data, scales, torch.as_tensor(global_scale, dtype=torch.float32)]
     )
-    return driver.judge_given(*pieces(check, x, outputs, slack, margin), context.current(), data.device, raises)
+    check, results = pieces(check, x, outputs, slack, margin)
+    return driver.judge_given(check, results, context.current(), data.device, raises, check.diagnoser.pieces)

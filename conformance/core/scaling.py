@@ -9,7 +9,7 @@ MX_BLOCK = 32
 SCALE_MODES = ("floor", "rceil", "ceil", "even")
 # The last rounds up from a significand of 1.75, whatever the element. For e2m1 that is "even".
 MX_MODES = (*SCALE_MODES, "from-1.75")
-# In place of a rule: the check finds the MX mode, or all of the subject's rule.
+# In place of a rule: the check finds the MX mode, or all of the kernel's rule.
 ANY_MX_MODE, FOUND = "any-mx-mode", "found"
 # The (rows, blocks) of one tile of scales, in cuBLAS's layout and in FlashInfer's.
 SCALE_TILES = {"swizzled": (128, 4), "swizzled-8x4": (8, 4)}

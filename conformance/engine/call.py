@@ -134,14 +134,14 @@ class Caller:
         conditions, sweep = sample.conditions, self.check.parts.sweep
         if conditions.twice:
             _require_same(sample, outputs, self(sample.under(twice=False)), "in a second call on the same input")
-        if conditions.fewer_rows and sweep:
+        if conditions.fewer_rows and sweep and sweep.first_rows:
             fewer = self(sweep.first_rows(sample, conditions.fewer_rows).under(fewer_rows=0))
             _require_same(sample, outputs[:1], fewer[:1], f"when it gets only the first {conditions.fewer_rows:,} rows")
         return outputs
 
     def launch(self, sample: Sample) -> list[torch.Tensor]:
         """The kernel's outputs as integer codes, still on the device."""
-        self.first_of_shape.setdefault(self.check.shape_of(sample), sample.name)
+        self.first_of_shape.setdefault(sample.shape, sample.name)
         arguments = Arguments.of(self.check, sample, self.check.call(sample, self.terms), self.device)
         return self._run_after_another(sample, arguments) if sample.conditions.reused else self._run(sample, arguments)
 

@@ -18,7 +18,7 @@ _REQUIRED_BATCHES = (1, 2, 3, 4, 7, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 51
 
 
 def _some_shapes(part: Sweep, accepts: Accepts, depth: str) -> list[Shape]:
-    """Shapes of the sweep, spread from cheap to dear, without the models' own, which cost the most."""
+    """Shapes of the sweep, spread from cheap to costly, without the models' own, which cost the most."""
     space, shapes = sweep.planned(part, accepts, depth)
     shapes = [shape for shape in shapes if space.work(shape) <= space.most_work] or shapes[:1]
     return shapes[:1] if depth == BRIEF else shapes[:: -max(len(shapes) // _SHAPES, 1)][:_SHAPES]
@@ -38,7 +38,7 @@ def reused(part: Sweep, accepts: Accepts, depth: str) -> Iterator[Sample]:
 def properties(part: Sweep, accepts: Accepts, depth: str) -> Iterator[tuple[str, bool, Iterator[Sample]]]:
     """Each property of a kernel, whether the caller requires it, and the inputs that test it."""
     yield "deterministic", accepts.deterministic, _repeated(part, accepts, depth)
-    batches = list(_batches(part, accepts, depth)) if part.rows_are_independent else []
+    batches = list(_batches(part, accepts, depth)) if part.first_rows else []
     if batches:
         samples = (sample.under(fewer_rows=rows) for shape, rows in batches for sample in _one_at(part, shape))
         yield "batch_invariant", accepts.batch_invariant, samples

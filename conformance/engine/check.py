@@ -1,6 +1,5 @@
 """What every kind of check provides. The rest of the engine does everything else."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +8,6 @@ from typing import Any, ClassVar
 
 from pydantic import TypeAdapter
 
-from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.comparison import Comparison, Outputs, Terms
 from conformance.engine.parts import Inputs, Parts
@@ -54,9 +52,9 @@ class Check(ABC):
     def inputs(self) -> Inputs: ...
 
     @property
-    @abstractmethod
     def parts(self) -> Parts:
         """The optional parts that this check has: a sweep, large inputs, policies and a diagnoser."""
+        return Parts()
 
     @abstractmethod
     def returns(self, sample: Sample) -> list[Returned]:
@@ -68,16 +66,6 @@ class Check(ABC):
     def call(self, sample: Sample, terms: Terms) -> Call:
         """The sample as the kernel receives it."""
         return Call(sample.operands, sample.scalars)
-
-    def shape_of(self, sample: Sample) -> Shape:
-        """The sizes that `shapes` and the sweep speak of."""
-        return next(iter(sample.operands.values())).shape
-
-    def sizes_of(self, sample: Sample) -> dict[str, int]:
-        """The same sizes, by the names that a region uses. Leading axes count as rows."""
-        *leading, cols = self.shape_of(sample) or (1,)
-        rows = math.prod(leading)
-        return {"rows": rows, "columns": cols, "m": rows, "n": cols}
 
 
 @cache

@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,8 +12,8 @@ from conformance.core.errors import ConformanceWarning, InputError, one_of
 from conformance.core.records import CaseRecord, Failure, Mismatch, Swallowed, Verdict
 from conformance.engine.call import Caller, Kernel
 from conformance.engine.check import Check
-from conformance.engine.comparison import Outputs, Terms
-from conformance.engine.diagnose.explainer import Explainer
+from conformance.engine.comparison import Observation, Outputs, Terms
+from conformance.engine.diagnose.explainer import Explainer, Pieces
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.stages import Stages
@@ -49,7 +48,7 @@ def run(check: Check, kernel: Kernel, now: Context, options: RunOptions) -> Verd
     if options.time_limit is not None and not options.time_limit >= 0:
         raise InputError(f"time_limit takes a number of seconds, got {options.time_limit!r}")
     sweep = check.parts.sweep
-    if check.accepts.batch_invariant and not (sweep and sweep.rows_are_independent):
+    if check.accepts.batch_invariant and not (sweep and sweep.first_rows):
         raise InputError("batch_invariant does not apply here, since a row's result depends on the other rows")
     return _run(check, kernel, now, options, lambda stages: stages.everything(depth, chosen))
 
@@ -74,10 +73,10 @@ def _run(
     call = Caller(check, kernel, now.device_for(options.device))
     now = now.on(call.device)
     stages = Stages(call, now, replaying._terms if replaying else Terms(), options.time_limit)
-    tally, parts, explained = stages.tally, check.parts, None
+    tally, explained = stages.tally, None
     explainer = Explainer(tally, stages.observations, call, now, call.device)
     # Overflow and NaN are what the inputs are for, whatever the caller has told NumPy to do about them.
-    with parts.settings.applied() if parts.settings else nullcontext(), np.errstate(all="ignore"):
+    with check.parts.settings(), np.errstate(all="ignore"):
         try:
             work(stages)
         except CallFault as fault:
@@ -86,14 +85,21 @@ def _run(
             return _conclude(tally, now, explained, options.raises, crashed=fault.error is not None)
         if stages.failed:
             explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
-    cast_map = parts.cast_map(stages.observations) if parts.cast_map else ""
-    return _conclude(tally, now, explained, options.raises, cast_map=cast_map)
+    return _conclude(tally, now, explained, options.raises, observations=stages.observations)
 
 
 def judge_given(
-    check: Check, results: Iterable[tuple[Sample, Outputs]], now: Context, device: object, raises: bool
+    check: Check,
+    results: Iterable[tuple[Sample, Outputs]],
+    now: Context,
+    device: object,
+    raises: bool,
+    smaller: Pieces = lambda observation: (),
 ) -> Verdict:
-    """Judges outputs that the caller already has, piece by piece, and stops at the first piece that is wrong."""
+    """Judges outputs that the caller already has, piece by piece, and stops at the first piece that is wrong.
+
+    `smaller` cuts a wrong piece into smaller ones, for the witness.
+    """
     __tracebackhide__ = True
     where = now.device_for(device)
     now = now.on(where)
@@ -110,7 +116,7 @@ def judge_given(
                 observation = next((piece for piece in judged if piece.misses), judged[-1])
             tally.measure(tally.count(observation))
             if observation.misses:
-                explained = Explainer(tally, [observation], None, now, where).mismatch()
+                explained = Explainer(tally, [observation], None, now, where, smaller).mismatch()
                 break
     return _conclude(tally, now, explained, raises)
 
@@ -139,18 +145,15 @@ def _conclude(
     explained: tuple[Failure, object] | None,
     raises: bool,
     crashed: bool = False,
-    cast_map: str = "",
+    observations: Sequence[Observation] = (),
 ) -> Verdict:
     __tracebackhide__ = True
     failure, witness = explained or (None, None)
     outcome = "passed"
     if failure:
         outcome = "crashed" if crashed else "failed"
-    record = tally.record().model_copy(update={"outcome": outcome, "failure": failure, "cast_map": cast_map})
-    # The advice takes about a second, so it is worked out only where a report will show it.
-    advice = tally.check.parts.advice
-    if advice and record.tolerance and record.errors and now.is_reported and matches(COMPARED, now.case_id):
-        record.tolerance.advised = advice()
+    record = tally.record().model_copy(update={"outcome": outcome, "failure": failure})
+    tally.check.parts.annotate(record, observations, now.is_reported and matches(COMPARED, now.case_id))
     now.records.append(record)
     if failure:
         now.failures.append(Swallowed(diagnosis=failure.diagnosis, raised=raises))

@@ -4,6 +4,7 @@ The input repeats a prime number of hard rows. A period of the output that equal
 right; any other is judged in full. So every element is checked, with one period's worth of extra memory.
 """
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -51,10 +52,13 @@ def calls(call: Caller, size: str, asked_for_alone: bool) -> Calls:
             length = rows if len(shape) > 1 else _FLAT_BLOCK * GRID_LIMIT
             yield from _affordable(call, period, length // shape[0] + _PERIODS_PAST)
         return
-    if call.device == "cpu" and not large.index_on_cpu and not asked_for_alone:
+    if call.device == "cpu" and large.is_product and not asked_for_alone:
         raise Unsupported("2^31 outputs of this operation run only on a GPU, unless sizes asks for them alone")
     period = large.period(WIDE_ROW)
-    yield from _affordable(call, period, ceil_div(INDEX_LIMIT, large.indexed(period)) + _PERIODS_PAST)
+    indexed = math.prod(call.check.returns(period)[0].shape)
+    if not large.is_product:
+        indexed = min(indexed, period[large.tiled[0]].bits.size)  # the input must pass the limit too
+    yield from _affordable(call, period, ceil_div(INDEX_LIMIT, indexed) + _PERIODS_PAST)
 
 
 def _affordable(call: Caller, period: Sample, repeats: int) -> Calls:

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
 
 from hypothesis import strategies as st
 
+from conformance.core.records import CaseRecord
 from conformance.core.sizes import Shape
 from conformance.engine.comparison import Observation, Observe, Outputs, Terms
 from conformance.engine.diagnose.experiments import Description, Laboratory
@@ -72,6 +74,9 @@ class Inputs(ABC):
             yield Form(VIEWS, "contiguous_only=True", lambda: contiguous)
 
 
+FirstRows = Callable[[Sample, int], Sample]
+
+
 class Sweep(ABC):
     """Makes inputs of any shape, to reach the code paths that only some shapes select."""
 
@@ -84,28 +89,24 @@ class Sweep(ABC):
         """The inputs of one shape. `turn` counts the shapes, and picks the layouts and scalars."""
 
     @property
-    def rows_are_independent(self) -> bool:
-        """Whether each row of the result depends on one row of the input, so that `first_rows` applies."""
-        return False
-
-    def first_rows(self, sample: Sample, count: int) -> Sample:
-        raise NotImplementedError
+    def first_rows(self) -> FirstRows | None:
+        """Cuts an input to its first rows. None unless each row of the result depends on one row of the input."""
+        return None
 
 
 @dataclass(frozen=True)
 class LargeInputs:
     """How to build inputs past the grid limit and past 2^31 elements, by repeating a few rows.
 
-    `period` makes those rows for a given width, and `tiled` names the operands that repeat. `indexed` counts what
-    one period adds toward 2^31. `grid` holds the (columns, rows) that pass the grid limit.
+    `period` makes those rows for a given width, and `tiled` names the operands that repeat. `grid` holds the
+    (columns, rows) that pass the grid limit. For a product only the outputs pass 2^31, which is too slow for a CPU.
     """
 
     period: Callable[[int], Sample]
-    tiled: tuple[str, ...]
-    indexed: Callable[[Sample], int]
+    tiled: tuple[str, ...] = ("x",)
     # Wide rows pass the limit at one row per block of threads, and rows of 32 at up to 32 rows per block.
     grid: tuple[tuple[int, int], ...] = ((WIDE_ROW, GRID_LIMIT), (32, 32 * GRID_LIMIT))
-    index_on_cpu: bool = True
+    is_product: bool = False
 
 
 Calls = Sequence[tuple[Sample, Outputs]]
@@ -115,13 +116,18 @@ Calls = Sequence[tuple[Sample, Outputs]]
 class Policies:
     """How to find the legal choices that a kernel makes, from its outputs on `samples`.
 
-    The check tries each combination of `candidates`. `measure` reads other policies from the outputs, and is given
-    those that were named.
+    `candidates` takes those calls and the policies that were named, and gives each set of policies that is worth
+    trying. The check takes the one with the fewest misses.
     """
 
     samples: Callable[[], Iterable[Sample]]
-    candidates: Mapping[str, Sequence[str]]
-    measure: Callable[[Calls, Mapping[str, str]], dict[str, str]] = lambda calls, named: {}
+    candidates: Callable[[Calls, Mapping[str, str]], Sequence[dict[str, str]]]
+
+
+def combinations(choices: Mapping[str, Sequence[str]], named: Mapping[str, str]) -> list[dict[str, str]]:
+    """Every way to pick one value for each policy. A policy that was named has only that value."""
+    values = [[named[key]] if key in named else options for key, options in choices.items()]
+    return [dict(zip(choices, picked, strict=True)) for picked in product(*values)]
 
 
 class Diagnoser:
@@ -150,19 +156,6 @@ class Diagnoser:
         """Candidates for a smaller input that still fails at `position`, the boldest first."""
         return iter(())
 
-    def pieces(self, observation: Observation) -> Iterator[tuple[Sample, Outputs]]:
-        """Where the kernel cannot be run again: pieces of the input with their outputs, the smallest first."""
-        return iter(())
-
-
-class Settings(Protocol):
-    """Global state of torch under which the kernel runs."""
-
-    def applied(self) -> AbstractContextManager[object]: ...
-
-    def source(self) -> list[str]:
-        """Python statements that set the same state."""
-
 
 @dataclass(frozen=True)
 class BulkRunner:
@@ -180,16 +173,15 @@ class BulkRunner:
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """The optional parts of a check. The first three have no default, so a check has to say that it lacks one."""
+    """The optional parts of a check."""
 
-    sweep: Sweep | None
-    large: LargeInputs | None
-    policies: Policies | None
-    diagnoser: Diagnoser
-    settings: Settings | None = None
+    sweep: Sweep | None = None
+    large: LargeInputs | None = None
+    policies: Policies | None = None
+    diagnoser: Diagnoser = field(default_factory=Diagnoser)
+    # Sets the global state of torch under which the kernel runs. It yields Python statements that do the same.
+    settings: Callable[[], AbstractContextManager[list[str]]] = lambda: nullcontext([])
     # Runs what the exhaustive depth adds, and yields the calls that failed.
     exhaust: Callable[[BulkRunner], Iterable[Observation]] | None = None
-    # The (atol, rtol) that a plain test of this operation should use, for the report.
-    advice: Callable[[], tuple[float, float] | None] | None = None
-    # Sums up the outputs on the fixed inputs, for the report's `cast_map`.
-    cast_map: Callable[[Sequence[Observation]], str] | None = None
+    # Adds to the record what only this operation has. It is told whether a report will compare the case across GPUs.
+    annotate: Callable[[CaseRecord, Sequence[Observation], bool], None] = lambda record, observations, compared: None

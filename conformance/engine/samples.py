@@ -1,6 +1,7 @@
 """One call's inputs, as bit patterns with a memory layout."""
 
 import hashlib
+import math
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -222,6 +223,8 @@ class Sample:
     pool: Pool | None = None
     # The samples that this one joins, where it was made of such. They keep their pools.
     members: tuple["Sample", ...] = ()
+    # Its sizes by name. Each is a number, or the operand and the axis that have it, so that it follows a crop.
+    axes: Mapping[str, int | tuple[str, int]] = field(default_factory=dict)
     # Plain data that only the sample's own check reads. A witness stores it.
     about: Mapping[str, Any] = field(default_factory=dict)
     # What the check made the sample from. A witness does not store it.
@@ -229,6 +232,21 @@ class Sample:
 
     def __getitem__(self, name: str) -> Operand:
         return self.operands[name]
+
+    @property
+    def shape(self) -> Shape:
+        """The sizes that `shapes` and the sweep speak of. With no named ones, they are those of the first operand."""
+        if not self.axes:
+            return next((operand.shape for operand in self.operands.values()), ())
+        return tuple(size if isinstance(size, int) else self[size[0]].shape[size[1]] for size in self.axes.values())
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The same sizes, by the names that a region uses. The leading axes of a plain array count as rows."""
+        if self.axes:
+            return dict(zip(self.axes, self.shape, strict=True))
+        *leading, columns = self.shape or (1,)
+        return {"rows": math.prod(leading), "columns": columns, "m": math.prod(leading), "n": columns}
 
     @property
     def size(self) -> int:

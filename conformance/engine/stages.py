@@ -152,7 +152,7 @@ class Stages:
                 yield observation
         if len(self._unsupported) - before > _MOST_UNSUPPORTED * tried:
             raise self._unsupported[before]
-        self.tally.unsupported = list(dict.fromkeys(self.check.shape_of(fault.sample) for fault in self._unsupported))
+        self.tally.unsupported = list(dict.fromkeys(fault.sample.shape for fault in self._unsupported))
 
     def _until_one_fails(self, samples: Iterable[Sample]) -> None:
         failure = next((observation for observation in self._observed(samples) if observation.misses), None)
@@ -205,7 +205,7 @@ class Stages:
                 left = f"{len(shapes) - turn:,} of {len(shapes):,} shapes, from {sweep.spelled([shape])} on"
                 self._watch_the_clock(left)
                 for sample in part.at_shape(shape, turn):
-                    trying[:] = shape, self.check.shape_of(sample)
+                    trying[:] = shape, sample.shape
                     yield sample
 
         try:
@@ -213,7 +213,7 @@ class Stages:
                 if observation.misses:
                     self.observations.append(observation)
                     return
-                judged = self.check.shape_of(observation.sample)
+                judged = observation.sample.shape
                 done.append(trying[0] if judged == trying[1] else judged)
         finally:
             self.tally.coverage.append(sweep.coverage(space, self.check.accepts, list(dict.fromkeys(done))))

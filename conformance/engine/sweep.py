@@ -8,7 +8,7 @@ from conformance.engine.parts import Sweep
 from conformance.engine.shapes import Space, covering
 from conformance.skus.context import BRIEF
 
-# A brief sweep takes this many shapes, from those that cost at most this share of the dearest in a quick one.
+# A brief sweep takes this many shapes, from those that cost at most this share of the costliest in a quick one.
 _BRIEF_SHAPES, _BRIEF_SHARE = 6, 64
 
 

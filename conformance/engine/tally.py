@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 
@@ -78,37 +77,33 @@ class Tally:
         finder, named = self.check.parts.policies, {**claimed, **self.check.policies}
         if finder is None:
             return
-        freedoms, measured = finder.candidates, finder.measure(calls, named)
-        options = [[named[key]] if key in named else candidates for key, candidates in freedoms.items()]
-        required = tuple(key for key in (*freedoms, *measured) if key in named)
         candidates = [
-            replace(self.terms, policies=dict(zip(freedoms, choice, strict=True)) | measured, required=required)
-            for choice in product(*options)
+            replace(self.terms, policies=policies, required=tuple(key for key in policies if key in named))
+            for policies in finder.candidates(calls, named)
         ]
 
         def misses(terms: Terms) -> int:
-            self.terms = terms
-            return sum(each.count for call in calls for each in self.judge(*call).misses)
+            return sum(each.count for call in calls for each in self.judge(*call, terms).misses)
 
         self.terms = min(candidates, key=misses) if len(candidates) > 1 else candidates[0]
 
-    def judge(self, sample: Sample, outputs: Outputs) -> Observation:
+    def judge(self, sample: Sample, outputs: Outputs, terms: Terms | None = None) -> Observation:
         comparisons = []
-        for each in self.check.compare(sample, outputs, self.terms):
+        for each in self.check.compare(sample, outputs, terms or self.terms):
             comparisons.append(each)
             if self.results and each.wrong.any():
                 each.excused = np.zeros_like(each.wrong)
                 for name in self.results:
                     each.excused |= each.wrong & self._inside(name, each, sample)
                 each.wrong = each.wrong & ~each.excused
-            if each.part and each.wrong.any():
-                break  # the other parts of a large result would only take time
+            if (each.part or each.saved) and each.wrong.any():
+                break  # the other parts of a large result, or the other results, would only take time
         return Observation(sample, outputs, comparisons)
 
     def _inside(self, name: str, comparison: Comparison, sample: Sample) -> Array:
         if isinstance(region := self._regions[name], str):
             return comparison.inside(REGIONS[region], sample)
-        sizes = self.check.sizes_of(sample)
+        sizes = sample.sizes
         layer = _SAME_LAYER.get(comparison.layer, comparison.layer)
         if region.layer not in (None, comparison.layer, layer) or not all(
             key in sizes and meets(sizes[key], condition) for key, condition in region.shape.items()

@@ -130,6 +130,7 @@ class Witness:
             "required_policies": self._terms.required,
             "name": sample.name,
             "scalars": sample.scalars,
+            "axes": sample.axes,
             "about": sample.about,
             "data": sample.data.value,
             "repeats": sample.repeats,
@@ -165,7 +166,7 @@ class Witness:
             operands = {name: _operand(arrays[name], each) for name, each in header["operands"].items()}
             data, conditions = Data(header["data"]), Conditions(**header["conditions"])
             sample = Sample(header["name"], operands, header["scalars"], data, header["repeats"], conditions)
-            sample = replace(sample, about=header["about"])
+            sample = replace(sample, axes=header["axes"], about=header["about"])
             check = check_from(header["check"], header["options"])
             terms = Terms(header["policies"], tuple(header["required_policies"]))
             recording = Recording.read(header["recording"], arrays) if "recording" in header else None

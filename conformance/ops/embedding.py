@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from conformance.core.formats import FP32, Format, hfp8
 from conformance.engine.check import Call, Check
 from conformance.engine.comparison import Comparison, Outputs, Terms, exactly
-from conformance.engine.parts import Diagnoser, Inputs, Parts
+from conformance.engine.parts import Inputs
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Sample, seeded
 from conformance.reference.hfp8 import embedding_bags, embedding_output
@@ -59,10 +59,6 @@ class EmbeddingBagCheck(Check):
     @property
     def inputs(self) -> BagInputs:
         return BagInputs()
-
-    @property
-    def parts(self) -> Parts:
-        return Parts(sweep=None, large=None, policies=None, diagnoser=Diagnoser())
 
     def call(self, sample: Sample, terms: Terms) -> Call:
         args = dict(sample.operands)

@@ -14,6 +14,7 @@ from conformance.engine.check import options_of
 from conformance.engine.samples import Data
 from conformance.engine.witness import UPGRADES
 from conformance.ops.gemm.float8_linear import LinearCheck
+from conformance.ops.gemm.spec import SIZES
 from conformance.ops.quantize.check import FBGEMM_ROWWISE, FLOAT8_TENSOR
 from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import Rowwise
@@ -21,6 +22,7 @@ from conformance.skus.loading import shipped_registry
 
 Header = dict[str, Any]
 Options = Mapping[str, Any]
+_PRODUCTS = ("gemm", "grouped-gemm", "addmm-upstream", "split-k-detector")
 _ACCEPTS = ("multiple_of", "contiguous_only", "finite_only", "shapes", "ragged")
 
 
@@ -122,7 +124,8 @@ def _gemm_spec(kind: str, old: Options, operands: Options) -> Header:
 
 
 def _from_version_3(header: Header, arrays: dict[str, Array]) -> Header:
-    """Version 3 kept one result of `assert_matches`, with arrays that had no number and no list of dtypes."""
+    """Version 3 named no sizes. It kept one result of `assert_matches`, with no number and no list of dtypes."""
+    header = header | {"axes": SIZES if header["check"] in _PRODUCTS else {}}
     if header["check"] != "any-kernel":
         return header | {"about": {}}
     operands, fmt = {}, header["operands"]["expected"]["format"]

@@ -165,11 +165,11 @@ def _changes(case: str, old: CaseRecord | None, new: CaseRecord | None) -> Itera
     elif old.outputs_digest != new.outputs_digest or policies:
         # A GEMM may change its bits at will. A cast has one right answer, so a change reaches users.
         exact = old.tolerance is None and new.tolerance is None
-        mended = new.mismatched + _excused(new) < old.mismatched + _excused(old)
+        fixed = new.mismatched + _excused(new) < old.mismatched + _excused(old)
         detail = "; ".join([*policies, *_ranges(old, new)]) or (
             "outputs differ" if exact else "outputs differ; the error did not grow"
         )
-        yield Change(case, "bits changed", exact and not mended, detail)
+        yield Change(case, "bits changed", exact and not fixed, detail)
 
 
 def _excused(record: CaseRecord) -> int:

@@ -27,9 +27,9 @@ def test_the_allocator_is_given_junk_of_each_output_s_size_before_a_call(monkeyp
     assert events == [((1000,), 0x55), "call"]
 
 
-@pytest.mark.parametrize("count", [(1 << 22) - 1, 1 << 22, (1 << 22) + 3])
-@pytest.mark.parametrize("place", [0, 1 << 21, -1])
-def test_a_change_to_one_input_is_seen_on_either_side_of_16_mib(count, place):
+@pytest.mark.parametrize("count", [1 << 15, 1 << 16, (1 << 16) + 3])
+@pytest.mark.parametrize("place", [0, 1 << 14, -1])
+def test_a_change_to_one_input_is_seen_on_either_side_of_256_kib(count, place):
     def changes_one(x):
         x[place] += 2**-23
         return e4m3(x)

@@ -25,7 +25,7 @@ def holds(region, case_id, sample_of, layer=0, outputs=None):
     for spec, value in zip(check.returns(sample), outputs or (1.0, 1.0), strict=False):
         code = value if isinstance(value, np.ndarray) else encode(value, spec.fmt)
         arrays.append(np.broadcast_to(code, spec.shape).astype(code_dtype(spec.fmt)))
-    choices = check.parts.policies.candidates if check.parts.policies else {}
+    choices = check.contract.candidates(False) if hasattr(check, "contract") else getattr(check, "choices", {})
     policies = {key: candidates[0] for key, candidates in choices.items()}
     terms = Terms(policies | {"scale_mode": "exact"} if case_id.startswith("nvfp4") else policies)
     assert catalogue.matches(catalogue.REGIONS[region].cases, case_id)

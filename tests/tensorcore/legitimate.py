@@ -66,12 +66,12 @@ def users_sample(rng, check, k, seed):
     m, n = (int(np.exp2(rng.uniform(0, 7.7))) for _ in range(2))
     scalars = {"scalars": pick(rng, [(1.0, 0.0), (1.0, 1.0), (0.3, -1.7)])} if check.spec.signature == "addmm" else {}
     sample, kind = check.inputs.builder.sample("normal", (m, n, k), seed=seed, **scalars), pick(rng, KINDS)
-    values = kind(rng, *check.shape_of(sample))
+    values = kind(rng, *sample.shape)
     a, b = (
         sample[name].with_bits(encode(each, sample[name].fmt, "saturate"))
         for name, each in zip("ab", values, strict=True)
     )
-    return replace(sample.with_operands(a=a, b=b), name=f"{kind.__name__} {check.shape_of(sample)}", data=Data.GIVEN)
+    return replace(sample.with_operands(a=a, b=b), name=f"{kind.__name__} {sample.shape}", data=Data.GIVEN)
 
 
 def alarms(seed, draw_sample=directed_sample):

@@ -9,6 +9,7 @@ import torch
 import conformance as cf
 from conformance import catalogue, emulate
 from conformance.ops.gemm import advice
+from conformance.ops.gemm.advice import usual_pair
 from conformance.skus.loading import shipped_registry
 from conformance.skus.support import why_unsupported
 from conformance.tensorcore.plans import compute
@@ -31,7 +32,7 @@ def misses(got, exact, pair):
 def test_a_shown_pair_passes_fresh_results(sku, case_id):
     case = catalogue.cases()[case_id]
     check, scaling = captured(case, faked(sku))[0], case.params.get("scaling", "tensor")
-    spec, pair = check.spec, check.parts.advice()
+    spec, pair = check.spec, usual_pair(check.spec)
     gemm = advice.drawn_gemm(spec.a, spec.b, spec.out, 4096, "normal", scaling=scaling, seed=1)
     assert not spec.a.narrow or (gemm.scale_a != 1).any()
     for plan in (next(spec.allowance.stand_ins(4096)), replace(spec.allowance.native_plan, splits=3)):

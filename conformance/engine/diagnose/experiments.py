@@ -47,7 +47,6 @@ class Laboratory:
     """
 
     accepts: Accepts
-    shape_of: Callable[[Sample], Shape]
     make_trials: Callable[[Shape, int, int], Iterable[Sample]]
     # The operands whose layout may vary.
     free_layouts: Collection[str]
@@ -80,9 +79,9 @@ class Laboratory:
         return self.caller(sample)
 
     def in_full_rank(self, sample: Sample) -> Shape:
-        """Its shape, in which a flat input is one row."""
-        shape = self.shape_of(sample)
-        return ((1,) * len(self.base) + shape)[-len(self.base) :]
+        """Its shape, in which a flat input is one row, and further leading axes count as rows."""
+        shape = (1,) * len(self.base) + sample.shape
+        return (math.prod(shape[: len(shape) - len(self.base) + 1]), *shape[len(shape) - len(self.base) + 1 :])
 
     def observe(self, sample: Sample) -> Observation:
         return self.judge(sample, self.call(sample))

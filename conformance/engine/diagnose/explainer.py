@@ -1,6 +1,6 @@
 """Turns failing observations into a diagnosis, a listing, a witness and a snippet."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,6 +27,9 @@ _UNWRITTEN_INPUTS = 3
 _DECLARE_SIZES = " If it is not meant to take such inputs, say which it takes with multiple_of, shapes or finite_only."
 
 
+Pieces = Callable[[Observation], Iterable[tuple[Sample, Outputs]]]
+
+
 @dataclass(frozen=True)
 class Explainer:
     """Writes the failure of one check. `call` is None where the outputs were given, so nothing can be run again."""
@@ -36,6 +39,8 @@ class Explainer:
     call: Caller | None
     now: Context
     device: str
+    # For given outputs: pieces of an input with their own outputs, the smallest first.
+    pieces: Pieces = lambda observation: ()
 
     @property
     def _kernel(self) -> str:
@@ -137,7 +142,7 @@ class Explainer:
             return f"{self._kernel} is {where.first_wrong_row(check, failing[0])}.", {}
         if self.call and not any(smallest is each for each in evidence):
             evidence.append(smallest)
-        lab = self.call and measure.laboratory(self.call, self.tally, self.observations, smallest)
+        lab = measure.laboratory(self.call, self.tally, self.observations, smallest) if self.call else None
         samples, unwritten, advice = [each.sample for each in (*failing, smallest)], "", ""
         with suppress(CallFault, OutOfTime):
             form = self._form_to_blame(samples)
@@ -231,7 +236,7 @@ class Explainer:
 
     def _shrunk(self, current: Observation) -> Observation:
         if self.call is None:
-            pieces = (self.tally.judge(*piece) for piece in self.tally.check.parts.diagnoser.pieces(current))
+            pieces = (self.tally.judge(*piece) for piece in self.pieces(current))
             return next((piece for piece in pieces if piece.misses), current)
         if current.sample.repeats > 1:
             return current
@@ -258,7 +263,7 @@ class Explainer:
             if operand and replace(operand.layout, batched=False) != layout:
                 yield sample.with_operands(**{name: operand.laid_out(replace(layout, batched=operand.layout.batched))})
         for smaller in check.parts.diagnoser.smaller(sample, miss.position(miss.plainest_miss(miss.wrong))):
-            if check.accepts.nearest(check.shape_of(smaller)) == check.shape_of(smaller):
+            if check.accepts.nearest(smaller.shape) == smaller.shape:
                 yield replace(smaller, conditions=sample.conditions)
 
     def _still_fails(self, candidate: Sample) -> Observation | None:

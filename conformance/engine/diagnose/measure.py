@@ -35,7 +35,7 @@ def unsteadiness(call: Caller, tally: Tally, failing: Sequence[Observation]) -> 
     failures = sum(bool(tally.judge(chosen.sample, call(chosen.sample)).misses) for _ in range(repeats))
     if failures == repeats or _keeps_its_places(call, tally, failing, chosen):
         return None
-    calls = [(tally.check.shape_of(each.sample), each.sample.name) for each in failing]
+    calls = [(each.sample.shape, each.sample.name) for each in failing]
     if not failures and calls == list(call.first_of_shape.items())[:1]:
         return "is wrong only on the first call: the same input passes after that"
     if not failures and len(calls) > 2 and set(calls) <= call.first_of_shape.items():
@@ -64,7 +64,7 @@ def laboratory(
     """None where the check cannot make fresh inputs like the smallest failing one."""
     check = tally.check
     failing = [*(each for each in observations if each.misses and each is not smallest), smallest]
-    sweep, base = check.parts.sweep, check.shape_of(smallest.sample)
+    sweep, base = check.parts.sweep, smallest.sample.shape
     if sweep is None or not all(base):
         return None
     space = sweep.space(full=False)
@@ -79,9 +79,7 @@ def laboratory(
         return check.parts.diagnoser.trials(shape, turn, seed, lab.failing) or sweep.at_shape(shape, turn)
 
     layouts, passing = check.inputs.plain_layouts, [each for each in observations if not each.misses]
-    lab = Laboratory(
-        accepts, check.shape_of, trials, layouts, space, tally.terms, call, tally.judge, failing, base, passing
-    )
+    lab = Laboratory(accepts, trials, layouts, space, tally.terms, call, tally.judge, failing, base, passing)
     return lab
 
 
@@ -110,7 +108,7 @@ def measure(check: Check, lab: Laboratory, asks_what: bool) -> Measured:
             when.find(lab)
         if not lab.knows_when:
             lab.trigger, found.sentences = {}, [edges] if edges else []
-        _say_when(check, lab, found)
+        _say_when(lab, found)
         if asks_what:
             lab.more_calls()
             _prefer_whole_blocks(lab)
@@ -134,7 +132,7 @@ def _edges(lab: Laboratory) -> str:
     return f"It is wrong at {wrong}, and was right with {right}." if right else ""
 
 
-def _say_when(check: Check, lab: Laboratory, found: Measured) -> None:
+def _say_when(lab: Laboratory, found: Measured) -> None:
     if not lab.trigger:
         return
     names = {axis: lab.space.axes[axis].name for axis in lab.trigger}
@@ -146,7 +144,7 @@ def _say_when(check: Check, lab: Laboratory, found: Measured) -> None:
     fades = " At some such sizes the error is too small to show." if lab.fading else ""
     found.sentences.append(f"It is wrong only when {sizes}.{fades}")
     regional = {names[axis].lower().replace("length", "columns"): each for axis, each in lab.trigger.items()}
-    found.trigger = regional if regional.keys() <= check.sizes_of(lab.failing[-1].sample).keys() else {}
+    found.trigger = regional if regional.keys() <= lab.failing[-1].sample.sizes.keys() else {}
 
 
 def _say_what(check: Check, lab: Laboratory, found: Measured) -> None:

@@ -108,9 +108,7 @@ def witness_for(
     if miss.inputs is not None and miss.inputs.fmt:
         value = float(miss.inputs.values[miss.plainest_miss(miss.wrong)])
         candidates.insert(0, WitnessEntry(values=[re.sub(r"\.?0*p", "p", value.hex())]))
-    candidates += [
-        WitnessEntry(shape=list(shape)) for each in failing[::-1][:2] if all(shape := check.shape_of(each.sample))
-    ]
+    candidates += [WitnessEntry(shape=list(shape)) for each in failing[::-1][:2] if all(shape := each.sample.shape)]
     return next((each for each in candidates if any(map(fails, witness_samples(check, each)))), None)
 
 

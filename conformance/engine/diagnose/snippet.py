@@ -13,10 +13,10 @@ from conformance.engine.samples import Operand, Sample
 _INLINE_LIMIT = 128
 
 
-def with_source(subject: Kernel, source: str) -> Kernel:
+def with_source(kernel: Kernel, source: str) -> Kernel:
     """Attaches source code that binds `fn` to the same operation, for snippets to show."""
-    subject.conformance_source = source  # type: ignore[attr-defined]
-    return subject
+    kernel.conformance_source = source  # type: ignore[attr-defined]
+    return kernel
 
 
 def reproduction(
@@ -39,7 +39,8 @@ def reproduction(
         "import torch",
         source_of(call.kernel),
     ]
-    lines += check.parts.settings.source() if check.parts.settings else []
+    with check.parts.settings() as statements:
+        lines += statements
     arguments = check.call(sample, call.terms)
     operands = arguments.operands
     is_plain = all(each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values())
@@ -52,12 +53,12 @@ def reproduction(
     return "\n".join(filter(None, [*lines, expectation and f"# {expectation}", saved]))
 
 
-def source_of(subject: Any) -> str:
-    if source := getattr(subject, "conformance_source", None):
+def source_of(kernel: Any) -> str:
+    if source := getattr(kernel, "conformance_source", None):
         return str(source)
-    module, name = getattr(subject, "__module__", None), getattr(subject, "__name__", "")
+    module, name = getattr(kernel, "__module__", None), getattr(kernel, "__name__", "")
     importable = module not in (None, "__main__") and name.isidentifier()
-    if importable and "<" not in getattr(subject, "__qualname__", "<"):
+    if importable and "<" not in getattr(kernel, "__qualname__", "<"):
         return f"from {module} import {name} as fn"
     return "# fn is the kernel under test"
 

@@ -11,18 +11,19 @@ from conformance.catalogue import POLICIES
 from conformance.catalogue.cast import OF_CASTS
 from conformance.core.cast_map import MAX_RUNS, CastMap, Run
 from conformance.core.formats import E8M0, FP32, OVERFLOW_POLICIES, Format
+from conformance.core.records import CaseRecord
 from conformance.core.sizes import Shape
 from conformance.engine.accepts import filled, require_holdable
 from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, Terms, exactly
 from conformance.engine.diagnose.experiments import Description, Laboratory
-from conformance.engine.parts import BulkRunner, Parts, Policies
+from conformance.engine.parts import BulkRunner, LargeInputs, Parts, Policies, combinations
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Sample
 from conformance.ops.cast import exhaustive, known_faults, measure
 from conformance.ops.cast.inputs import EVERY_VALUE, CastInputs, corpus
 from conformance.ops.cast.rule import CastRule
-from conformance.ops.shared.arrays import ArrayDiagnoser, large_arrays
+from conformance.ops.shared.arrays import ArrayDiagnoser
 from conformance.ops.shared.rounding_facts import Rounded
 from conformance.reference.rounding import values_of
 
@@ -72,14 +73,15 @@ class CastCheck(Check):
     def parts(self) -> Parts:
         return Parts(
             sweep=self.inputs,
-            large=large_arrays(self, self.inputs.period),
-            policies=Policies(self.inputs.policy_samples, self._candidates()),
+            large=LargeInputs(self.inputs.period),
+            policies=Policies(self.inputs.policy_samples, lambda calls, named: combinations(self.choices, named)),
             diagnoser=CastDiagnoser(self.accepts, self.source, self.target),
             exhaust=self._exhaust,
-            cast_map=self._cast_map,
+            annotate=self._add_cast_map,
         )
 
-    def _candidates(self) -> dict[str, tuple[str, ...]]:
+    @property
+    def choices(self) -> dict[str, tuple[str, ...]]:
         overflows = self.source.max > self.target.max or (self.source.specials == "ieee" and self.target.narrow)
         candidates: dict[str, tuple[str, ...]] = {}
         if (overflows and self.target.has_nan) or "overflow" in self.policies:
@@ -106,6 +108,9 @@ class CastCheck(Check):
         if self.source != FP32 or self.accepts.shapes:
             return ()  # a narrower source is exhausted at every depth, and float64 cannot be
         return exhaustive.every_float32(runner, self.accepts, CastRule(self.source, self.target, runner.terms.policies))
+
+    def _add_cast_map(self, record: CaseRecord, observations: Sequence[Observation], is_compared: bool) -> None:
+        record.cast_map = self._cast_map(observations)
 
     def _cast_map(self, observations: Sequence[Observation]) -> str:
         """The outputs on the sorted inputs, run-length coded."""

@@ -10,11 +10,11 @@ from conformance.catalogue.cast import SIGNALLING_NAN
 from conformance.core.formats import FP32, Format, hfp8
 from conformance.engine.check import Call, Check
 from conformance.engine.comparison import Comparison, Outputs, Terms, exactly
-from conformance.engine.parts import Parts
+from conformance.engine.parts import LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Sample
 from conformance.ops.cast.inputs import CastInputs
-from conformance.ops.shared.arrays import ArrayDiagnoser, large_arrays
+from conformance.ops.shared.arrays import ArrayDiagnoser
 from conformance.reference.hfp8 import hfp8_codes
 
 
@@ -59,8 +59,8 @@ class Hfp8Check(Check):
 
     @cached_property
     def parts(self) -> Parts:
-        large = large_arrays(self, self.inputs.period)
-        return Parts(sweep=None, large=large, policies=None, diagnoser=ArrayDiagnoser(self.accepts))
+        large = LargeInputs(self.inputs.period)
+        return Parts(large=large, diagnoser=ArrayDiagnoser(self.accepts))
 
 
 @dataclass(kw_only=True)

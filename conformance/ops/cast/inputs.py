@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from conformance.core.formats import E8M0, Format
 from conformance.core.sizes import Shape
 from conformance.engine.accepts import filled
-from conformance.engine.parts import Sweep
+from conformance.engine.parts import FirstRows, Sweep
 from conformance.engine.samples import Sample, seeded
 from conformance.engine.shapes import COLUMNS, ROWS, Axis, Space, drawn
 from conformance.ops.shared import arrays
@@ -197,8 +197,8 @@ class CastInputs(ArrayInputs, Sweep):
         yield filled(f"shape {list(shape)}, from the sweep", values, self.source, shape, self.swept_layout(turn))
 
     @property
-    def rows_are_independent(self) -> bool:
-        return True
+    def first_rows(self) -> FirstRows | None:
+        return self._first_rows
 
-    def first_rows(self, sample: Sample, count: int) -> Sample:
+    def _first_rows(self, sample: Sample, count: int) -> Sample:
         return sample.with_operands(x=sample["x"].with_bits(sample["x"].bits[:count]))

@@ -49,7 +49,7 @@ class DerivedCheck(Check):
 
     @property
     def parts(self) -> Parts:
-        return Parts(sweep=None, large=None, policies=None, diagnoser=_Diagnoser())
+        return Parts(diagnoser=_Diagnoser())
 
     def call(self, sample: Sample, terms: Terms) -> Call:
         raise InputError("this witness holds a result and its tolerance, but no inputs; replay it without a function")

@@ -1,27 +1,27 @@
 """The check of a single matrix product, with or without scales and an addend."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from conformance.catalogue.gemm import OF_PRODUCTS
 from conformance.core.formats import FP64
-from conformance.core.sizes import Shape
+from conformance.core.records import CaseRecord
 from conformance.engine.check import Call, Check
-from conformance.engine.comparison import Comparison, Outputs, Terms
+from conformance.engine.comparison import Comparison, Observation, Outputs, Terms
 from conformance.engine.parts import GRID_LIMIT, LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Operand, Sample
 from conformance.ops.gemm.advice import usual_pair
 from conformance.ops.gemm.diagnose.diagnoser import GemmDiagnoser
-from conformance.ops.gemm.flags import FlagSettings
+from conformance.ops.gemm.flags import flags_in_force
 from conformance.ops.gemm.inputs.single import GemmInputs
 from conformance.ops.gemm.judge.compare import failed_if_zeros_pass
 from conformance.ops.gemm.judge.large_results import Whole
 from conformance.ops.gemm.judge.regions import Facts
 from conformance.ops.gemm.judge.screen import screened
-from conformance.ops.gemm.spec import GemmSpec, shape_of
+from conformance.ops.gemm.spec import SIZES, GemmSpec
 from conformance.ops.shared.distance import NOTHING_FINITE
 from conformance.reference.gemm import CodedGemm
 
@@ -52,32 +52,31 @@ class GemmCheck(Check):
     def inputs(self) -> GemmInputs:
         return GemmInputs(self.spec, self.accepts)
 
+    @property
+    def diagnoser(self) -> GemmDiagnoser:
+        return GemmDiagnoser(self.spec, self.inputs)
+
     @cached_property
     def parts(self) -> Parts:
-        def outputs(period: Sample) -> int:
-            return math.prod(shape_of(period)[:2])
-
         tiled = ("a", "scale_a", "c") if self.spec.addend_ranks == (2,) else ("a", "scale_a")
         return Parts(
             sweep=self.inputs,
-            large=LargeInputs(self.inputs.period, tiled, outputs, ((LARGE_N, GRID_LIMIT),), index_on_cpu=False),
-            policies=None,
-            diagnoser=GemmDiagnoser(self.spec, self.inputs),
-            settings=FlagSettings(self.spec.flags, (self.spec.a,)),
-            advice=partial(usual_pair, self.spec),
+            large=LargeInputs(self.inputs.period, tiled, ((LARGE_N, GRID_LIMIT),), is_product=True),
+            diagnoser=self.diagnoser,
+            settings=partial(flags_in_force, self.spec.flags, (self.spec.a,)),
+            annotate=self._advise,
         )
 
-    def shape_of(self, sample: Sample) -> Shape:
-        return shape_of(sample)
-
-    def sizes_of(self, sample: Sample) -> dict[str, int]:
-        return dict(zip("mnk", shape_of(sample), strict=True))
+    def _advise(self, record: CaseRecord, observations: Sequence[Observation], is_compared: bool) -> None:
+        """The advice takes about a second, so it is worked out only where a report will show it."""
+        if is_compared and record.tolerance and record.errors:
+            record.tolerance.advised = usual_pair(self.spec)
 
     def call(self, sample: Sample, terms: Terms) -> Call:
         return self.spec.call(sample)
 
     def returns(self, sample: Sample) -> list[Returned]:
-        return [Returned("a result", self.spec.out, shape_of(sample)[:2])]
+        return [Returned("a result", self.spec.out, sample.shape[:2])]
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
         spec, caveat = self.spec, self.spec.allowance.caveat
@@ -106,4 +105,4 @@ def given_sample(coded: CodedGemm, name: str) -> Sample:
     if gemm.scale_a is not None and gemm.scale_b is not None:
         operands |= {"scale_a": Operand.of(gemm.scale_a, FP64), "scale_b": Operand.of(gemm.scale_b, FP64)}
     scalars = {"alpha": gemm.alpha, "beta": gemm.beta, "scale_result": gemm.scale_result}
-    return Sample(name, operands, scalars, Data.GIVEN)
+    return Sample(name, operands, scalars, Data.GIVEN, axes=SIZES)

@@ -123,22 +123,13 @@ class Flags:
         ]
 
 
-@dataclass(frozen=True)
-class FlagSettings:
+@contextmanager
+def flags_in_force(flags: Flags, dtypes: tuple[Format, ...]) -> Iterator[list[str]]:
     """The flags as the settings of a check, for GEMMs of these dtypes."""
-
-    flags: Flags
-    dtypes: tuple[Format, ...]
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for dtype in self.dtypes:
-                stack.enter_context(self.flags.applied(dtype))
-            yield
-
-    def source(self) -> list[str]:
-        return [line for dtype in self.dtypes for line in self.flags.source(dtype)]
+    with ExitStack() as stack:
+        for dtype in dtypes:
+            stack.enter_context(flags.applied(dtype))
+        yield [line for dtype in dtypes for line in flags.source(dtype)]
 
 
 # The flags are the whole process's, and checks in several threads may end in any order.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from hypothesis import strategies as st
@@ -10,10 +11,10 @@ from conformance.core.formats import BF16, E4M3, E5M2, FP32, Format
 from conformance.core.scaling import dynamic
 from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Outputs, Terms
-from conformance.engine.parts import Diagnoser, Inputs, Parts
+from conformance.engine.parts import Inputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Operand, Sample, seeded
-from conformance.ops.gemm.flags import Flags, FlagSettings
+from conformance.ops.gemm.flags import Flags, flags_in_force
 from conformance.ops.gemm.judge.compare import judge
 from conformance.ops.gemm.judge.result import Result
 from conformance.reference.compiled import Array
@@ -85,8 +86,8 @@ class LinearCheck(Check):
 
     @property
     def parts(self) -> Parts:
-        settings = FlagSettings(_FULL_PRECISION, (self.dtype, FP32))
-        return Parts(sweep=None, large=None, policies=None, diagnoser=Diagnoser(), settings=settings)
+        settings = partial(flags_in_force, _FULL_PRECISION, (self.dtype, FP32))
+        return Parts(settings=settings)
 
     def returns(self, sample: Sample) -> list[Returned]:
         like = {"y": "grad_output", "grad_input": "x", "grad_weight": "weight"}

@@ -20,7 +20,7 @@ from conformance.ops.gemm.diagnose.diagnoser import GemmDiagnoser
 from conformance.ops.gemm.inputs import distributions
 from conformance.ops.gemm.inputs.groups import GroupInputs
 from conformance.ops.gemm.inputs.joining import Stacking
-from conformance.ops.gemm.spec import GemmSpec, K, M, N, shape_of
+from conformance.ops.gemm.spec import GemmSpec, K, M, N
 from conformance.reference.tiles import padded_shape
 
 
@@ -60,25 +60,15 @@ class GroupedCheck(Check):
 
     @cached_property
     def parts(self) -> Parts:
-        def outputs(period: Sample) -> int:
-            return math.prod(self.returns(period)[0].shape)
-
         # The offsets of groups cannot be tiled, so only a batch has large inputs.
         tiled = ("a", "b", "bias", "scale_a", "scale_b", "scale_result", "global_scale_a", "global_scale_b")
-        large = LargeInputs(self.inputs.period, tiled, outputs, ((16, GRID_LIMIT),), index_on_cpu=False)
+        large = LargeInputs(self.inputs.period, tiled, ((16, GRID_LIMIT),), is_product=True)
         return Parts(
             sweep=self.inputs,
             large=large if self.split == "batch" else None,
-            policies=None,
             diagnoser=GroupDiagnoser(self),
             settings=self.one.parts.settings,
         )
-
-    def shape_of(self, sample: Sample) -> Shape:
-        return shape_of(sample)
-
-    def sizes_of(self, sample: Sample) -> dict[str, int]:
-        return self.one.sizes_of(sample)
 
     def call(self, sample: Sample, terms: Terms) -> Call:
         spec = self.spec
@@ -125,7 +115,7 @@ class GroupedCheck(Check):
         return Operand(np.concatenate([each.bits for each in tiles]).reshape(shape), scale.fmt)
 
     def returns(self, sample: Sample) -> list[Returned]:
-        m, n, _ = shape_of(sample)
+        m, n, _ = sample.shape
         shape = (m, n) if self.split == "m" else (len(self.stacking.spans(sample)), m, n)
         return [Returned("a result", self.spec.out, shape)]
 
@@ -140,7 +130,7 @@ class GroupedCheck(Check):
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
         for label, member, own in self.products(sample, outputs):
-            if shape_of(member)[K]:
+            if member.shape[K]:
                 yield from (replace(each, label=label) for each in self.one.compare(member, own, terms))
                 continue
             got, note = Operand(own[0], self.spec.out), "an empty group gives zeros"
@@ -196,7 +186,7 @@ class GroupDiagnoser(Diagnoser):
             if any(member["a"].bits.size for member in kept):
                 yield stacking.joined(sample.name, kept)
         split_axis = {"m": M, "k": K}.get(check.split)
-        for axis, (size, step) in enumerate(zip(shape_of(sample), check.accepts.whole, strict=True)):
+        for axis, (size, step) in enumerate(zip(sample.shape, check.accepts.whole, strict=True)):
             if axis != split_axis and size > step:
                 for kept_size in dict.fromkeys((step, round_up(size // 2, step))):
                     cropped = [self._of_one.cropped(member, axis, slice(0, min(kept_size, size))) for member in members]

@@ -9,17 +9,16 @@ import numpy as np
 from conformance.catalogue.gemm import FIXED_TOLERANCE
 from conformance.core.formats import BF16, FP16, Format
 from conformance.core.records import Tolerance
-from conformance.core.sizes import Shape
 from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Outputs, Terms
 from conformance.engine.overrides import overridden
-from conformance.engine.parts import Diagnoser, Inputs, Parts
+from conformance.engine.parts import Inputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Operand, Sample
-from conformance.ops.gemm.flags import FlagSettings
+from conformance.ops.gemm.flags import flags_in_force
 from conformance.ops.gemm.judge.compare import judge
 from conformance.ops.gemm.judge.result import Result
-from conformance.ops.gemm.spec import GemmSpec, shape_of
+from conformance.ops.gemm.spec import SIZES, GemmSpec
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import encode, rounded
@@ -52,7 +51,7 @@ def upstream_sample(dtype: Format, size: int, slab: int | None = None) -> Sample
     b = _draws(1 + m * n + m * size, size * n, dtype).reshape(size, n)[:, :cols].copy()
     scalars = {"beta": float(Operand(_draws(0, 1, dtype), dtype).values[0]), "alpha": 1.0}
     operands = {"c": Operand(c, dtype), "a": Operand(a, dtype), "b": Operand(b, dtype)}
-    return Sample(f"size {size}", operands, scalars, Data.GIVEN)
+    return Sample(f"size {size}", operands, scalars, Data.GIVEN, axes=SIZES)
 
 
 def fixed_tolerance_errors(gemm: Gemm, got: Array) -> tuple[Array, Array]:
@@ -78,17 +77,11 @@ class _PyTorchTest(Check):
 
     @property
     def parts(self) -> Parts:
-        settings = FlagSettings(self.spec.flags, (self.spec.a,))
-        return Parts(sweep=None, large=None, policies=None, diagnoser=Diagnoser(), settings=settings)
-
-    def shape_of(self, sample: Sample) -> Shape:
-        return shape_of(sample)
-
-    def sizes_of(self, sample: Sample) -> dict[str, int]:
-        return dict(zip("mnk", shape_of(sample), strict=True))
+        settings = partial(flags_in_force, self.spec.flags, (self.spec.a,))
+        return Parts(settings=settings)
 
     def returns(self, sample: Sample) -> list[Returned]:
-        return [Returned("a result", self.spec.out, shape_of(sample)[:2])]
+        return [Returned("a result", self.spec.out, sample.shape[:2])]
 
 
 @dataclass(kw_only=True)
@@ -149,7 +142,7 @@ class SplitKDetector(_PyTorchTest):
         signs = np.where(np.arange(k) < k // 2, 1.0, -1.0)[:, None]
         values = {"c": np.zeros(self.side), "a": np.full((self.side, k), FP16.max), "b": signs * np.ones(self.side)}
         operands = {name: Operand.of(each, FP16) for name, each in values.items()}
-        return Sample("halves that cancel", operands, {"beta": 1.0, "alpha": 1.0})
+        return Sample("halves that cancel", operands, {"beta": 1.0, "alpha": 1.0}, axes=SIZES)
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
         got, zero = Operand(outputs[0], FP16), Operand(np.zeros_like(outputs[0]), FP16)

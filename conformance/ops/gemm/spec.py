@@ -20,6 +20,8 @@ from conformance.reference.tiles import to_tiles
 from conformance.tensorcore.allowance import Allowance
 
 M, N, K = range(3)
+# Where a sample has M, N and K, also in a batched or grouped product.
+SIZES = {"m": ("a", -2), "n": ("b", -1), "k": ("a", -1)}
 GLOBAL_SCALES = ("global_scale_a", "global_scale_b")
 # For each of M, N and K, the indices to keep, or None to keep them all.
 Selection = Sequence[Array | None]
@@ -181,8 +183,3 @@ def _taken(operand: Operand, indices: Sequence[Array | None]) -> Operand:
         if (index := indices[axis]) is not None:
             bits = bits.take(index, axis)
     return operand.with_bits(bits.T if transposed else bits)
-
-
-def shape_of(sample: Sample) -> Shape:
-    """(M, N, K), also of a batched or grouped product."""
-    return sample["a"].shape[-2], sample["b"].shape[-1], sample["a"].shape[-1]

@@ -14,7 +14,7 @@ from conformance.core.scaling import Scaling
 from conformance.core.sizes import Shape
 from conformance.engine.check import Call, Check
 from conformance.engine.comparison import Comparison, Outputs, Terms
-from conformance.engine.parts import Calls, Parts, Policies
+from conformance.engine.parts import Calls, LargeInputs, Parts, Policies, combinations
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Pool, Sample
 from conformance.ops.quantize import layouts
@@ -28,7 +28,6 @@ from conformance.ops.quantize.rules.e8m0 import MxContract
 from conformance.ops.quantize.rules.float_scale import FloatScaleContract
 from conformance.ops.quantize.rules.float_scale_bounds import GIVEN, Rule
 from conformance.ops.quantize.rules.libraries import MultiplierContract, RowwiseContract, SourceQuotientContract
-from conformance.ops.shared.arrays import large_arrays
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import encode, rounded, values_of
 from conformance.reference.scales import block_maxima
@@ -93,23 +92,31 @@ class QuantizeCheck(Check):
         three_d = self.three_d and is_plain and self.scaling.block[0] in (1, None) and not self.scaling.runs_down
         return QuantizerInputs(self.accepts, self.source, self.element, self.scaling, self.contract.top, three_d)
 
+    @property
+    def diagnoser(self) -> QuantizeDiagnoser:
+        return QuantizeDiagnoser(self.accepts, self.contract, self.compare)
+
     @cached_property
     def parts(self) -> Parts:
-        candidates = self.contract.candidates(self.accepts.finite_only)
-        if "padding" in self.policies:
-            candidates["padding"] = POLICIES["padding"]
         tiled = ("x", "scale") if self.scaling.block[0] else ("x",)
         return Parts(
             sweep=self.inputs,
-            large=large_arrays(self, self.inputs.period, tiled),
-            policies=Policies(self._policy_samples, candidates, self._measured_policies),
-            diagnoser=QuantizeDiagnoser(self.accepts, self.contract, self.compare),
+            large=LargeInputs(self.inputs.period, tiled),
+            policies=Policies(self._policy_samples, self._candidates),
+            diagnoser=self.diagnoser,
         )
 
     def _policy_samples(self) -> Iterator[Sample]:
         is_open = self.static and self.scaling.outer and "global_scale" not in self.policies
         for sample in self.inputs.policy_samples():
             yield replace(sample, scalars={_NEUTRAL: True}) if is_open else sample
+
+    def _candidates(self, calls: Calls, named: Mapping[str, str]) -> list[dict[str, str]]:
+        choices = self.contract.candidates(self.accepts.finite_only)
+        if "padding" in self.policies:
+            choices["padding"] = POLICIES["padding"]
+        measured = self._measured_policies(calls, named)
+        return [picked | measured for picked in combinations(choices, named)]
 
     def _measured_policies(self, calls: Calls, named: Mapping[str, str]) -> dict[str, str]:
         quantized = [self._quantized(sample, *self._unpacked(sample, outputs, named), {}) for sample, outputs in calls]
@@ -119,9 +126,6 @@ class QuantizeCheck(Check):
         if inferred and any(limits.floor_wipes_out_data(replace(call, policies=found)) for call in quantized):
             return {key: value for key, value in found.items() if key not in limits.FLOORS}
         return found
-
-    def shape_of(self, sample: Sample) -> Shape:
-        return matrix(sample["x"]).shape
 
     def call(self, sample: Sample, terms: Terms) -> Call:
         x = sample["x"]
@@ -175,7 +179,7 @@ class QuantizeCheck(Check):
     ) -> tuple[Array, Array, float | None]:
         """The codes as a matrix, the scales' bits with one entry per block, and the global scale."""
         outputs = self._as_matrices(sample, outputs, policies)
-        codes, scales = self.layout.unpack(self.shape_of(sample), outputs)
+        codes, scales = self.layout.unpack(matrix(sample["x"]).shape, outputs)
         if self.float_scales:
             scales = encode(values_of(scales, FP32), E8M0)
         return codes, scales, values_of(outputs[2], FP32).item() if self.scaling.outer else None
@@ -215,7 +219,7 @@ class QuantizeCheck(Check):
         if self.static and not self.scaling.outer:
             return
         matrices = self._as_matrices(sample, outputs, terms.policies)
-        yield from self.layout.rest(self.shape_of(sample), matrices, terms.policies)
+        yield from self.layout.rest(matrix(sample["x"]).shape, matrices, terms.policies)
         if self.float_scales:
             got = Operand(outputs[1], FP32)
             nearest = Operand.of(rounded(got.values, E8M0), FP32)

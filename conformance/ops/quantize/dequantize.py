@@ -12,13 +12,12 @@ from conformance.core.scaling import Scaling
 from conformance.core.sizes import Shape
 from conformance.engine.check import Call, Check
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, Terms, differ
-from conformance.engine.parts import Diagnoser, Parts
+from conformance.engine.parts import Diagnoser, LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Sample
 from conformance.ops.quantize.inputs.codes import DequantizerInputs
 from conformance.ops.quantize.rules.float_scale_bounds import is_power_of_two
 from conformance.ops.quantize.rules.limits import BAND
-from conformance.ops.shared.arrays import large_arrays
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import rounded, truncated, values_of
 from conformance.reference.scales import per_element
@@ -56,8 +55,8 @@ class DequantizeCheck(Check):
 
     @cached_property
     def parts(self) -> Parts:
-        large = large_arrays(self, self.inputs.period, ("x", "scales") if self.scaling.block[0] else ("x",))
-        return Parts(sweep=self.inputs, large=large, policies=None, diagnoser=DequantizeDiagnoser(self))
+        large = LargeInputs(self.inputs.period, ("x", "scales") if self.scaling.block[0] else ("x",))
+        return Parts(sweep=self.inputs, large=large, diagnoser=DequantizeDiagnoser(self))
 
     def call(self, sample: Sample, terms: Terms) -> Call:
         scales = sample["scales"]

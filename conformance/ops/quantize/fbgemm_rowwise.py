@@ -12,11 +12,10 @@ from conformance.core.scaling import ROW
 from conformance.core.sizes import Shape
 from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Outputs, Terms, exactly
-from conformance.engine.parts import Diagnoser, Inputs, Parts
+from conformance.engine.parts import Diagnoser, Inputs, LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Sample
 from conformance.ops.quantize.inputs.tensors import QuantizerInputs
-from conformance.ops.shared.arrays import large_arrays
 from conformance.reference.hfp8 import Rowwise
 
 
@@ -62,7 +61,7 @@ class RowwiseDequantizeCheck(Check):
 
     @cached_property
     def parts(self) -> Parts:
-        return Parts(sweep=None, large=large_arrays(self, self.inputs.period), policies=None, diagnoser=RowShrinker())
+        return Parts(large=LargeInputs(self.inputs.period), diagnoser=RowShrinker())
 
     def returns(self, sample: Sample) -> list[Returned]:
         count, width = sample["x"].shape

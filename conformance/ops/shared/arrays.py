@@ -1,16 +1,15 @@
 """What the checks of a function of one array `x` share."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
-from conformance.engine.check import Check
 from conformance.engine.diagnose import shrink
-from conformance.engine.parts import EMPTY, Diagnoser, Form, Inputs, LargeInputs
+from conformance.engine.parts import EMPTY, Diagnoser, Form, Inputs
 from conformance.engine.samples import PLAIN, Layout, Sample
 from conformance.engine.shapes import COLUMNS, ROWS, Space
 
@@ -77,12 +76,3 @@ class ArrayDiagnoser(Diagnoser):
         if len(position) != len(shape):
             position = (0,) * len(shape)  # a miss in the padding of an output has no place in the input
         return shrink.smaller_arrays(sample, "x", position, self.accepts.in_whole_blocks.multiples(len(shape)))
-
-
-def large_arrays(check: Check, period: Callable[[int], Sample], tiled: tuple[str, ...] = ("x",)) -> LargeInputs:
-    """Large inputs in which both `x` and the first output pass the limit."""
-
-    def indexed(sample: Sample) -> int:
-        return min(sample["x"].bits.size, math.prod(check.returns(sample)[0].shape))
-
-    return LargeInputs(period, tiled, indexed)

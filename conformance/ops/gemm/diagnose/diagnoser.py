@@ -23,7 +23,7 @@ from conformance.ops.gemm.judge.large_results import fits_in_memory
 from conformance.ops.gemm.judge.regions import Facts
 from conformance.ops.gemm.judge.result import Result
 from conformance.ops.gemm.judge.statistics import suspects
-from conformance.ops.gemm.spec import GemmSpec, K, M, N, shape_of
+from conformance.ops.gemm.spec import GemmSpec, K, M, N
 from conformance.reference.gemm import crossing
 from conformance.reference.rounding import encode, values_of
 from conformance.tensorcore.allowance import Allowance
@@ -126,7 +126,7 @@ class GemmDiagnoser(Diagnoser):
 
     def describe(self, lab: Laboratory) -> Description | None:
         # Whatever is judged here is judged whole, so large inputs are left out.
-        failing = [each for each in lab.failing if fits_in_memory(*shape_of(each.sample))]
+        failing = [each for each in lab.failing if fits_in_memory(*each.sample.shape)]
         shapes = [shape for shape in [*lab.shapes(3), *lab.shapes(1, least=256)] if fits_in_memory(*shape)]
         fresh = [lab.observe(sample) for seed, shape in enumerate(shapes) for sample in lab.trials(shape, 20 + seed)]
         if not any(each.misses for each in fresh):
@@ -143,7 +143,7 @@ class GemmDiagnoser(Diagnoser):
         return not next(judge(Result(gemm, spec.allowance, encode(got, spec.out), Data.DIRECTED))).wrong.any()
 
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
-        shape, accepts = shape_of(sample), self.inputs.accepts
+        shape, accepts = sample.shape, self.inputs.accepts
         # Whole blocks first, since the kernel may refuse the rest.
         for steps in dict.fromkeys([accepts.in_whole_blocks.multiples(3), accepts.multiples(3)]):
             crops = [(axis, window) for axis in (M, N) for window in windows(shape[axis], position[axis], steps[axis])]
@@ -182,7 +182,7 @@ def _passes_under(allowance: Allowance, result: Result) -> bool:
 
 
 def _is_misread_by_cublas(sample: Sample) -> bool:
-    _, n, k = shape_of(sample)
+    _, n, k = sample.shape
     return n > 128 and ceil_div(k, 128) * 128 % _CUBLAS_K_MULTIPLE != 0
 
 

@@ -38,7 +38,7 @@ class Bench:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return self.lab.shape_of(self.template)
+        return self.template.shape
 
     def run(self, **values: Array | float) -> tuple[Array, Array]:
         """What the kernel gave, and what it should have."""

@@ -10,7 +10,7 @@ from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.samples import PLAIN, TRANSPOSED, Layout, Operand, Sample, seeded
 from conformance.ops.gemm.inputs import distributions
-from conformance.ops.gemm.spec import GLOBAL_SCALES, GemmSpec
+from conformance.ops.gemm.spec import GLOBAL_SCALES, SIZES, GemmSpec
 from conformance.reference.compiled import Array
 
 # The layouts of the addend, of a and of b.
@@ -102,7 +102,7 @@ class Builder:
         if spec.scale_result:
             operands["scale_result"] = Operand.of(1.0, FP32)
         own_scalars = {"beta": beta, "alpha": alpha} if spec.signature == "addmm" else {}
-        return Sample(name or f"{fill} {m}x{n}x{k}", operands, own_scalars, distributions.data_of(fill))
+        return Sample(name or f"{fill} {m}x{n}x{k}", operands, own_scalars, distributions.data_of(fill), axes=SIZES)
 
     def _survives_an_addend(self, fill: str, rank: int, k: int) -> bool:
         """A probe must stay exact even if the product is rounded to the output type before a bias is added."""

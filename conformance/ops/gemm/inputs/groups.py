@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
-from conformance.engine.parts import EMPTY, Form, Inputs, Sweep
+from conformance.engine.parts import EMPTY, FirstRows, Form, Inputs, Sweep
 from conformance.engine.samples import Layout, Sample, seeded
 from conformance.engine.shapes import Space, drawn
 from conformance.ops.gemm.inputs import distributions, sweep
 from conformance.ops.gemm.inputs.joining import Stacking
 from conformance.ops.gemm.inputs.single import ODD_SIZES, GemmInputs
-from conformance.ops.gemm.spec import GemmSpec, K, M, shape_of
+from conformance.ops.gemm.spec import GemmSpec, K, M
 
 # The sizes of the groups, in steps of their multiple.
 _PATTERNS = {
@@ -124,7 +124,7 @@ class GroupInputs(Inputs, Sweep):
 
     def _paired(self, sample: Sample) -> Sample:
         """An input of a single product, followed by its own rows and columns in another order."""
-        m, n, k = shape_of(sample)
+        m, n, k = sample.shape
         if not self.accepts.shapes:
             return self.stacking.joined(sample.name, [sample, self.one.repeated(sample, m, n, salt=1)])
         shape = self.accepts.nearest((m, n, k))
@@ -154,7 +154,7 @@ class GroupInputs(Inputs, Sweep):
         return st.builds(self._stack, st.just("generated"), fills, shapes, shares, st.integers(0, 2), st.booleans())
 
     def forms(self, sample: Sample) -> Iterator[Form]:
-        shape = shape_of(sample)
+        shape = sample.shape
         if not all(shape):
             yield EMPTY
         elif self.accepts.rounded_to_blocks(shape) != shape:
@@ -163,13 +163,12 @@ class GroupInputs(Inputs, Sweep):
 
     def _padded(self, sample: Sample) -> Sample:
         members = [
-            self.one.padded(each, self.accepts.rounded_to_blocks(shape_of(each)))
-            for each in self.stacking.members(sample)
+            self.one.padded(each, self.accepts.rounded_to_blocks(each.shape)) for each in self.stacking.members(sample)
         ]
         padded = self.stacking.joined(sample.name, members)
         operands = {name: padded[name].laid_out(sample[name].layout) for name in "ab"}
         padded = replace(padded, operands={**padded.operands, **operands}, conditions=sample.conditions)
-        return padded.named_for(shape_of(padded))
+        return padded.named_for(padded.shape)
 
     def period(self, cols: int) -> Sample:
         """A batch of tiny products, so that a large input has more of them than a grid has blocks."""
@@ -190,14 +189,14 @@ class GroupInputs(Inputs, Sweep):
             yield replace(sample, name=f"{sample.name}, from the sweep")
 
     @property
-    def rows_are_independent(self) -> bool:
-        return True
+    def first_rows(self) -> FirstRows | None:
+        return self._first_rows
 
-    def first_rows(self, sample: Sample, count: int) -> Sample:
+    def _first_rows(self, sample: Sample, count: int) -> Sample:
         members = []
         for member in self.stacking.members(sample):
-            kept = min(count, shape_of(member)[M])
-            members.append(self.one.first_rows(member, kept))
+            kept = min(count, member.shape[M])
+            members.append(self.one._first_rows(member, kept))
             if self.stacking.split == "m":
                 count -= kept
         return self.stacking.joined(sample.name, members)

@@ -8,6 +8,7 @@ import numpy as np
 
 from conformance.core.sizes import ceil_div
 from conformance.engine.samples import Data, Layout, Operand, Sample
+from conformance.ops.gemm.spec import SIZES
 
 # The axis along which each operand is joined. Any other gets a new first axis.
 _JOINED: dict[str, dict[str, int]] = {
@@ -53,7 +54,7 @@ class Stacking:
         data = Data.GIVEN if members[0].data.is_random else members[0].data
         # Under a stride of 0 every group has the first one's rows, so the members no longer stand for the stack.
         is_broadcast = any(operand.layout.broadcast for operand in operands.values())
-        return Sample(name, operands, data=data, members=() if is_broadcast else tuple(members))
+        return Sample(name, operands, data=data, members=() if is_broadcast else tuple(members), axes=SIZES)
 
     def _joined_layout(self, layout: Layout) -> Layout:
         """On a GPU, torch asserts if groups of rows are column-major."""
@@ -76,7 +77,7 @@ class Stacking:
                     operands[key] = Operand(
                         operand.bits[group, ...], operand.fmt, replace(operand.layout, batched=False)
                     )
-            members.append(Sample(sample.name, operands, data=sample.data))
+            members.append(Sample(sample.name, operands, data=sample.data, axes=SIZES))
         return members
 
     def spans(self, sample: Sample) -> list[slice]:

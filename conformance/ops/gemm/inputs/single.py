@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from conformance.core.formats import FP16
 from conformance.core.sizes import Shape, round_up
 from conformance.engine.accepts import Accepts
-from conformance.engine.parts import EMPTY, Form, Inputs, Sweep
+from conformance.engine.parts import EMPTY, FirstRows, Form, Inputs, Sweep
 from conformance.engine.samples import Data, Layout, Pool, Sample, picks
 from conformance.engine.shapes import Space, drawn
 from conformance.ops.gemm.inputs import distributions, sweep
 from conformance.ops.gemm.inputs.builder import AS_IN_A_LINEAR_LAYER, ROW_MAJOR, UNALIGNED, Builder
 from conformance.ops.gemm.inputs.fixed import INTEGER_SCALARS, fixed
 from conformance.ops.gemm.judge.large_results import fits_in_memory
-from conformance.ops.gemm.spec import GemmSpec, shape_of
+from conformance.ops.gemm.spec import GemmSpec
 from conformance.reference.compiled import Array
 
 # Each shape of the sweep gets two neighbours of these, so that one of its calls is aligned.
@@ -87,7 +87,7 @@ class GemmInputs(Inputs, Sweep):
 
     def repeated(self, pool: Sample, m: int, n: int, salt: int = 0) -> Sample:
         """The pool's rows and columns, repeated up to these sizes. Each `salt` gives another order."""
-        spec, (pooled_rows, pooled_cols, _) = self.spec, shape_of(pool)
+        spec, (pooled_rows, pooled_cols, _) = self.spec, pool.shape
         rows = picks(m, pooled_rows, spec.rows_per_scale("scale_a"), salt)
         cols = picks(n, pooled_cols, spec.rows_per_scale("scale_b"), salt)
         # Repeated rows are not independent, as the sharp statistics need.
@@ -95,8 +95,8 @@ class GemmInputs(Inputs, Sweep):
         return replace(spec.selected(pool, (rows, cols, None)), data=data, pool=Pool(pool, rows, cols))
 
     def fitted(self, sample: Sample) -> Iterator[Sample]:
-        m, n, k = shape = self.accepts.nearest(shape_of(sample))
-        if (m, n) == shape_of(sample)[:2]:
+        m, n, k = shape = self.accepts.nearest(sample.shape)
+        if (m, n) == sample.shape[:2]:
             yield sample
             return
         sample = self.repeated(sample, m, n).named_for(shape)
@@ -104,7 +104,7 @@ class GemmInputs(Inputs, Sweep):
         yield replace(sample, pool=None) if fits_in_memory(m, n, k) else sample
 
     def forms(self, sample: Sample) -> Iterator[Form]:
-        shape = shape_of(sample)
+        shape = sample.shape
         if not all(shape):
             yield EMPTY
         elif self.accepts.rounded_to_blocks(shape) != shape:
@@ -113,7 +113,7 @@ class GemmInputs(Inputs, Sweep):
 
     def padded(self, sample: Sample, shape: Shape) -> Sample:
         """The same product in a larger shape. The last row and column repeat, and the further terms are zero."""
-        sizes = shape_of(sample)
+        sizes = sample.shape
         selection: list[Array | None] = [
             None if whole == size else np.minimum(np.arange(whole), size - 1)
             for whole, size in zip(shape, sizes, strict=True)
@@ -147,8 +147,8 @@ class GemmInputs(Inputs, Sweep):
             yield replace(sample, name=f"{fill} {m}x{n}x{k}, from the sweep")
 
     @property
-    def rows_are_independent(self) -> bool:
-        return True
+    def first_rows(self) -> FirstRows | None:
+        return self._first_rows
 
-    def first_rows(self, sample: Sample, count: int) -> Sample:
+    def _first_rows(self, sample: Sample, count: int) -> Sample:
         return self.spec.selected(sample, (np.arange(count), None, None))

@@ -5,7 +5,8 @@ from dataclasses import replace
 from conformance.core.sizes import Shape
 from conformance.engine.shapes import COLUMNS, DEPTH, ROWS, Space
 
-# Primes, so that no tile lines up with the pool. From this K on a pool is dear, and takes the smaller sides.
+# A swept input repeats a small base matrix, the pool. Its sides are prime, so that no tile size divides them.
+# For a large K the pool is smaller, because its float64 reference is slow.
 _SIDES, _SMALLER_SIDES, _LONG_K = (61, 67), (13, 17), 1024
 AXES = (replace(ROWS, name="M"), replace(COLUMNS, name="N"), DEPTH)
 

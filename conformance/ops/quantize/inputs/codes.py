@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from conformance.core.formats import FP32, Format
 from conformance.core.scaling import Scaling
 from conformance.core.sizes import Shape, ceil_div
-from conformance.engine.parts import Form, Sweep
+from conformance.engine.parts import FirstRows, Form, Sweep
 from conformance.engine.samples import Operand, Sample, seeded
 from conformance.engine.shapes import COLUMNS, ROWS, Space, drawn
 from conformance.ops.shared import arrays
@@ -134,10 +134,10 @@ class DequantizerInputs(ArrayInputs, Sweep):
         yield self._random(shape, turn)
 
     @property
-    def rows_are_independent(self) -> bool:
-        return True
+    def first_rows(self) -> FirstRows | None:
+        return self._first_rows
 
-    def first_rows(self, sample: Sample, count: int) -> Sample:
+    def _first_rows(self, sample: Sample, count: int) -> Sample:
         x, scales = sample["x"], sample["scales"]
         blocks = self.scaling.grid((count, 1))[0]
         return sample.with_operands(x=x.with_bits(x.bits[:count]), scales=scales.with_bits(scales.bits[:blocks]))

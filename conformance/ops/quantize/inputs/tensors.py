@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from conformance.core.formats import Format
 from conformance.core.scaling import ROWWISE_MULTIPLIER, Scaling
 from conformance.core.sizes import Shape, ceil_div
-from conformance.engine.parts import Form, Sweep
+from conformance.engine.parts import FirstRows, Form, Sweep
 from conformance.engine.samples import PLAIN, Layout, Operand, Sample, seeded
 from conformance.engine.shapes import COLUMNS, ROWS, Space, drawn
 from conformance.ops.quantize.inputs import sweep
@@ -191,10 +191,10 @@ class QuantizerInputs(ArrayInputs, Sweep):
         yield sweep.sample(self.source, self.scaling, shape, self.swept_layout(turn))
 
     @property
-    def rows_are_independent(self) -> bool:
-        return self.scaling.block[0] == 1 and not self.scaling.outer
+    def first_rows(self) -> FirstRows | None:
+        return self._first_rows if self.scaling.block[0] == 1 and not self.scaling.outer else None
 
-    def first_rows(self, sample: Sample, count: int) -> Sample:
+    def _first_rows(self, sample: Sample, count: int) -> Sample:
         return sample.with_operands(x=sample["x"].with_bits(sample["x"].bits[:count]))
 
 
