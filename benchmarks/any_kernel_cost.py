@@ -51,7 +51,9 @@ def in_float64(reference, inputs):
     torch.set_default_dtype(torch.float64)
     with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
         # A cache is read in its own type, and only the part that is read is widened.
-        reference(*(each if reference is paged_decode else each.double() for each in inputs))
+        reference(
+            *(each.double() if each.is_floating_point() and reference is not paged_decode else each for each in inputs)
+        )
     torch.set_default_dtype(default)
 
 

@@ -1,4 +1,4 @@
-"""Checks fp8 and MXFP8 casts and reduced-precision matmuls against float64, per GPU.
+"""Checks low-precision kernels against float64, with a tolerance that is derived for each GPU.
 
 The names in `__all__` are the public surface. Every other module is private.
 """
@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from conformance.api import (
         assert_close,
         assert_gemm_close,
+        assert_gradients_match,
         assert_matches,
         assert_quantized,
         check_addmm,
         check_cast,
         check_dequantize,
         check_grouped_mm,
+        check_kernel,
         check_matmul,
         check_mx_cast,
         check_quantize,
@@ -38,12 +40,14 @@ __all__ = [
     "Witness",
     "assert_close",
     "assert_gemm_close",
+    "assert_gradients_match",
     "assert_matches",
     "assert_quantized",
     "check_addmm",
     "check_cast",
     "check_dequantize",
     "check_grouped_mm",
+    "check_kernel",
     "check_matmul",
     "check_mx_cast",
     "check_quantize",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import conformance as cf
 from conformance import catalogue
-from conformance.api.derived import ReferencePrecision
+from conformance.api.derived import KernelOptions, ReferencePrecision
 from conformance.api.gemm import Precision
 from conformance.api.keywords import Options, choices_of, keyword_types
 from conformance.api.quantize import Policies
@@ -24,6 +24,7 @@ SHARED = {
     "Keywords of every check": Options,
     "Keywords of a GEMM": Precision,
     "Keywords of a check against a reference": ReferencePrecision,
+    "Keywords for running any kernel": KernelOptions,
     "Policies": Policies,
     "Keywords of a strategy": Limits,
 }

@@ -1,22 +1,27 @@
 """Judges any kernel against the plain torch function that is its reference."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
+from pydantic import StrictBool, StrictInt
 from typing_extensions import Unpack
 
-from conformance.api.keywords import DType, public
+from conformance.api.keywords import Amount, Device, DType, public, require_unused, run
 from conformance.arguments import tensors
 from conformance.core.errors import InputError
-from conformance.core.formats import GEMM_FLOATS, OCP_FP8, TF32, format_of
+from conformance.core.formats import BF16, FP16, GEMM_FLOATS, OCP_FP8, TF32, format_of
 from conformance.core.records import Verdict
 from conformance.engine import driver
+from conformance.engine.accepts import Accepts
+from conformance.ops.derived.arguments import Arguments
 from conformance.ops.derived.check import DerivedCheck, given
+from conformance.ops.derived.inputs import VALUES, GivenInputs, MadeInputs
 from conformance.ops.derived.precision import Freedoms
-from conformance.ops.derived.problem import Problem
-from conformance.ops.derived.rehearsal import require_inputs_intact
 from conformance.ops.derived.results import paired, results_in
+from conformance.ops.derived.sizes import Size
+from conformance.ops.derived.stored import MISSING
+from conformance.ops.derived.task import Setup, Task, parameters_of
 from conformance.skus import context
 
 
@@ -29,6 +34,7 @@ class ReferencePrecision(TypedDict, total=False):
     fast_accum: Allows an fp8 sum to stay in the tensor core's short accumulator, as `use_fast_accum=True` does.
     reduced_reduction: Allows a matmul's split-K partial sums to be rounded to 16 bits.
     fp16_accumulation: Allows an fp16 matmul to use an fp16 accumulator.
+    sums: The 16-bit type in which the kernel may keep a sum over rows, such as the gradient of a weight.
     sku: The GPU whose tensor cores did the matmuls. The default is that of the result's device.
     """
 
@@ -36,7 +42,28 @@ class ReferencePrecision(TypedDict, total=False):
     fast_accum: bool
     reduced_reduction: bool
     fp16_accumulation: bool
+    sums: DType | None
     sku: str | None
+
+
+class KernelOptions(TypedDict, total=False):
+    """`check_kernel` and `assert_gradients_match` also take these.
+
+    may_overwrite: The kernel may change inputs, or the incoming gradient, that the reference leaves alone.
+    contiguous_only: True, or a list of the inputs that are never passed as views, each by its position or its name.
+        "grad_outputs" stands for the incoming gradients.
+    time_limit: Seconds after which the check stops and says what it left out. By default there is no limit.
+    raises: False returns a failing verdict instead of raising `Mismatch`.
+    """
+
+    may_overwrite: bool
+    contiguous_only: StrictBool | Sequence[StrictInt | str]
+    time_limit: Amount | None
+    raises: bool
+
+
+class _AllOptions(ReferencePrecision, KernelOptions, total=False):
+    pass
 
 
 def freedoms_of(keywords: Mapping[str, Any]) -> Freedoms:
@@ -45,15 +72,121 @@ def freedoms_of(keywords: Mapping[str, Any]) -> Freedoms:
         is_tf32 = str(operands).lower() == TF32.name
         operands = TF32 if is_tf32 else format_of(operands, GEMM_FLOATS + OCP_FP8, "matmul_operands")
     flags = {name: keywords.get(name, False) for name in ("fast_accum", "reduced_reduction", "fp16_accumulation")}
-    return Freedoms(operands, **flags)
+    sums = keywords.get("sums")
+    return Freedoms(operands, **flags, sums=None if sums is None else format_of(sums, (BF16, FP16), "sums"))
 
 
-def problem_of(
-    reference: Callable[..., Any], inputs: Sequence[Any], device: object, keywords: Mapping[str, Any]
-) -> Problem:
+def _setup(reference: Any, device: object, keywords: Mapping[str, Any], kernel: object = None) -> Setup:
     if not callable(reference):
         raise InputError(f"reference must be the function, not its result; got {type(reference).__name__}")
-    return Problem(reference, inputs, context.current().sku_for(keywords.get("sku"), device), freedoms_of(keywords))
+    sku = context.current().sku_for(keywords.get("sku"), device)
+    return Setup(reference, sku, freedoms_of(keywords), parameters_of(kernel, {}))
+
+
+def task_of(reference: Any, inputs: Sequence[Any], device: object, keywords: Mapping[str, Any]) -> Task:
+    """For a result that the caller already has."""
+    return Task(_setup(reference, device, keywords), Arguments.of(inputs, {}, reference), writes_are_results=False)
+
+
+def _run_options(options: Mapping[str, Any], device: str) -> dict[str, Any]:
+    return {**options, "device": device, "sizes": "corpus"}
+
+
+@public(ReferencePrecision, KernelOptions)
+def check_kernel(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    make: Callable[..., Any],
+    *,
+    sizes: Mapping[str, Any] | None = None,
+    vary_values: bool = True,
+    device: Device = None,
+    depth: Literal["quick", "full", "exhaustive"] | None = None,
+    deterministic: bool = False,
+    **options: Unpack[_AllOptions],
+) -> Verdict:
+    """Checks any kernel against its reference function, at many sizes, with harder values, and in guarded memory.
+
+    If an input from `make` requires a gradient, the gradients are checked too.
+
+    Args:
+        kernel: The function under test. It may write to its inputs, as the reference does.
+        reference: The plain torch function or module that computes the same from the same arguments.
+        make: It gets each size as a keyword, and returns the arguments: a tuple, or a dict of keywords. It runs with
+            seeded generators, and with the check's device as torch's default.
+        sizes: For each keyword of `make`, a range, or a list of any values, such as dtypes.
+        vary_values: False uses the values just as `make` draws them. By default its normal draws are also replaced by
+            large, tiny, shifted and uneven ones.
+        device: Where to run. The default is the device of the pytest run, or else CUDA if there is one.
+        depth: "full" has about 18 times the work of "quick", and reaches larger shapes. The default is the depth of
+            the pytest run, or else "quick".
+        deterministic: Requires the same bits from two calls on the same input.
+    """
+    __tracebackhide__ = True
+    if not callable(make):
+        raise InputError(f"make must be a function that returns the arguments, got {type(make).__name__}")
+    if VALUES.axis.name in (sizes or {}):
+        raise InputError(f"{VALUES.axis.name} names the kind of values in messages; give that size another name")
+    where = context.current().device_for(device)
+    named = [Size.of(name, values) for name, values in (sizes or {}).items()]
+    setup = _setup(reference, where, options, kernel)
+    inputs = MadeInputs(setup, where, options.get("contiguous_only", False), make, named, vary_values)
+    check = DerivedCheck(
+        accepts=Accepts(deterministic=deterministic),
+        may_overwrite=options.get("may_overwrite", False),
+        is_swept=True,
+        own_inputs=inputs,
+    )
+    return run(check, kernel, _run_options({**options, "depth": depth}, where))
+
+
+@public(ReferencePrecision, KernelOptions)
+def assert_gradients_match(
+    kernel: Callable[..., Any] | torch.Tensor | Sequence[torch.Tensor | None],
+    reference: Callable[..., Any],
+    *inputs: Any,
+    grad_outputs: torch.Tensor | Sequence[torch.Tensor] | None = None,
+    allow_zeros: bool = False,
+    **options: Unpack[_AllOptions],
+) -> Verdict:
+    """Runs a kernel and its reference forward and backward, and judges the result and then every gradient.
+
+    Gradients are taken of each input that requires one, and of each parameter of a module. No `.grad` is changed.
+
+    Args:
+        kernel: The function or module under test. With `grad_outputs` it may be the gradients instead: those of the
+            inputs that require one, in order, and then those of the reference's parameters.
+        reference: The plain torch function or module that computes the same.
+        inputs: The arguments of both.
+        grad_outputs: The incoming gradient of each result that has one. By default the check makes them, and also sends
+            them transposed and expanded.
+        allow_zeros: Accepts a tolerance so wide that zeros would pass too.
+    """
+    __tracebackhide__ = True
+    arguments = Arguments.of(inputs, {}, reference)
+    devices = [tensor.device for tensor in (*arguments.tensors.values(), *parameters_of(reference, {}).values())]
+    device = context.current().device_for(max(devices, key=lambda device: device.type == "cuda", default="cpu"))
+    incoming = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs
+    setup = _setup(reference, device, options, kernel)
+    task = Task(setup, arguments, with_gradients=True, given_gradients=incoming, only_gradients=not callable(kernel))
+    if not (task.leaf_names or task.parameters):
+        raise InputError("no input and no parameter requires a gradient; call requires_grad_() on those to check")
+    check = DerivedCheck(allow_zeros=allow_zeros, may_overwrite=options.get("may_overwrite", False))
+    if callable(kernel):
+        check.own_inputs = GivenInputs(setup, device, options.get("contiguous_only", False), task)
+        return run(check, kernel, _run_options(options, device))
+    if incoming is None:
+        raise InputError("with gradients in place of the kernel, pass the grad_outputs that gave them")
+    unused = {name: options.get(name) for name in ("may_overwrite", "contiguous_only", "time_limit")}
+    require_unused("to gradients that are given", **unused)
+    gradients = [
+        MISSING if each is None else each for each in ([kernel] if isinstance(kernel, torch.Tensor) else kernel)
+    ]
+    if len(gradients) != len(names := [*task.leaf_names, *task.parameters]):
+        raise InputError(f"got {len(gradients)} gradients, but {len(names)} are wanted: those of {', '.join(names)}")
+    for name, gradient in zip(names, gradients, strict=True):
+        tensors.require_tensors(**{f"the gradient of {name}": gradient})
+    return driver.judge_given(check, [given(task, gradients)], context.current(), device, options.get("raises", True))
 
 
 @public(ReferencePrecision)
@@ -81,13 +214,12 @@ def assert_matches(
     if not any(result.numel() for result in by_path.values()):
         raise InputError("actual is empty, so nothing can be checked")
     device = next(iter(by_path.values())).device
-    problem = problem_of(reference, inputs, device, precision)
-    results = paired(by_path, list(problem.rehearsal.results))
-    shapes = [[list(result.shape) for result in side] for side in (results, problem.expected)]
+    task = task_of(reference, inputs, device, precision)
+    results, expected = paired(by_path, list(task.rehearsal.results)), task.forward.expected
+    shapes = [[list(result.shape) for result in side] for side in (results, expected)]
     if shapes[0] != shapes[1]:
         raise InputError("the results' shapes are {}, but the reference's are {}".format(*shapes))
-    if [result.is_complex() for result in results] != [result.is_complex() for result in problem.expected]:
-        raise InputError("a result is complex where the reference's is real, or the reverse")
-    require_inputs_intact(results, reference, inputs, problem.rehearsal)
-    check = DerivedCheck(allow_zeros=allow_zeros)
-    return driver.judge_given(check, [given(problem, results)], context.current(), device, raises)
+    task.require_inputs_intact(results)
+    # Nothing is known of what the kernel did to its inputs, so a replay of the witness lets it write to them.
+    check = DerivedCheck(allow_zeros=allow_zeros, may_overwrite=True)
+    return driver.judge_given(check, [given(task, results)], context.current(), device, raises)

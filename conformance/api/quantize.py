@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 import torch
 from typing_extensions import Unpack
 
-from conformance.api.derived import ReferencePrecision, problem_of
+from conformance.api.derived import ReferencePrecision, task_of
 from conformance.api.keywords import Amount, Block, DType, Options, accepts_of, public, require_unused, run
 from conformance.arguments import tensors
 from conformance.catalogue import POLICIES
@@ -285,7 +285,7 @@ def assert_quantized(
     margin = None
     if callable(x):
         require_unused("where x is a function", slack=slack)
-        x, margin = problem_of(x, inputs, data.device, options).value_and_margin()
+        x, margin = task_of(x, inputs, data.device, options).forward.value_and_margin()
     else:
         precision = {name: options.get(name) for name in ReferencePrecision.__annotations__}
         require_unused("where x is a tensor", inputs=bool(inputs), **precision)

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -93,11 +94,19 @@ class Arguments:
         return Arguments(call, inputs, expected, buffers)
 
     @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: guarded.tensor for name, guarded in self.inputs.items()}
+
+    @property
     def args(self) -> list[Any]:
+        if self.call.harness:
+            return self.call.harness.arguments(self.tensors)[0]
         return [self.inputs[name].tensor if name in self.inputs else None for name in self.call.args]
 
     @property
     def kwargs(self) -> dict[str, Any]:
+        if self.call.harness:
+            return self.call.harness.arguments(self.tensors)[1]
         kwargs = {
             name: self.inputs[name].tensor if name in self.inputs else value for name, value in self.call.kwargs.items()
         }
@@ -148,7 +157,8 @@ class Caller:
     def _run_after_another(self, sample: Sample, arguments: Arguments) -> list[torch.Tensor]:
         """Calls the kernel on other values first, and then writes the sample into the very same tensors."""
         call = arguments.call
-        other = Call(*({name: _altered(value) for name, value in part.items()} for part in (call.args, call.kwargs)))
+        args, kwargs = ({name: _altered(value) for name, value in part.items()} for part in (call.args, call.kwargs))
+        other = Call(args, kwargs, call.harness)
         earlier = Arguments.of(self.check, sample, other, self.device)
         first_outputs = self._run(sample, earlier)
         copies = [output.clone() for output in first_outputs]
@@ -168,28 +178,39 @@ class Caller:
 
     def _run(self, sample: Sample, arguments: Arguments) -> list[torch.Tensor]:
         self.watch_the_clock()
-        before = {name: guarded.fingerprint() for name, guarded in arguments.inputs.items()}
+        harness = arguments.call.harness
+        kept = {
+            name: guarded for name, guarded in arguments.inputs.items() if not (harness and harness.may_write(name))
+        }
+        before = {name: guarded.fingerprint() for name, guarded in kept.items()}
         filler = guards.NAN_BYTE if sample.conditions.nan_guards else guards.FINITE_BYTE
         self._dirty_the_allocator(arguments.expected, guards.junk_beside(filler))
-        allocations, args, kwargs = guards.GuardedAllocations(filler), arguments.args, arguments.kwargs
+        allocations = guards.GuardedAllocations(filler)
         try:
-            with torch.cuda.device(self.device if self.device != "cpu" else -1), _unlimited_recompiles(), allocations:
-                result = self.kernel(*args, **kwargs)
-            synchronize(self.device)
-        except Unsupported:
-            raise
-        except (Exception, SystemExit) as error:
-            raise self._fault_from(error, sample, arguments.call) from error
-        if stray := allocations.stray_writes() or _stray_writes(arguments, before):
-            raise CallFault(sample, stray if stray.startswith("changed") else f"wrote {stray}")
-        try:
-            outputs = validated(sample, kwargs.get("out", result), arguments.expected)
+            result = self._result(sample, arguments, allocations)
+            if stray := allocations.stray_writes() or _stray_writes(arguments, before):
+                raise CallFault(sample, stray if stray.startswith("changed") else f"wrote {stray}")
+            outputs: list[torch.Tensor] = result if harness else validated(sample, result, arguments.expected)
         except NotTensors as fault:
             if self.has_returned:
                 raise
             raise InputError(f"the function {fault.what}; wrap it so that it returns what this check takes") from None
         self.has_returned |= any(output.numel() for output in outputs)
         return outputs
+
+    def _result(self, sample: Sample, arguments: Arguments, allocations: guards.GuardedAllocations) -> Any:
+        harness, args, kwargs = arguments.call.harness, arguments.args, arguments.kwargs
+        try:
+            with torch.cuda.device(self.device if self.device != "cpu" else -1), _unlimited_recompiles(), allocations:
+                result = harness.run(self.kernel, arguments.tensors) if harness else self.kernel(*args, **kwargs)
+            synchronize(self.device)
+        except (Unsupported, CallFault):
+            raise
+        except (Exception, SystemExit) as error:
+            if harness and isinstance(error, InputError):
+                raise
+            raise self._fault_from(error, sample, arguments.call) from error
+        return kwargs["out"] if arguments.buffers else result
 
     def _fault_from(self, error: BaseException, sample: Sample, call: Call) -> Exception:
         """What to raise for an error of the kernel."""
@@ -212,14 +233,24 @@ class Caller:
 
 def _is_about_the_signature(error: BaseException) -> bool:
     """Whether the error arose before any of the kernel's own Python code ran."""
-    return error.__traceback__ is not None and error.__traceback__.tb_next is None
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return all(frame.f_code.co_name in ("_result", "run") and _is_ours(frame) for frame in frames)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("conformance."))
 
 
 def _stray_writes(arguments: Arguments, before: Mapping[str, bytes]) -> str:
     for name, guarded in arguments.inputs.items():
-        if before[name] != guarded.fingerprint():
-            where = guarded.stray_writes()
-            return f"{where} its input {name}" if where else f"changed its input {name}"
+        if name in before and before[name] == guarded.fingerprint():
+            continue
+        if where := guarded.stray_writes():
+            return f"{where} its input {name}"
+        if name in before:
+            return f"changed its input {name}"
+        if guarded.wrote_between_rows():
+            return f"between the elements of its input {name}, which is a view"
     for buffer in arguments.buffers:
         if where := buffer.stray_writes():
             return f"{where} its `out` buffer"
@@ -232,7 +263,7 @@ def _altered(value: Any) -> Any:
     """An operand of the same shape with other values. Anything else, integer operands included, stays as it is."""
     if not isinstance(value, Operand) or value.fmt is None:
         return value
-    if value.bits.size > 1:
+    if value.bits.size != 1:
         return value.with_bits(np.roll(value.bits, 1)).laid_out(value.layout)
     lowest_exponent_bit = value.bits.dtype.type(1 << value.fmt.mantissa_bits)
     return value.with_bits(np.asarray(value.bits ^ lowest_exponent_bit))

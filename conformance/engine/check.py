@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
+import torch
 from pydantic import TypeAdapter
 
 from conformance.engine.accepts import Accepts
@@ -18,12 +19,25 @@ from conformance.engine.samples import Operand, Sample
 KINDS: dict[str, type["Check"]] = {}
 
 
+class Harness(Protocol):
+    """Makes a call that is more than `kernel(*args, **kwargs)` on a flat list of tensors."""
+
+    def may_write(self, name: str) -> bool:
+        """Whether the kernel may change the operand of this name."""
+
+    def arguments(self, tensors: Mapping[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any]]: ...
+
+    def run(self, kernel: Any, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """The outputs as integer codes. Raises CallFault if they have the wrong form."""
+
+
 @dataclass(frozen=True)
 class Call:
     """The arguments of one call of a kernel, by name. Each `Operand` among them becomes a tensor."""
 
     args: Mapping[str, Operand | None]
     kwargs: Mapping[str, Any]
+    harness: Harness | None = None
 
     @property
     def operands(self) -> dict[str, Operand]:

@@ -69,10 +69,10 @@ class Comparison:
     problem: str = ""
     part: Part | None = None
     excused: Array | bool = False
-    # How many of the outputs were not judged, because the reference never wrote them.
-    unjudged: int = 0
-    # Makes the sample that a witness stores, where that needs more than the inputs.
-    saved: Callable[[], Sample] | None = None
+    # How many of the outputs were not judged, and the reason.
+    unjudged: tuple[int, str] = (0, "")
+    # If it is wrong, the comparisons after it would only take time.
+    ends_if_wrong: bool = False
 
     @staticmethod
     def all_right(layer: str, got: Operand, accumulation: str = "") -> "Comparison":
@@ -178,13 +178,12 @@ class Observation:
         return [each for each in self.comparisons if not each.advisory and each.wrong.any()]
 
     @property
-    def partly_excused(self) -> bool:
-        return any(np.any(each.excused) for each in self.comparisons)
+    def judged_anything(self) -> bool:
+        return any(each.unjudged[0] < each.whole.bits.size for each in self.comparisons)
 
     @property
-    def saved_sample(self) -> Sample:
-        saved = self.misses[0].saved
-        return saved() if saved else self.sample
+    def partly_excused(self) -> bool:
+        return any(np.any(each.excused) for each in self.comparisons)
 
     def misses_only_in(self, region: Region) -> bool:
         return not any((miss.wrong & ~miss.inside(region, self.sample)).any() for miss in self.misses)

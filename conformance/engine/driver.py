@@ -73,7 +73,8 @@ def _run(
     call = Caller(check, kernel, now.device_for(options.device))
     now = now.on(call.device)
     stages = Stages(call, now, replaying._terms if replaying else Terms(), options.time_limit)
-    tally, explained = stages.tally, None
+    tally = stages.tally
+    explained: tuple[Failure, Witness | None] | None = None
     explainer = Explainer(tally, stages.observations, call, now, call.device)
     # Overflow and NaN are what the inputs are for, whatever the caller has told NumPy to do about them.
     with check.parts.settings(), np.errstate(all="ignore"):
@@ -85,6 +86,10 @@ def _run(
             return _conclude(tally, now, explained, options.raises, crashed=fault.error is not None)
         if stages.failed:
             explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
+        elif blind := [(label, why) for label, why in tally.never_judged.items() if why and "never wrote" not in why]:
+            explained = Failure(diagnosis="No output{} could be checked, because {}.".format(*blind[0])), None
+        elif not tally.checked.total():
+            explained = Failure(diagnosis="Nothing was checked, because no input gave a result with any values."), None
     return _conclude(tally, now, explained, options.raises, observations=stages.observations)
 
 

@@ -75,12 +75,15 @@ class Guarded:
     def wrote_between_rows(self) -> bool:
         """Whether any byte that belongs to no element has changed."""
         tensor = self.tensor
-        if tensor.is_contiguous():
+        if tensor.is_contiguous() or tensor.is_complex():
             return False
-        copy = Guarded.inside(self.memory.clone(), self.filler, tensor.dtype, tensor.shape, tensor.stride())
-        blank = Guarded.filled(self.filler, tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
-        tensors.words_of(blank.tensor).copy_(tensors.words_of(copy.tensor))
-        return not torch.equal(blank.memory, copy.memory)
+        copy = self.memory.clone()
+        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        elements = tensors.words_of(Guarded.inside(copy, self.filler, tensor.dtype, *geometry).tensor)
+        elements.fill_(
+            torch.full((elements.element_size(),), self.filler, dtype=torch.uint8).view(elements.dtype).item()
+        )
+        return bool((copy != self.filler).any())
 
     def fingerprint(self) -> bytes:
         """The bytes, or for a large allocation, the wrapping sum of each page and the bytes left over."""
@@ -119,7 +122,9 @@ def guarded_input(operand: Operand, device: str, nan_guards: bool) -> Guarded:
     start = raw[_GUARD_BYTES:].view(bits.dtype)[layout.offset :]
     np.lib.stride_tricks.as_strided(start, bits.shape, [stride * bits.itemsize for stride in strides])[...] = bits
     dtype = tensors.torch_dtype(operand.dtype)
-    return Guarded.inside(memory.to(device), filler, dtype, bits.shape, strides, layout.offset)
+    return Guarded.inside(
+        memory if layout.on_host else memory.to(device), filler, dtype, bits.shape, strides, layout.offset
+    )
 
 
 def tiled_input(operand: Operand, device: str, repeats: int) -> Guarded:

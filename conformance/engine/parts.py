@@ -140,8 +140,8 @@ class Diagnoser:
         """
         return None
 
-    def opening(self, smallest: Observation) -> str:
-        """Sentences on what is wrong with the smallest failing input. By default the wrong values are only counted."""
+    def opening(self, failing: Sequence[Observation], smallest: Observation) -> str:
+        """Sentences on what is wrong. By default the wrong values are only counted."""
         return ""
 
     def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterable[Sample]:

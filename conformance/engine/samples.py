@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property, lru_cache
@@ -40,8 +40,14 @@ class Layout:
     step: int = 1
     batched: bool = False
     broadcast: bool = False
+    # The strides of a tensor that the user made, in place of all the above.
+    given: Shape | None = None
+    # The tensor stays on the host, also for a kernel on a GPU.
+    on_host: bool = False
 
     def strides(self, shape: Shape) -> Shape:
+        if self.given is not None:
+            return tuple(self.given)
         order = list(range(len(shape)) if self.transposed else reversed(range(len(shape))))
         if self.transposed and self.batched:
             order = order[1:] + order[:1]
@@ -67,7 +73,7 @@ class Layout:
         return [name for name, present in traits.items() if present]
 
     def __str__(self) -> str:
-        return ", ".join(self.traits) or "contiguous"
+        return ", ".join(self.traits) or (f"strides {list(self.given)}" if self.given else "contiguous")
 
 
 PLAIN, TRANSPOSED = Layout(), Layout(transposed=True)
@@ -126,6 +132,8 @@ class Operand:
             yield self.with_bits(self.bits[top : top + rows])
 
     def show(self, index: Shape) -> str:
+        if self.bits.dtype.kind == "c":
+            return str(self.bits[index])
         code = int(self.bits[index])
         if self.fmt:
             return self.fmt.show(code)
@@ -145,6 +153,23 @@ class Operand:
         """The same memory with its last two axes swapped."""
         layout = replace(self.layout, transposed=not self.layout.transposed)
         return replace(self, bits=self.bits.swapaxes(-1, -2), layout=layout)
+
+
+class Label(int):
+    """One of a list of values, such as a dtype, where a size is wanted. It is its place in the list, and has a name."""
+
+    name: str
+
+    def __new__(cls, place: int, name: str) -> "Label":
+        label = super().__new__(cls, place)
+        label.name = name
+        return label
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __format__(self, specification: str) -> str:
+        return self.name
 
 
 class Data(Enum):
@@ -229,6 +254,8 @@ class Sample:
     about: Mapping[str, Any] = field(default_factory=dict)
     # What the check made the sample from. A witness does not store it.
     source: object = None
+    # Where a witness needs more than the inputs, this makes the sample to store, given the kernel's outputs.
+    saving: Callable[["Sample", Sequence[Array]], "Sample"] | None = None
 
     def __getitem__(self, name: str) -> Operand:
         return self.operands[name]

@@ -10,18 +10,24 @@ from itertools import combinations, product
 from hypothesis import strategies as st
 
 from conformance.core.sizes import Shape, round_up
+from conformance.engine.samples import Label
 
 
 @dataclass(frozen=True)
 class Axis:
     """Each class runs up to one of `tops`. The last also holds sizes just beyond its top.
 
-    `sizes` has, in order, the only sizes that there are, if not every number is one.
+    `sizes` has, in order, the only sizes that there are, if not every number is one. With `labels` they are the
+    places, counted from 1, of values that are no numbers.
     """
 
     name: str
     tops: tuple[int, ...]
     sizes: Sequence[int] = ()
+    labels: tuple[str, ...] = ()
+
+    def named(self, size: int) -> int:
+        return Label(size, self.labels[size - 1]) if self.labels else size
 
     def at_least(self, size: int) -> int:
         """The smallest size that there is from this one on, or else the largest."""
@@ -70,6 +76,11 @@ class Space:
     batch: Shape = (256, 4096)
     # In a diagnosis, even the smallest call counts as this many.
     least_cost: int = 1
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the user gave the sizes. Then `landmarks` are all the shapes to try."""
+        return all(axis.sizes for axis in self.axes)
 
 
 def drawn(axes: Sequence[Axis], most: int) -> st.SearchStrategy[Shape]:

@@ -213,6 +213,8 @@ class Stages:
                 if observation.misses:
                     self.observations.append(observation)
                     return
+                if not observation.judged_anything:
+                    continue
                 judged = observation.sample.shape
                 done.append(trying[0] if judged == trying[1] else judged)
         finally:

@@ -16,7 +16,11 @@ def planned(sweep: Sweep, accepts: Accepts, depth: str) -> tuple[Space, list[Sha
     """The shapes to try, the cheapest first. A quick sweep covers pairs of sizes, and a full one triples."""
     full = depth not in (BRIEF, "quick")
     space = sweep.space(full)
-    shapes = covering(space, 3 if full else 2, accepts.multiples(len(space.axes)))
+    shapes = (
+        list(space.landmarks)
+        if space.is_listed
+        else covering(space, 3 if full else 2, accepts.multiples(len(space.axes)))
+    )
     if accepts.shapes:
         return space, list(
             dict.fromkeys(accepts.completed(given, shape) for shape in shapes for given in accepts.shapes)
@@ -33,10 +37,31 @@ def spelled(shapes: Sequence[Shape]) -> str:
     return f"{listed} and {len(shapes) - 3:,} more" if len(shapes) > 3 else listed
 
 
+def _coverage_of_listed_sizes(space: Space, done: Sequence[Shape]) -> str:
+    ranges, gaps = [], []
+    for axis, tried in zip(space.axes[:-1], zip(*done, strict=True), strict=False):
+        ends = sorted(set(tried)) if axis.labels else dict.fromkeys((min(tried), max(tried)))
+        ranges.append(
+            f"{axis.name} " + (" and " if axis.labels else " to ").join(f"{axis.named(end):,}" for end in ends)
+        )
+        if max(tried) < axis.sizes[-1] and not axis.labels:
+            gaps.append(f"{axis.name} above {max(tried):,}")
+    largest = zip(space.axes[:-1], max(done, key=space.work), strict=False)
+    costliest = ", ".join(f"{axis.name}={axis.named(size)}" for axis, size in largest)
+    gaps += [f"shapes that cost more than {costliest}"] * (
+        max(done, key=space.work)[:-1] != tuple(axis.sizes[-1] for axis in space.axes[:-1])
+    )
+    return f"Swept {len(done):,} shapes, with {', '.join(ranges)}." + (
+        f" Not tried: {'; '.join(gaps)}." if gaps else ""
+    )
+
+
 def coverage(space: Space, accepts: Accepts, done: Sequence[Shape]) -> str:
     """Two sentences: the sizes that were tried, and those that were not."""
     if not done:
         return "No shape of the sweep was tried."
+    if space.is_listed:
+        return _coverage_of_listed_sizes(space, done)
     names, ranges = [axis.name for axis in space.axes], []
     in_full_rank = [((1,) * len(names) + shape)[-len(names) :] for shape in done]
     for name, sizes in zip(names, zip(*in_full_rank, strict=True), strict=True):

@@ -67,7 +67,9 @@ class Tally:
         # Whether the kernel was seen to be deterministic, and batch-invariant.
         self.properties: dict[str, str] = {}
         self._accumulation: Accumulation = ""
-        self._unjudged = 0
+        self._unjudged = Counter[str]()
+        # For the label of each result, why none of its outputs has been judged. It is empty once one has.
+        self.never_judged: dict[str, str] = {}
         self._tolerances: list[Tolerance | None] = []
         self._points: list[ErrorPoint] = []
         self._inputs, self._outputs = hashlib.sha256(), hashlib.sha256()
@@ -96,7 +98,7 @@ class Tally:
                 for name in self.results:
                     each.excused |= each.wrong & self._inside(name, each, sample)
                 each.wrong = each.wrong & ~each.excused
-            if (each.part or each.saved) and each.wrong.any():
+            if (each.part or each.ends_if_wrong) and each.wrong.any():
                 break  # the other parts of a large result, or the other results, would only take time
         return Observation(sample, outputs, comparisons)
 
@@ -121,8 +123,11 @@ class Tally:
 
     def count(self, observation: Observation, times: int = 1) -> Observation:
         for each in observation.comparisons:
-            self.checked[each.layer] += times * (each.whole.bits.size - each.unjudged) if each.counted else 0
-            self._unjudged += each.unjudged
+            self.checked[each.layer] += times * (each.whole.bits.size - each.unjudged[0]) if each.counted else 0
+            self._unjudged[each.unjudged[1]] += each.unjudged[0]
+            if each.counted and each.unjudged[1]:
+                is_judged = each.unjudged[0] < each.whole.bits.size or self.never_judged.get(each.label) == ""
+                self.never_judged[each.label] = "" if is_judged else each.unjudged[1]
             misses = each.count
             if misses and each.advisory:
                 self.warnings.append(f"{misses:,} of {each.wrong.size:,} outputs {each.note}")
@@ -152,8 +157,7 @@ class Tally:
 
     def _coverage(self) -> str:
         sentences = list(filter(None, self.coverage))
-        if self._unjudged:
-            sentences.append(f"Not checked, because the reference never wrote them: {self._unjudged:,} outputs.")
+        sentences += [f"Not checked, because {why}: {count:,} outputs." for why, count in (+self._unjudged).items()]
         if self.refused:
             sentences.append(f"The kernel refuses {' and '.join(f'some {form}' for form in sorted(self.refused))}.")
         if self.unsupported:

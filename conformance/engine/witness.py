@@ -21,7 +21,7 @@ from conformance.core.records import Environment
 from conformance.engine.call import Arguments
 from conformance.engine.check import Check, check_from, options_of
 from conformance.engine.comparison import Outputs, Terms
-from conformance.engine.samples import Conditions, Data, Layout, Operand, Sample
+from conformance.engine.samples import Conditions, Data, Label, Layout, Operand, Sample
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import code_dtype
 from conformance.skus.expectations import Claims, Expectation
@@ -131,6 +131,7 @@ class Witness:
             "name": sample.name,
             "scalars": sample.scalars,
             "axes": sample.axes,
+            "labels": {name: size.name for name, size in sample.axes.items() if isinstance(size, Label)},
             "about": sample.about,
             "data": sample.data.value,
             "repeats": sample.repeats,
@@ -142,7 +143,7 @@ class Witness:
         return header
 
     def save(self, path: str | PathLike[str]) -> None:
-        arrays: dict[str, Any] = {name: operand.bits for name, operand in self._sample.operands.items()}
+        arrays: dict[str, Any] = {f"input {name}": each.bits for name, each in self._sample.operands.items()}
         if self._recording:
             arrays |= {f"output {i}": output for i, output in enumerate(self._recording.outputs)}
         with Path(path).open("wb") as stream:
@@ -163,10 +164,11 @@ class Witness:
                 raise InputError(f"{path}: witness schema {header['schema_version']} is newer than this release reads")
             for version in range(header["schema_version"], WITNESS_VERSION):
                 header = UPGRADES[version](header, arrays)
-            operands = {name: _operand(arrays[name], each) for name, each in header["operands"].items()}
+            operands = {name: _operand(arrays[f"input {name}"], each) for name, each in header["operands"].items()}
             data, conditions = Data(header["data"]), Conditions(**header["conditions"])
             sample = Sample(header["name"], operands, header["scalars"], data, header["repeats"], conditions)
-            sample = replace(sample, axes=header["axes"], about=header["about"])
+            labels = {name: Label(header["axes"][name], label) for name, label in header["labels"].items()}
+            sample = replace(sample, axes=header["axes"] | labels, about=header["about"])
             check = check_from(header["check"], header["options"])
             terms = Terms(header["policies"], tuple(header["required_policies"]))
             recording = Recording.read(header["recording"], arrays) if "recording" in header else None
@@ -190,18 +192,23 @@ def _located(path: Path) -> Path:
 def _require_whole(check: Check, sample: Sample, header: Mapping[str, Any]) -> None:
     """Raises ValueError unless the arrays are those of a call that checks something."""
     for name, operand in sample.operands.items():
-        if operand.bits.dtype.kind not in "iu" or (operand.fmt and operand.bits.dtype != code_dtype(operand.fmt)):
+        if operand.bits.dtype.kind not in "iubc" or (operand.fmt and operand.bits.dtype != code_dtype(operand.fmt)):
             raise ValueError(name)
         if operand.fmt and operand.fmt.bits < 8 and (operand.bits >> operand.fmt.bits).any():
             raise ValueError(name)
         layout = operand.layout
         if not all(0 <= each <= _FURTHEST_VIEW for each in (layout.offset, layout.pad, layout.step - 1)):
             raise ValueError(name)
+        reach = sum(
+            (size - 1) * stride for size, stride in zip(operand.shape, layout.strides(operand.shape), strict=True)
+        )
+        if layout.given and (min(layout.given) < 0 or reach > MAX_WITNESS_BYTES):
+            raise ValueError(name)
         if header["operands"][name].get("shape", list(operand.shape)) != list(operand.shape):
             raise ValueError(name)
     # A call that went wrong on an empty input has no outputs. Any other empty input would pass without being judged.
     call_went_wrong = header.get("recording", {}).get("outputs") == 0
-    has_results = all(math.prod(spec.shape) for spec in check.returns(sample))
+    has_results = any(math.prod(spec.shape) for spec in check.returns(sample))
     if sample.size > 4 * MAX_WITNESS_BYTES or not (has_results or call_went_wrong):
         raise ValueError("nothing to check")
 

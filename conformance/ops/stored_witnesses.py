@@ -125,14 +125,16 @@ def _gemm_spec(kind: str, old: Options, operands: Options) -> Header:
 
 def _from_version_3(header: Header, arrays: dict[str, Array]) -> Header:
     """Version 3 named no sizes. It kept one result of `assert_matches`, with no number and no list of dtypes."""
-    header = header | {"axes": SIZES if header["check"] in _PRODUCTS else {}}
+    header = header | {"axes": SIZES if header["check"] in _PRODUCTS else {}, "labels": {}, "about": {}}
     if header["check"] != "any-kernel":
-        return header | {"about": {}}
-    operands, fmt = {}, header["operands"]["expected"]["format"]
+        arrays |= {f"input {name}": arrays[name] for name in header["operands"]}
+        return header
+    operands, expected = {}, header["operands"]["expected"]
     for name in ("exact", "sigma", "statistics"):
-        operands[f"{name} 0"], arrays[f"{name} 0"] = header["operands"][name], arrays[name]
-    arrays["output 1"] = np.frombuffer((fmt or "int64").encode(), np.uint8)
-    about = {"rule": header["options"]["rule"], "results": [{"number": 0, "name": header["name"], "format": fmt}]}
+        operands[f"{name} 0"], arrays[f"input {name} 0"] = header["operands"][name], arrays[name]
+    arrays["output 1"] = np.frombuffer((expected["format"] or "int64").encode(), np.uint8)
+    estimate = {"number": 0, "format": expected["format"], "rule": header["options"]["rule"]}
+    about = {"results": [(header["name"], expected["shape"])], "estimates": [estimate]}
     return header | {"operands": operands, "about": about, "recording": header["recording"] | {"outputs": 2}}
 
 

@@ -3,9 +3,11 @@
 import operator
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
+# The start of a condition on a listed value, as in "is:float16|bfloat16".
+ONE_OF = "is:"
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -35,12 +37,18 @@ def _clauses(text: str) -> list[tuple[int, str, float]]:
 
 
 def checked(text: str) -> str:
-    _clauses(text)
+    if not text.startswith(ONE_OF):
+        for alternative in text.split("|"):
+            _clauses(alternative)
     return text.replace(" ", "")
 
 
 def meets(value: Any, text: str) -> Any:
-    """For a number or an array of them. "nan" is met by NaN alone."""
+    """For a number or an array of them. "nan" is met by NaN alone, and "|" parts alternatives."""
+    if text.startswith(ONE_OF):
+        return str(value) in text.removeprefix(ONE_OF).split("|")
+    if "|" in text:
+        return reduce(operator.or_, (meets(value, alternative) for alternative in text.split("|")))
     met = True
     for modulus, comparison, number in _clauses(text):
         if number != number:

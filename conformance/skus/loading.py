@@ -20,7 +20,6 @@ from conformance.skus.schema import (
     OperandKind,
     RegistryFile,
     Rule,
-    SizeName,
 )
 from conformance.skus.source import KeyPath, Source, read_source
 
@@ -112,7 +111,7 @@ def _explain(error: ErrorDetails, source: Source) -> InputError:
         message = f"{key}: write {value} without quotes"
     elif kind == "literal_error":
         valid = str(error["ctx"]["expected"]).replace(" or ", ", ").replace("'", "").split(", ")
-        vocabulary = get_args(FindingKind if "severity" in loc else SizeName if "shape" in loc else OperandKind)
+        vocabulary = get_args(FindingKind if "severity" in loc else OperandKind)
         message = unknown("key", value, vocabulary) if loc[-1] == "[key]" else unknown(key, value, valid)
     elif kind == "bool_type" and "features" in loc:
         message = unknown(f"{key} setting", value, ("true", "false", "probe"))

@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from conformance.core.errors import one_of
 from conformance.skus import conditions
 from conformance.skus.conditions import parse_number
 
@@ -105,7 +106,8 @@ Range = Annotated[str, AfterValidator(_version_range)]
 Words = Annotated[list[str], _ONE_OR_MANY, Field(min_length=1)]
 _AS_TEXT = BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)
 Condition = Annotated[str, _AS_TEXT, AfterValidator(conditions.checked)]
-SizeName = Literal["m", "n", "k", "rows", "columns"]
+# The sizes of the built-in checks. Those of `check_kernel` have the names that the user gave them.
+_SIZES = ("m", "n", "k", "rows", "columns")
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -211,7 +213,7 @@ class InlineRegion(Entry):
     """Every condition that is given must hold. `magnitude` is that of the input, or of a product's right result."""
 
     magnitude: Condition | None = None
-    shape: dict[SizeName, Condition] = {}
+    shape: dict[str, Condition] = {}
     layer: str | None = None
 
     @model_validator(mode="after")
@@ -254,6 +256,9 @@ class ExpectedFailure(ReviewedRule):
             raise ValueError("with `tests` there is no `region` or `witness`: the test itself is the witness")
         if self.cases and not self.region:
             raise ValueError("with `cases` an entry needs the key 'region'")
+        is_built_in = not any(pattern.startswith(("user", "*")) for pattern in self.cases)
+        for name in self.region.shape if isinstance(self.region, InlineRegion) and is_built_in else ():
+            one_of("size", name, _SIZES)
         if self.cases and self.raises != "AssertionError":
             raise ValueError("`raises` goes with `tests`")
         return self

@@ -140,11 +140,11 @@ def moe_inputs(draw, dtype, tokens=64, width=256, inner=128, experts=8):
 
 def moe(x, router, w1, w2, wide=True, renormalise=True, rank=0, capacity=None, weight_first=False):
     """With `wide` it is the usual float32 reference. Without, it stores each step in the inputs' type."""
-    cast = torch.Tensor.float if wide else torch.Tensor.detach
+    cast = torch.Tensor.float if wide else torch.Tensor.contiguous
     weights, chosen = (x @ router.T).float().softmax(-1).topk(2 + rank)
     weights, chosen = weights[:, [0, -1]], chosen[:, [0, -1]]
     if renormalise:
-        weights /= weights.sum(-1, keepdim=True)
+        weights = weights / weights.sum(-1, keepdim=True)
     out = torch.zeros(x.shape, device=x.device)
     for expert in range(len(w1)):
         tokens, slots = (each[:capacity] for each in torch.where(chosen == expert))

@@ -60,6 +60,8 @@ class Laboratory:
     passing: Sequence[Observation] = ()
     turn: int = 0
     trigger: Mapping[int, str] = field(default_factory=dict)
+    # Or else a comparison of two axes on which it depends, as (larger, smaller, whether they may be equal).
+    relation: tuple[int, int, bool] | None = None
     # Without a confirmed trigger, only `base` is known to fail.
     knows_when: bool = False
     # The axes along which the error fades below the tolerance, so that not every size inside the trigger fails.
@@ -124,7 +126,8 @@ class Laboratory:
     def sizes(self, axis: int, most: int = 0) -> Array:
         """Those that the kernel takes along an axis, up to twice the largest in the sweep or else up to `most`."""
         if listed := self.space.axes[axis].sizes:
-            return np.asarray(listed[:: 1 + len(listed) // _MOST_SIZES])
+            sizes = np.asarray(listed[:: 1 + len(listed) // _MOST_SIZES])
+            return np.asarray(sizes[sizes > 0])
         return np.arange(self.steps[axis], max(2 * self.space.axes[axis].tops[-1], most) + 1, self.steps[axis])
 
     def is_triggered(self, shape: Shape) -> bool:
@@ -136,6 +139,8 @@ class Laboratory:
         sizes = sizes[meets(sizes, self.trigger[axis])] if axis in self.trigger else sizes
         if not sizes.size:
             return self.base[axis]
+        if self.space.axes[axis].labels:
+            return int(self._rng.choice(sizes))
         if self.steps[axis] > least // 4:
             # Sizes come in whole blocks here, and it takes several to tell one reading of them from another.
             fewest_blocks = min(1 + least // 32, 9)

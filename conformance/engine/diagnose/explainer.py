@@ -52,10 +52,18 @@ class Explainer:
         with suppress(OutOfTime):
             form = None if isinstance(fault, BitsDiffer) else self._form_to_blame([fault.sample])
         if fault.error is None or is_refusal(fault):
-            diagnosis += _declaration(form) if form else _DECLARE_SIZES * (fault.error is not None)
+            diagnosis += _declaration(form) if form else self._declaration_for(fault)
         elif form:
             diagnosis += f" That is a crash on {form.name}. To refuse them, raise {' or '.join(REFUSALS[1:3])}."
         return self._failure(diagnosis, fault.details, fault.sample, (), "")
+
+    def _declaration_for(self, fault: CallFault) -> str:
+        """How to say that what went wrong in this call is intended."""
+        if not self.tally.check.call(fault.sample, self.tally.terms).harness:
+            return _DECLARE_SIZES if fault.error else ""
+        if fault.what.startswith("changed its input"):
+            return " The reference leaves it alone. If the kernel is meant to write there, pass may_overwrite=True."
+        return ""
 
     def mismatch(self, also: CallFault | None = None) -> tuple[Failure, Witness]:
         """Explains wrong values. `also` is a later call that went wrong."""
@@ -75,8 +83,7 @@ class Explainer:
         details = "\n".join(self._details(failing, smallest))
         if also:
             diagnosis, details = f"{diagnosis} It also {_what_and_where(also)}", f"{details}\n{also.details}".strip()
-        sample, expectation = smallest.saved_sample, _expectation(smallest)
-        failure, witness = self._failure(diagnosis, details, sample, smallest.outputs, expectation)
+        failure, witness = self._failure(diagnosis, details, smallest.sample, smallest.outputs, _expectation(smallest))
         failure.regions, failure.trigger = registry_entry.covering_regions(failing), trigger
         if self.now.case_id and not also:
             self._add_entry(failure, failing, smallest, is_steady=not unsteady)
@@ -115,6 +122,7 @@ class Explainer:
         self, diagnosis: str, details: str, sample: Sample, outputs: Outputs, expectation: str
     ) -> tuple[Failure, Witness]:
         now, check, environment = self.now, self.tally.check, self.now.environment_of(self.device)
+        sample = sample.saving(sample, outputs) if sample.saving else sample
         recording = Recording(environment, now.case_id, now.claims, diagnosis, outputs)
         terms = replace(self.tally.terms, override=None)
         witness = Witness(check, sample, self.call.device if self.call else "cpu", None, recording, terms)
@@ -155,7 +163,7 @@ class Explainer:
         found = measure.measure(check, lab, asks_what=not unwritten) if lab else measure.Measured()
         wrong, checked = self.tally.mismatched.total(), self.tally.checked.total()
         sentences = [f"{wrong:,} of {checked:,} values {'is' if wrong == 1 else 'are'} wrong.", *found.sentences]
-        if opening := f"{self._kernel} {unwritten}." if unwritten else check.parts.diagnoser.opening(smallest):
+        if opening := f"{self._kernel} {unwritten}." if unwritten else check.parts.diagnoser.opening(failing, smallest):
             sentences[0] = opening
         elif not found.sentences:
             sentences.append(where.describe(self.observations, smallest))
@@ -199,7 +207,8 @@ class Explainer:
         if last.conditions.reused and not self._fails(last.under(reused=False)):
             return "is wrong after an in-place update of its inputs: the same values pass in new tensors"
         if form and form.name == VIEWS:
-            return f"is wrong only on {self._kinds_of_view(samples)} views: contiguous copies of the same values pass"
+            kinds = self._kinds_of_view(samples) or "expanded"
+            return f"is wrong only on {kinds} views: contiguous copies of the same values pass"
         if self._depends_on_the_guards(last):
             return "reads outside its inputs, or memory that it never wrote: the result changes with the bytes there"
         return None

@@ -109,7 +109,7 @@ def measure(check: Check, lab: Laboratory, asks_what: bool) -> Measured:
         if not lab.knows_when:
             lab.trigger, found.sentences = {}, [edges] if edges else []
         _say_when(lab, found)
-        if asks_what:
+        if asks_what and not lab.space.is_listed:
             lab.more_calls()
             _prefer_whole_blocks(lab)
             _say_what(check, lab, found)
@@ -133,17 +133,24 @@ def _edges(lab: Laboratory) -> str:
 
 
 def _say_when(lab: Laboratory, found: Measured) -> None:
+    axes = lab.space.axes
+    if lab.relation:
+        larger, smaller, or_equal = lab.relation
+        found.sentences.append(
+            f"It is wrong only when {axes[larger].name} {'>=' if or_equal else '>'} {axes[smaller].name}."
+        )
     if not lab.trigger:
         return
-    names = {axis: lab.space.axes[axis].name for axis in lab.trigger}
-    sizes = " and ".join(when.in_words(names[axis], condition) for axis, condition in lab.trigger.items())
+    conditions = {axes[axis].name: when.with_labels(axes[axis], condition) for axis, condition in lab.trigger.items()}
+    sizes = " and ".join(when.in_words(name, condition) for name, condition in conditions.items())
     if outside := sum(not lab.is_triggered(lab.in_full_rank(each.sample)) for each in lab.failing):
         found.sentences.append(f"It is wrong when {sizes}, and on {outside} inputs of other sizes too.")
         lab.failing = [each for each in lab.failing if lab.is_triggered(lab.in_full_rank(each.sample))] or lab.failing
         return
     fades = " At some such sizes the error is too small to show." if lab.fading else ""
     found.sentences.append(f"It is wrong only when {sizes}.{fades}")
-    regional = {names[axis].lower().replace("length", "columns"): each for axis, each in lab.trigger.items()}
+    regional = {name.lower().replace("length", "columns"): condition for name, condition in conditions.items()}
+    regional = conditions if lab.space.is_listed else regional
     found.trigger = regional if regional.keys() <= lab.failing[-1].sample.sizes.keys() else {}
 
 

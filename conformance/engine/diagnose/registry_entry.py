@@ -28,6 +28,7 @@ def witness_samples(check: Check, witness: WitnessEntry) -> list[Sample]:
         if sweep is None or len(sweep.space(full=False).axes) != len(witness.shape):
             return []
         shape = check.accepts.nearest(check.accepts.fit(*witness.shape))
+        shape = tuple(axis.at_least(size) for axis, size in zip(sweep.space(full=False).axes, shape, strict=True))
         return [sample for turn in range(_TURNS) for sample in sweep.at_shape(shape, turn)]
     inputs, policies = check.inputs, check.parts.policies
     if witness.values:
@@ -108,7 +109,9 @@ def witness_for(
     if miss.inputs is not None and miss.inputs.fmt:
         value = float(miss.inputs.values[miss.plainest_miss(miss.wrong)])
         candidates.insert(0, WitnessEntry(values=[re.sub(r"\.?0*p", "p", value.hex())]))
-    candidates += [WitnessEntry(shape=list(shape)) for each in failing[::-1][:2] if all(shape := each.sample.shape)]
+    candidates += [
+        WitnessEntry(shape=list(map(int, shape))) for each in failing[::-1][:2] if all(shape := each.sample.shape)
+    ]
     return next((each for each in candidates if any(map(fails, witness_samples(check, each)))), None)
 
 

@@ -44,7 +44,7 @@ def reproduction(
     arguments = check.call(sample, call.terms)
     operands = arguments.operands
     is_plain = all(each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values())
-    if sample.size <= _INLINE_LIMIT and is_plain and not check.accepts.out:
+    if sample.size <= _INLINE_LIMIT and is_plain and not check.accepts.out and not arguments.harness:
         lines += [f"{name} = {_literal(operand.as_stored(), call.device)}" for name, operand in operands.items()]
         lines.append(f"print({call_source(arguments, out=False)})")
     elif path:

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import permutations
 
 import numpy as np
 
-from conformance.core.sizes import round_up
+from conformance.core.sizes import Shape, round_up
 from conformance.engine.diagnose.experiments import CLEARLY_WRONG, Laboratory
+from conformance.engine.shapes import Axis
 from conformance.reference.compiled import Array
-from conformance.skus.conditions import meets
+from conformance.skus.conditions import ONE_OF, meets
 
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 # With fewer rows or columns than this, a small error can round away in all of them.
@@ -17,6 +19,8 @@ _ROOMY = 24
 _MOST_ROUNDS = 40
 _CONFIRMATIONS = 12
 _TURNS = 3
+# Pairs of sizes that are tried in both orders. They overlap, so that no limit on one size alone gives the same result.
+_COMPARED, _FEWEST_COMPARED = ((9, 4), (136, 72), (24, 16), (72, 64), (264, 256), (130, 3), (40, 33)), 4
 # The share of the sizes that a faint fault's residue must get right.
 _MOST_AGREE = 0.7
 
@@ -44,8 +48,11 @@ def halve(lab: Laboratory) -> dict[int, int]:
 
 def find(lab: Laboratory) -> None:
     """Sets the laboratory's trigger, if one is confirmed."""
+    if lab.space.is_listed and (relation := _relation(lab)):
+        lab.relation = relation
+        return
     for axis, size in enumerate(lab.base):
-        for larger in (size + 128, 40, 32, 33) if size < _ROOMY else ():
+        for larger in (size + 128, 40, 32, 33) if size < _ROOMY and not lab.space.axes[axis].labels else ():
             if lab.affords(shape := lab.resized(axis, larger)) and lab.fails(shape):
                 lab.base = shape
                 break
@@ -57,11 +64,31 @@ def find(lab: Laboratory) -> None:
         if condition:
             trigger[axis] = condition
         failing = sizes.failing(CLEARLY_WRONG) or sizes.failing()
-        lab.base = lab.resized(axis, next((size for size in failing if size >= _ROOMY), failing[-1]))
+        if not lab.space.axes[axis].labels:
+            lab.base = lab.resized(axis, next((size for size in failing if size >= _ROOMY), failing[-1]))
     lab.trigger = dict(sorted(trigger.items()))
     lab.knows_when = _is_confirmed(lab)
     if not lab.knows_when:
         lab.trigger = {}
+
+
+def _relation(lab: Laboratory) -> tuple[int, int, bool] | None:
+    """Two axes such that the kernel fails just when the first is the larger, as with more queries than keys."""
+    numbered = [axis for axis, found in enumerate(lab.space.axes) if not found.labels]
+    for first, second in permutations(numbered, 2):
+
+        def at(one: int, other: int, first: int = first, second: int = second) -> Shape:
+            sizes = {first: lab.resized(first, one)[first], second: lab.resized(second, other)[second]}
+            return tuple(sizes.get(axis, size) for axis, size in enumerate(lab.base))
+
+        shapes = [shape for pair in _COMPARED for shape in (at(*pair), at(*pair[::-1])) if lab.affords(shape)]
+        larger = {shape for shape in shapes if shape[first] > shape[second]}
+        smaller = {shape for shape in shapes if shape[first] < shape[second]}
+        if lab.base[first] < lab.base[second] or min(len(larger), len(smaller)) < _FEWEST_COMPARED:
+            continue
+        if all(lab.fails(shape) == (shape in larger) for shape in shapes if shape[first] != shape[second]):
+            return first, second, lab.fails(at(40, 40)) and at(40, 40)[first] == at(40, 40)[second]
+    return None
 
 
 @dataclass
@@ -78,6 +105,9 @@ class _Sizes:
     def condition(self) -> str | None:
         """Empty if the size plays no part, and None if no range and residue fit."""
         tops = self.lab.space.axes[self.axis].tops
+        if self.lab.space.axes[self.axis].labels:
+            self._try(list(tops))
+            return "" if len(self.failing()) == len(self.seen) else "|".join(map(str, self.failing()))
         self._try([size for top in tops for size in (top, top + 1, top * 3 // 4) if size])
         # These end in the longest partial tile, where a fault in the tail does the most.
         self._try([top - self._step for top in tops if top > max(64, self._step)])
@@ -222,7 +252,16 @@ def _is_confirmed(lab: Laboratory) -> bool:
     return True
 
 
+def with_labels(axis: Axis, condition: str) -> str:
+    """The condition as a registry entry has it, where places stand for the values of a list."""
+    if not axis.labels:
+        return condition
+    return ONE_OF + "|".join(str(axis.named(int(place))) for place in condition.split("|"))
+
+
 def in_words(name: str, condition: str) -> str:
+    if condition.startswith(ONE_OF):
+        return f"{name} is {' or '.join(condition.removeprefix(ONE_OF).split('|'))}"
     *bounds, last = clauses = condition.split(",")
     residue = re.fullmatch(r"%(\d+)(==|!=)(\d+)", last)
     name = {"rows": "the row count", "columns": "the column count", "length": "the length"}.get(name, name)

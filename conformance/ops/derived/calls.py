@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -36,6 +36,8 @@ class Call:
     variation: Variation
     # After a scatter, how many values each output received.
     received: torch.Tensor | None = None
+    # The type in which a scatter keeps its totals, if not that of its tensor.
+    running_total: Format | None = None
 
     @property
     def name(self) -> str:
@@ -55,6 +57,8 @@ class Call:
     def computed(self, kind: Kind) -> tuple[Any, float]:
         """The float64 result, and any relative error that it has beyond one rounding."""
         noise = self.variation.noise
+        if self.name == "convolution_backward":
+            return self._convolution_gradients()
         if kind is Kind.PRODUCT:
             return self.variation.product(self._product())
         if kind is Kind.CHOOSE:
@@ -63,7 +67,7 @@ class Call:
             return self._scattered(), 0.0
         if noise and self.floats and kind is Kind.REDUCE and not is_whole(self.args[0]):
             return self._reduced(noise)
-        if noise and kind is Kind.COMPOUND and "upsample" in self.name:
+        if noise and kind is Kind.COMPOUND and "upsample" in self.name and "backward" not in self.name:
             return self._interpolated(noise), 0.0
         if kind is Kind.QUANTISE:
             self._replace(0, self.before_quantising(self.args[0], self.floats[0], self.name == "round"))
@@ -105,7 +109,7 @@ class Call:
     def _jitter_arguments(self, noise: Noise) -> None:
         """An error in each term makes the result's error follow the size of the terms, and not of their sum."""
         error = rounding_error(noise.finest)
-        if "pool" in self.name:
+        if "pool" in self.name or "upsample" in self.name:
             error = max(error, noise.error_of_a_sum(self.args[0].numel() // max(self.plain().numel(), 1)))
         for index, value in enumerate(self.args):
             if isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -130,6 +134,12 @@ class Call:
         result = self.plain()
         size = torch.linalg.vector_norm(x, dim=list(axes)).view(result.shape).nan_to_num_(0, 0, 0)
         share = error / terms if self.name == "mean" else error
+        if (
+            (fmt := self.precision.freedoms.sums)
+            and self.name == "sum"
+            and all(axis % x.ndim < x.ndim - 1 for axis in axes)
+        ):
+            size, share = running_total_error(size.new_full((), terms), size.square(), result, fmt), 1.0
         return result.addcmul_(size, noise.normal(result.shape, result.device), value=share), error
 
     def _scattered(self) -> torch.Tensor:
@@ -153,7 +163,9 @@ class Call:
             return self.plain()  # type: ignore[no-any-return]
         squares = total((added * self.kwargs.get("alpha", 1)).square()).addcmul_(target, target)
         result: torch.Tensor = self.plain()
-        fmt = least_precise(format_for(self.floats[0].dtype), noise.finest)
+        fmt = least_precise(
+            self.running_total or format_for(self.floats[0].dtype), self.precision.freedoms.sums or noise.finest
+        )
         error = running_total_error(self.received, squares, result, fmt)
         if self.named.get("reduce") == "mean":
             error /= self.received.clamp(min=1)
@@ -168,12 +180,52 @@ class Call:
         def apply(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
             return self.func(left, right, *rest, **self.kwargs)  # type: ignore[no-any-return]
 
-        if self.name != "convolution":
-            return Product(apply, (a, b), origins, ((-1,), (-2,)), a.shape[-1], True, self.precision)
+        if self.name in ("mm", "bmm"):
+            return Product(
+                apply,
+                (a, b),
+                origins,
+                ((-1,), (-2,)),
+                a.shape[-1],
+                True,
+                self.precision,
+                a.stride(-2) == 1 < a.stride(-1),
+            )
         # Every axis of either operand may be summed over, in one form of convolution or another.
         summed = tuple(range(1, a.ndim)), tuple(range(b.ndim))
         terms = b.numel() // max(b.shape[1 if self.named["transposed"] else 0], 1)
         return Product(apply, (a, b), origins, summed, terms, False, self.precision)
+
+    def _convolution_gradients(self) -> tuple[tuple[torch.Tensor | None, ...], float]:
+        """Those of the input and of the weight are products too, and that of the bias is a sum."""
+        (incoming, image, weight, *rest, wanted), floats = self.args, self.floats
+
+        def of_the_input(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+            return self.func(left, image, right, *rest, [True, False, False])[0]  # type: ignore[no-any-return]
+
+        def of_the_weight(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+            return self.func(left, right, weight, *rest, [False, True, False])[1]  # type: ignore[no-any-return]
+
+        def of_the_bias(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+            return (left * right).sum([0, *range(2, left.ndim)])
+
+        places = incoming.numel() // max(incoming.shape[1], 1)
+        parts = [
+            (of_the_input, weight, floats[2].origin, weight.numel() // max(image.shape[1], 1)),
+            (of_the_weight, image, floats[1].origin, places),
+            (of_the_bias, torch.ones_like(incoming), floats[0].origin, places),
+        ]
+        results: list[torch.Tensor | None] = []
+        for (apply, other, origin, terms), is_wanted in zip(parts, wanted, strict=True):
+            summed = tuple(range(incoming.ndim)), tuple(range(other.ndim))
+            product = Product(
+                apply, (incoming, other), (floats[0].origin, origin), summed, terms, False, self.precision
+            )
+            product = replace(product, is_over_rows=apply is not of_the_input)
+            result, error = self.variation.product(product) if is_wanted else (None, 0.0)
+            noise = self.variation.noise
+            results.append(noise.round_(result, noise.finest, error) if noise and result is not None else result)
+        return tuple(results), 0.0
 
     def _chosen(self) -> Any:
         scores, is_index = self.args[0], self.name.startswith("arg")

@@ -1,23 +1,28 @@
-"""The check of a kernel's results against a reference function."""
+"""The check of any kernel against a reference function."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 
 from conformance.arguments import tensors
 from conformance.core.errors import InputError
+from conformance.core.records import Tolerance
 from conformance.engine.check import Call, Check
-from conformance.engine.comparison import Comparison, Observation, Outputs, Terms
-from conformance.engine.parts import Diagnoser, Inputs, Parts
+from conformance.engine.comparison import Comparison, Outputs, Terms
+from conformance.engine.parts import Inputs, Parts
 from conformance.engine.returned import Returned
-from conformance.engine.samples import Data, Operand, Sample
+from conformance.engine.samples import Data, Sample
 from conformance.ops.derived import stored
-from conformance.ops.derived.causes import measured_cause
-from conformance.ops.derived.comparing import Judged, comparisons, has_finite_values, proves_nothing
-from conformance.ops.derived.judge import Judgement
-from conformance.ops.derived.problem import Problem, as_values
+from conformance.ops.derived.comparing import Judged, comparisons, has_finite_values, left_out, wholly_wrong
+from conformance.ops.derived.diagnoser import ResultDiagnoser, SweepDiagnoser
+from conformance.ops.derived.harness import KernelHarness
+from conformance.ops.derived.inputs import MadeInputs
+from conformance.ops.derived.judging import judged_again, judged_in, saved_sample
+from conformance.ops.derived.task import Task
+from conformance.ops.shared.distance import NOTHING_FINITE
 
 
 class _NoInputs(Inputs):
@@ -25,67 +30,88 @@ class _NoInputs(Inputs):
         return []
 
 
-class _Diagnoser(Diagnoser):
-    def opening(self, smallest: Observation) -> str:
-        judged, problem = smallest.misses[0].facts, smallest.sample.source
-        assert isinstance(judged, Judged)
-        if not isinstance(problem, Problem):
-            return judged.sentences
-        actual = stored.as_results(smallest.outputs)
-        return judged.sentences + measured_cause(problem, actual, judged.number, judged.judgement)
-
-
 @dataclass(kw_only=True)
 class DerivedCheck(Check):
-    """A sample's `source` is the reference with its inputs. In a witness, the estimates of the results stand for it."""
+    """A sample's `source` is its `Task`. In a witness, the estimates of the results stand for the reference.
+
+    `own_inputs` holds functions, so a witness leaves it out. With `is_swept`, an input on which no error could show
+    is left out, since there are others. Otherwise that is a failure, unless `allow_zeros`.
+    """
 
     kind = "any-kernel"
 
     allow_zeros: bool = False
+    may_overwrite: bool = False
+    is_swept: bool = False
+    own_inputs: Annotated[Any, Field(exclude=True)] = None
 
     @property
     def inputs(self) -> Inputs:
-        return _NoInputs()
+        inputs: Inputs = self.own_inputs or _NoInputs()
+        return inputs
 
     @property
     def parts(self) -> Parts:
-        return Parts(diagnoser=_Diagnoser())
+        if isinstance(self.own_inputs, MadeInputs):
+            return Parts(sweep=self.own_inputs, diagnoser=SweepDiagnoser(self.own_inputs))
+        return Parts(diagnoser=ResultDiagnoser())
 
     def call(self, sample: Sample, terms: Terms) -> Call:
-        raise InputError("this witness holds a result and its tolerance, but no inputs; replay it without a function")
+        if "call" not in sample.about:
+            raise InputError(
+                "this witness holds a result and its tolerance, but no inputs; replay it without a function"
+            )
+        operands = {name: sample[name] for name in sample.about["inputs"]}
+        return Call(operands, {}, KernelHarness(sample, self.may_overwrite))
 
     def returns(self, sample: Sample) -> list[Returned]:
-        return [
-            Returned(each["name"], None, sample[f"exact {each['number']}"].shape) for each in sample.about["results"]
-        ]
+        return [Returned(_as_an_object(name), None, tuple(shape)) for name, shape in sample.about["results"]]
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
-        """It stops at the first result that is wrong."""
-        actual, problem = stored.as_results(outputs), sample.source
-        if isinstance(problem, Problem):
-            results, rule = _judged(problem, actual), problem.rule(actual)
-        else:
-            results, rule = list(_judged_again(sample, actual)), sample.about["rule"]
-        saved = partial(_with_estimates, sample, actual, results)
-        for judged in results:
-            found = list(self._compared(judged, results, sample, rule, terms))
-            yield from (replace(comparison, saved=saved) for comparison in found)
-            if any(comparison.wrong.any() for comparison in found):
-                return
+        """The forward results come first, and then the gradients."""
+        task = sample.source
+        groups = judged_in(task, outputs) if isinstance(task, Task) else [list(judged_again(sample, outputs))]
+        for results in groups:
+            for judged in results:
+                label = f" of {_as_an_object(judged.name)}" if len(sample.about["results"]) > 1 else ""
+                for comparison in self._compared(judged, results, sample, terms):
+                    if isinstance(task, Task) and task.is_harder and comparison.tolerance:
+                        # The sizes of these errors say nothing about the user's own values.
+                        comparison.tolerance = Tolerance(rule=judged.rule, used=comparison.tolerance.used)
+                    yield replace(comparison, ends_if_wrong=True, label=label)
 
     def _compared(
-        self, judged: Judged, results: Sequence[Judged], sample: Sample, rule: str, terms: Terms
+        self, judged: Judged, results: Sequence[Judged], sample: Sample, terms: Terms
     ) -> Iterator[Comparison]:
-        if isinstance(sample.source, Problem):
-            too_coarse = sample.source.why_too_coarse(judged.number, judged.result.dtype)
+        task, judgement = sample.source, judged.judgement
+        if judged.wrong_form:
+            yield wholly_wrong(judged, f"{judged.wrong_form}{task.where if isinstance(task, Task) else ''}")
+        elif isinstance(task, Task) and task.is_harder and not judgement.passed and _is_ill_posed(task, judged):
+            yield left_out(judged, "the reference overflows on them or is too unsteady")
+        elif self.allow_zeros or not judgement.passed:
+            yield from comparisons(judged, terms.override, self.allow_zeros)
+        elif not _says_something(judged, results):
+            yield (
+                left_out(judged, "no expected value is finite")
+                if self.is_swept
+                else wholly_wrong(judged, NOTHING_FINITE)
+            )
+        elif (self.is_swept or (isinstance(task, Task) and task.is_expanded)) and judgement.would_pass_zeros:
+            yield left_out(judged, "their tolerance would pass zeros too")
         else:
-            too_coarse = sample.about.get("too coarse", {}).get(f"{judged.number} {judged.result.dtype}")
-        if too_coarse:
-            yield replace(proves_nothing(judged), problem=f"{judged.name} {too_coarse}")
-        elif self.allow_zeros or not judged.judgement.passed or _says_something(judged, results):
-            yield from comparisons(judged, rule, terms.override, self.allow_zeros)
-        else:
-            yield proves_nothing(judged)
+            yield from comparisons(judged, terms.override, self.allow_zeros)
+
+
+def _as_an_object(name: str) -> str:
+    """The name of a result in the middle of a sentence."""
+    name = (
+        name.replace("Your kernel's", "its").replace(" of your kernel", "").removeprefix("What your kernel writes to ")
+    )
+    return name.replace("Result", "result").replace("The ", "the ")
+
+
+def _is_ill_posed(task: Task, judged: Judged) -> bool:
+    return judged.judgement.estimate.is_erratic or task.overflows
 
 
 def _says_something(judged: Judged, results: Sequence[Judged]) -> bool:
@@ -96,40 +122,8 @@ def _says_something(judged: Judged, results: Sequence[Judged]) -> bool:
     return not estimate.exact.isnan().any() and any(has_finite_values(other.judgement.estimate) for other in results)
 
 
-def _judged(problem: Problem, actual: Sequence[torch.Tensor]) -> list[Judged]:
-    names = problem.names
-    return [
-        Judged(number, names[number], problem.decoded(actual, number), judgement)
-        for number, judgement in problem.judge(actual).items()
-    ]
-
-
-def _judged_again(sample: Sample, actual: Sequence[torch.Tensor]) -> Iterator[Judged]:
-    for entry in sample.about["results"]:
-        estimate, result = stored.estimate_in(sample, entry["number"], entry["format"]), actual[entry["number"]]
-        if estimate.fmt and estimate.fmt.narrow and not result.is_floating_point():
-            result = result.view(tensors.torch_dtype(estimate.fmt.dtype))
-        yield Judged(entry["number"], entry["name"], result, Judgement(estimate, as_values(result)))
-
-
-def _with_estimates(sample: Sample, actual: Sequence[torch.Tensor], judged_results: Sequence[Judged]) -> Sample:
-    """The sample as a witness stores it, which can be judged without the reference."""
-    problem = sample.source
-    if not isinstance(problem, Problem):
-        return sample
-    operands: dict[str, Operand] = {}
-    results, too_coarse = [], {}
-    for judged in judged_results:
-        estimate = problem.estimator_of(actual, judged.number).completed(judged.number, judged.judgement.estimate)
-        dtype = judged.result.dtype
-        operands |= stored.estimate_operands(judged.number, estimate)
-        results.append({"number": judged.number, "name": judged.name, "format": estimate.fmt and estimate.fmt.name})
-        too_coarse[f"{judged.number} {dtype}"] = problem.why_too_coarse(judged.number, dtype)
-    about = {**sample.about, "rule": problem.rule(actual), "results": results, "too coarse": too_coarse}
-    return replace(sample.with_operands(**operands), about=about, source=None)
-
-
-def given(problem: Problem, actual: Sequence[torch.Tensor]) -> tuple[Sample, Outputs]:
-    """A result that the caller already has, as a sample and its outputs."""
-    sample = Sample("the given inputs", {}, data=Data.GIVEN, about={"checksum": problem.checksum}, source=problem)
+def given(task: Task, actual: Sequence[torch.Tensor]) -> tuple[Sample, Outputs]:
+    """Results that the caller already has, as a sample and its outputs. The inputs join it only in a witness."""
+    about = {"results": task.about["results"], "checksum": task.checksum}
+    sample = Sample("the given inputs", {}, data=Data.GIVEN, about=about, source=task, saving=saved_sample)
     return sample, [tensors.shared_bits(words) for words in stored.as_words(actual)]

@@ -1,7 +1,7 @@
 """Turns the judgement of one result into the engine's comparisons, under any override of the registry."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,8 +15,9 @@ from conformance.engine.samples import Operand
 from conformance.ops.derived.describe import Description
 from conformance.ops.derived.estimate import Estimate
 from conformance.ops.derived.judge import Judgement
+from conformance.ops.derived.problem import Problem
 from conformance.ops.derived.stored import on_host, operand_of
-from conformance.ops.shared.distance import NOTHING_FINITE, needed_pair
+from conformance.ops.shared.distance import needed_pair
 from conformance.reference.compiled import Array
 
 _ACCEPTS_ZEROS = (
@@ -29,12 +30,20 @@ _TIGHTEST = 1e-9
 
 @dataclass(frozen=True)
 class Judged:
-    """One result of the kernel, by its number, with its judgement. `name` is the subject of a sentence."""
+    """One result of the kernel, by its number, with its judgement. `name` is the subject of a sentence.
+
+    `rule` names the tolerance. `wrong_form` ends a sentence if the result is missing, or has a wrong shape or dtype.
+    `beside` has all the results of its `problem`, which a witness lacks.
+    """
 
     number: int
     name: str
     result: torch.Tensor
     judgement: Judgement
+    rule: str
+    wrong_form: str = ""
+    problem: Problem | None = None
+    beside: Sequence[torch.Tensor] = ()
 
     @property
     def sentences(self) -> str:
@@ -49,10 +58,10 @@ def has_finite_values(estimate: Estimate) -> bool:
     return bool((estimate.exact.isfinite() & estimate.sigma.isfinite()).any())
 
 
-def comparisons(judged: Judged, rule: str, override: NamedOverride, allow_zeros: bool) -> Iterator[Comparison]:
+def comparisons(judged: Judged, override: NamedOverride, allow_zeros: bool) -> Iterator[Comparison]:
     """The first is of each output, and the second of the statistics."""
     derived, estimate = judged.judgement, judged.judgement.estimate
-    got, tolerance = operand_of(judged.result), _tolerance(judged, rule)
+    got, tolerance = operand_of(judged.result), _tolerance(judged)
     judgement: Judgement | None = derived
     wrong, allowed = on_host(derived.wrong_outputs), None
     if override and estimate.fmt:
@@ -72,20 +81,29 @@ def comparisons(judged: Judged, rule: str, override: NamedOverride, allow_zeros:
         # An output that is right to the last bit is no example of an error, unless all are.
         in_groups = in_groups & differs if (differs := in_groups & (got.bits != expected.bits)).any() else in_groups
     unwritten = 0 if estimate.unwritten is None else int(estimate.unwritten.sum())
-    common = {"got": got, "expected": expected, "problem": problem, "facts": judged}
-    yield Comparison("bound", wrong, allowed=allowed, tolerance=tolerance, unjudged=unwritten, **common)  # type: ignore[arg-type]
-    yield Comparison("statistics", in_groups, counted=False, **common)  # type: ignore[arg-type]
+    # A comparison that passes may be kept for long, so it does not hold on to the estimate.
+    facts = None if expected is got else judged
+    each_output = Comparison("bound", wrong, got, expected, facts=facts, problem=problem)
+    unjudged = unwritten, "the reference never wrote them"
+    yield replace(each_output, allowed=allowed, tolerance=tolerance, unjudged=unjudged)
+    yield replace(each_output, layer="statistics", wrong=in_groups, counted=False)
 
 
-def proves_nothing(judged: Judged) -> Comparison:
+def wholly_wrong(judged: Judged, ending: str) -> Comparison:
     got = operand_of(judged.result)
-    problem = f"{judged.name} {NOTHING_FINITE}"
-    return Comparison("bound", np.ones(got.shape, bool), got, got, problem=problem, facts=judged)
+    return Comparison("bound", np.ones(got.shape, bool), got, got, problem=f"{judged.name} {ending}")
 
 
-def _tolerance(judged: Judged, rule: str) -> Tolerance:
+def left_out(judged: Judged, reason: str) -> Comparison:
+    got = operand_of(judged.result)
+    return replace(Comparison.all_right("bound", got), unjudged=(got.bits.size, reason))
+
+
+def _tolerance(judged: Judged) -> Tolerance:
     judgement, estimate = judged.judgement, judged.judgement.estimate
-    tolerance = Tolerance(rule=rule, used=figure(judgement.share), detects=figure(judgement.smallest_visible_error))
+    tolerance = Tolerance(
+        rule=judged.rule, used=figure(judgement.share), detects=figure(judgement.smallest_visible_error)
+    )
     if estimate.fmt and not estimate.bounds:
         sigma = estimate.sigma if estimate.unwritten is None else estimate.sigma.nan_to_num(0, 0, 0)
         tolerance.derived = figure(judgement.sigmas * float(sigma.max()))

@@ -27,6 +27,8 @@ FEWEST_IN_A_GROUP = 16
 _RARE_CODES = 4
 # An integer of more than 8 bits, such as a sum of codes, may be off by this many sigmas.
 INTEGER_SIGMAS = 4.5
+# A later noisy run that is this many of the first runs' sigmas off shows errors with no usual size.
+_ERRATIC = 60
 
 
 def sigmas_allowed(outputs: int) -> float:
@@ -56,6 +58,8 @@ class Estimate:
     gain: float = 0.0
     truncation: torch.Tensor | None = None
     bounds: tuple[torch.Tensor, torch.Tensor] | None = None
+    # Whether the noisy runs were far from one another, so that sixteen of them say little of a rare one.
+    is_erratic: bool = False
 
     @cached_property
     def _sigma_range(self) -> tuple[float, float]:
@@ -149,12 +153,14 @@ def one_rounding(exact: torch.Tensor, fmt: Format | None) -> torch.Tensor:
 class _Totals:
     """Running sums over the noisy runs of one result, so that memory does not grow with their number."""
 
-    def __init__(self, output: Output, fmt: Format | None) -> None:
+    def __init__(self, output: Output, fmt: Format | None, more_gain: float) -> None:
+        self.more_gain = more_gain
         self.exact, self.bytes_of = output.values.double().contiguous(), output.bytes_of
         self.fmt = fmt = output.fmt if output.bytes_of else fmt
         self.squares, self.runs, self.gains = empty_as(self.exact).zero_(), 0, 0.0
         self.spreads = [1.0] * len(groups_of(self.exact.shape))
         self.is_byte = not output.values.is_floating_point() and output.values.element_size() == 1
+        self.peak = 0.0
         self.early: Estimate | None = None
         self.unwritten: torch.Tensor | None = None
         # The outputs that are only moved, and that the result's type holds.
@@ -176,6 +182,7 @@ class _Totals:
         if self.early is not None and not is_code(self.fmt):
             z = self.early.errors_in_sigmas(result).nan_to_num_(0, 0, 0)
             self.spreads = list(map(max, self.spreads, (float(now.max()) for now in self.early.spreads_of(z))))
+            self.peak = max(self.peak, float(z.abs().max()))
             self.gains += gain_of(z, self.early.in_sigmas) ** 2
 
     def estimate(self, leaning: Sequence[Output], multiplies_codes: bool) -> Estimate:
@@ -194,7 +201,10 @@ class _Totals:
         if self.moved is not None:
             sigma.masked_fill_(self.moved, 0)
         gain = math.sqrt(self.gains / max(self.runs - FIRST_RUNS, 1))
-        return Estimate(self.exact, self._with_unwritten(sigma), self.fmt, list(self.spreads), gain)
+        estimate = Estimate(
+            self.exact, self._with_unwritten(sigma), self.fmt, list(self.spreads), gain + self.more_gain
+        )
+        return replace(estimate, is_erratic=self.peak > _ERRATIC)
 
     def _of_codes(self, sigma: torch.Tensor, leaning: list[torch.Tensor]) -> Estimate:
         exact = self.exact
@@ -218,12 +228,15 @@ def add_squared_errors(squares: torch.Tensor, result: torch.Tensor, exact: torch
 
 
 class Estimator:
-    """Runs a reference, and estimates some of its results. `formats` has the kernel's type for each, by its number."""
+    """Runs a reference, and estimates some of its results. `formats` has the kernel's type for each, by its number.
 
-    def __init__(self, reference: Reference, formats: dict[int, Format | None]) -> None:
+    `more_gain` adds to the gain that the noisy runs show.
+    """
+
+    def __init__(self, reference: Reference, formats: dict[int, Format | None], more_gain: float = 0.0) -> None:
         self.reference, self.formats, self._runs = reference, formats, 0
         outputs = self._run(First(reference.findings))
-        self._totals = [_Totals(*pair) for pair in zip(outputs, formats.values(), strict=True)]
+        self._totals = [_Totals(*pair, more_gain) for pair in zip(outputs, formats.values(), strict=True)]
         if reference.findings.allocates_empty:
             for totals, output in zip(self._totals, self._run(OtherJunk(reference.findings)), strict=True):
                 other = totals.like_exact(output)
@@ -299,23 +312,28 @@ class Estimator:
         is_preliminary = estimate is self.rough[place] or estimate is self.early[place]
         return self.final[place] if is_preliminary else estimate
 
-    def under_other_choices(self, seed: int) -> list[torch.Tensor]:
-        reference = self.reference
-        return self.results_under(OtherChoices(reference.findings, Noise(reference.precision.finest, RUNS + seed)))
+    def under_other_choices(self, seed: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The results, and the choices that gave them."""
+        variation = OtherChoices(self.reference.findings, Noise(self.reference.precision.finest, RUNS + seed))
+        return self.results_under(variation), variation.made
+
+
+def _per_row(values: torch.Tensor) -> torch.Tensor:
+    return values.amax(-1, keepdim=True) if values.ndim > 1 else values
+
+
+def nearer_rows(estimate: Estimate, got: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Where `other`, a result under other choices, is nearer to what the kernel gave."""
+    distances = [_per_row((got - each).nan_to_num_(0).abs_()) for each in (other, estimate.exact)]
+    return distances[0] < distances[1]
 
 
 def with_nearer_rows(estimate: Estimate, got: torch.Tensor, other: torch.Tensor) -> Estimate:
-    """Takes the rows of `other`, a result under other choices, wherever they are nearer to what the kernel gave."""
-
-    def per_row(values: torch.Tensor) -> torch.Tensor:
-        return values.amax(-1, keepdim=True) if values.ndim > 1 else values
-
-    distances = [per_row((got - each).nan_to_num_(0).abs_()) for each in (other, estimate.exact)]
-    is_nearer = distances[0] < distances[1]
+    is_nearer = nearer_rows(estimate, got, other)
     exact = torch.where(is_nearer, other, estimate.exact)
     if estimate.bounds:
         low, high = (torch.where(is_nearer, other + end - estimate.exact, end) for end in estimate.bounds)
         return replace(estimate, exact=exact, bounds=(low, high))
     # The noisy runs made the first choice, so all that they tell of such a row is how large its errors are.
-    largest = per_row(estimate.sigma.nan_to_num(0, 0, 0)).maximum(one_rounding(other, estimate.fmt))
+    largest = _per_row(estimate.sigma.nan_to_num(0, 0, 0)).maximum(one_rounding(other, estimate.fmt))
     return replace(estimate, exact=exact, sigma=torch.where(is_nearer, largest.maximum(estimate.sigma), estimate.sigma))

@@ -18,7 +18,7 @@ from conformance.core.errors import InputError
 from conformance.ops.derived.wide import is_float, whole_storage
 
 # torch keeps part of the state of a dispatch mode, and the stance of its compiler, for the whole process.
-_one_at_a_time = threading.RLock()
+_lock = threading.RLock()
 
 
 class Undo:
@@ -109,10 +109,17 @@ class _PlainOperations(TorchFunctionMode):
 
 
 @contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """The surroundings of any of our dispatch modes."""
+    # Under a dispatch mode, dynamo would mark a compiled function as one to run eagerly for good.
+    with _lock, torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@contextmanager
 def isolated(undo: Undo) -> Iterator[None]:
     """The surroundings of one call of a reference."""
-    # Under a dispatch mode, dynamo would mark a compiled function as one to run eagerly for good.
-    with _one_at_a_time, torch.compiler.set_stance("force_eager"), torch.inference_mode(False), torch.no_grad():
+    with one_at_a_time(), torch.inference_mode(False), torch.no_grad():
         try:
             yield
         finally:

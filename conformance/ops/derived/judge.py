@@ -13,7 +13,7 @@ from conformance.ops.derived.estimate import Estimate, dot, gain_of, groups_of, 
 # in a group of n outputs more by the second number over the root of n.
 _SPREAD, _SPREAD_OF_FEW = 2.5, 8
 # The gain may be this many times that of the noisy runs, plus a quarter of a step of the result's type.
-_GAINS = 10
+GAINS = 10
 # That allowance is never below this, since constants such as log2(e) are rounded to float32.
 _LEAST_GAIN = 2.0**-20
 # The adder's truncation is measured on a few rows, so a kernel's may be this many times as large.
@@ -120,7 +120,7 @@ class Judgement:
         if fmt is None or self.estimate.bounds:
             return math.inf
         least = max(fmt.unit_roundoff / 2, _LEAST_GAIN * min(fmt.unit_roundoff / FP32.unit_roundoff, 1))
-        return self.factor * (_GAINS * self.estimate.gain + least)
+        return self.factor * (GAINS * self.estimate.gain + least)
 
     @cached_property
     def statistics_share(self) -> float:

@@ -40,15 +40,19 @@ _NAMES = {
         conj_physical _conj_physical max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
         adaptive_max_pool3d cummax cummin median nanmedian kthvalue mode _local_scalar_dense nonzero nonzero_static
         equal allclose any all bucketize searchsorted count_nonzero isin _unique2 unique_consecutive unique_dim""",
-    Kind.COMPUTE: "full full_like new_full scalar_tensor arange eye floor_divide polar histc bincount",
+    Kind.COMPUTE: """
+        full full_like new_full scalar_tensor arange eye floor_divide polar histc bincount
+        threshold_backward hardtanh_backward leaky_relu_backward""",
     Kind.QUANTISE: "round floor ceil trunc",
     Kind.COMPOUND: """
         addcdiv addcmul lerp col2im linalg_cross avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
         upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa
-        _upsample_bicubic2d_aa logaddexp logaddexp2 logit logcumsumexp""",
+        _upsample_bicubic2d_aa avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward
+        max_pool2d_with_indices_backward upsample_nearest2d_backward upsample_bilinear2d_backward
+        logaddexp logaddexp2 logit logcumsumexp""",
     Kind.SCATTER: "index_add scatter_add scatter_reduce index_reduce",
     Kind.REDUCE: "sum nansum mean cumsum prod cumprod var std var_mean std_mean linalg_vector_norm",
-    Kind.PRODUCT: "mm bmm convolution",
+    Kind.PRODUCT: "mm bmm convolution convolution_backward",
     Kind.CHOOSE: "topk sort argmax argmin",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}

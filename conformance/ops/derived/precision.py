@@ -8,12 +8,13 @@ from conformance.skus.registry import Sku
 
 @dataclass(frozen=True)
 class Freedoms:
-    """The losses of precision that the caller allows. `api.derived.Precision` explains each of them."""
+    """The losses of precision that the caller allows. `api.derived.ReferencePrecision` explains each of them."""
 
     matmul_operands: Format | None = None
     fast_accum: bool = False
     reduced_reduction: bool = False
     fp16_accumulation: bool = False
+    sums: Format | None = None
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,5 @@ class Precision:
     stored: Format
     finest: Format
     sizes: frozenset[int]
+    # The least precise type of 16 bits or more among the inputs, in which a kernel saves tensors.
+    working: Format

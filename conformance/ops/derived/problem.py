@@ -1,6 +1,5 @@
 """A reference with its inputs, and the judgement of a kernel's results against it."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,17 +8,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from conformance.arguments.tensors import bits_of
 from conformance.core.errors import InputError
 from conformance.core.formats import FP32, FP64, Format
-from conformance.ops.derived.estimate import Estimate, Estimator, sigmas_allowed, with_nearer_rows
-from conformance.ops.derived.judge import Judgement
+from conformance.ops.derived.estimate import Estimate, Estimator, nearer_rows, sigmas_allowed, with_nearer_rows
+from conformance.ops.derived.gradients import GradientRun
+from conformance.ops.derived.judge import GAINS, Judgement
 from conformance.ops.derived.noise import empty
 from conformance.ops.derived.precision import Freedoms, Precision
-from conformance.ops.derived.rehearsal import Rehearsal, settled
-from conformance.ops.derived.results import names_of
 from conformance.ops.derived.running import Reference
-from conformance.ops.derived.stored import as_words
+from conformance.ops.derived.stored import dtype_name
 from conformance.ops.derived.wide import format_for, is_float, least_precise
 from conformance.skus.registry import Sku
 
@@ -27,7 +24,6 @@ from conformance.skus.registry import Sku
 _RUNS_WITH_OTHER_CHOICES = 64
 # A fused quantiser may round its value to the inputs' type this many times more than its reference does.
 _EXTRA_ROUNDINGS = 2
-_CHECKSUMMED = 4096
 # A result that uses no more than these shares of the rough or the early tolerance needs no further runs.
 _CLEAR_PASS, _NEARLY_CLEAR_PASS = 0.7, 0.9
 
@@ -41,31 +37,32 @@ def as_values(result: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class Problem:
-    """Its results are numbered in the order in which the reference returns them."""
+    """A function and its inputs. Its results are numbered in the order in which it returns them.
+
+    `expected` has a tensor of the shape and the dtype of each, and `names` the subject of a sentence about each.
+    `touched` has the other tensors that the function reaches. If its results are gradients, `forward` is the problem
+    of the forward pass.
+    """
 
     function: Callable[..., Any]
     inputs: Sequence[Any]
     sku: Sku
     freedoms: Freedoms
+    expected: Sequence[torch.Tensor]
+    names: Sequence[str]
+    touched: Sequence[torch.Tensor]
+    forward: "Problem | None" = None
+    # The choices that the kernel was last seen to make at near ties, where they are not the reference's.
+    _choices: list[torch.Tensor | None] = field(default_factory=list, init=False)
     _estimators: dict[object, Estimator] = field(default_factory=dict, init=False)
 
-    @cached_property
-    def rehearsal(self) -> Rehearsal:
-        return settled(self.function, self.inputs)
-
-    @property
-    def expected(self) -> list[torch.Tensor]:
-        """The reference's results in its own dtypes."""
-        return list(self.rehearsal.results.values())
-
-    @property
-    def names(self) -> list[str]:
-        return names_of(list(self.rehearsal.results))
+    def forget(self) -> None:
+        self._estimators.clear()
 
     @cached_property
     def _input_formats(self) -> list[Format]:
         """Of the arguments, and of the parameters and other tensors that the reference reaches."""
-        tensors = [*tree_leaves(list(self.inputs)), *self.rehearsal.touched]
+        tensors = [*tree_leaves(list(self.inputs)), *self.touched]
         return [format_for(tensor.dtype) for tensor in tensors if is_float(tensor)]
 
     @property
@@ -74,9 +71,11 @@ class Problem:
         wide = [fmt for fmt in self._input_formats if not fmt.narrow]
         return least_precise(*wide) if wide else FP32
 
-    def why_too_coarse(self, number: int, dtype: torch.dtype) -> str:
+    def why_wrong_dtype(self, number: int, dtype: torch.dtype) -> str:
         """Empty unless a result of this dtype is less precise than the reference's, and than every input."""
         expected = self.expected[number]
+        if self.forward and dtype != expected.dtype.to_real():
+            return f"is {dtype_name(dtype)}, but a gradient has the type of its input, {dtype_name(expected.dtype)}."
         if not dtype.is_floating_point or not is_float(expected):
             return ""
         # A tensor of e8m0 scales says nothing about the precision of any value.
@@ -99,7 +98,10 @@ class Problem:
 
     def reference_for(self, stored: Format, sizes: frozenset[int], casts: dict[int, torch.dtype]) -> Reference:
         finest = FP64 if stored == self.working == FP64 else FP32
-        return Reference(self.function, self.inputs, Precision(self.sku, self.freedoms, stored, finest, sizes), casts)
+        precision = Precision(self.sku, self.freedoms, stored, finest, sizes, self.working)
+        reference = Reference(self.function, self.inputs, precision, casts, GradientRun if self.forward else None)
+        reference.findings.known_choices = self.forward._choices if self.forward else []
+        return reference
 
     def estimator_for(self, dtypes: dict[int, torch.dtype]) -> Estimator:
         """For results that share a `stored` type."""
@@ -110,7 +112,9 @@ class Problem:
             # An fp8 result is the rounding of the reference's, where that is wider.
             casts = {number: dtypes[number] for number, fmt in formats.items() if fmt and fmt.narrow}
             reference = self.reference_for(self._stored(next(iter(formats.values()))), sizes, casts)
-            self._estimators[key] = Estimator(reference, formats)
+            # A backward kernel may round a number, such as 1 / count, to its type. Numbers get no noise.
+            more_gain = self.working.unit_roundoff / GAINS if self.forward else 0.0
+            self._estimators[key] = Estimator(reference, formats, more_gain)
         return self._estimators[key]
 
     def groups(self, dtypes: Sequence[torch.dtype]) -> list[dict[int, torch.dtype]]:
@@ -135,12 +139,8 @@ class Problem:
         names = " and ".join(sorted({fmt.name for formats in found for fmt in formats}))
         return "derived from the reference" + (f", with {names} matmul operands on {self.sku}" if names else "")
 
-    @property
-    def checksum(self) -> int:
-        """Of the start of each input, which tells reports whether two runs had the same inputs."""
-        given = [each for each in tree_leaves(list(self.inputs)) if isinstance(each, torch.Tensor)]
-        starts = [each[(0,) * (each.ndim - 1)].reshape(-1)[:_CHECKSUMMED] for each in given if each.numel()]
-        return zlib.crc32(b"".join(bits_of(words).tobytes() for words in as_words(starts)))
+    def completed(self, actual: Sequence[torch.Tensor], number: int, estimate: Estimate) -> Estimate:
+        return self.estimator_of(actual, number).completed(number, estimate)
 
     def judge(self, actual: Sequence[torch.Tensor]) -> dict[int, Judgement]:
         """One judgement for each result that is not empty, by its number."""
@@ -148,13 +148,11 @@ class Problem:
         for group in self.groups([result.dtype for result in actual]):
             estimator = self.estimator_for(group)
             got = [as_values(estimator.decoded(number, actual[number])) for number in group]
-            judgements |= zip(group, _fitted(estimator, got), strict=True)
+            judgements |= zip(group, self._fitted(estimator, got), strict=True)
         return dict(sorted(judgements.items()))
 
     def with_freedoms(self, freedoms: Freedoms) -> "Problem":
-        other = replace(self, freedoms=freedoms)
-        other.rehearsal = self.rehearsal
-        return other
+        return replace(self, freedoms=freedoms)
 
     def value_and_margin(self) -> tuple[torch.Tensor, torch.Tensor]:
         """For a fused quantiser: the exact value that it quantises, and how far its own value may be from that."""
@@ -169,24 +167,44 @@ class Problem:
             extra += estimate.truncation.abs()
         return value, extra.add_(sigma, alpha=sigmas_allowed(value.numel())).masked_fill_(value == 0, 0)
 
+    def _fitted(self, estimator: Estimator, got: Sequence[torch.Tensor]) -> list[Judgement]:
+        """Where near ties could explain a failure, the kernel's choices are looked for."""
+        got = [values.to(estimator.device) for values in got]
 
-def _fitted(estimator: Estimator, got: Sequence[torch.Tensor]) -> list[Judgement]:
-    """Where near ties could explain a failure, the kernel's choices are looked for."""
-    got = [values.to(estimator.device) for values in got]
+        def judged(estimates: Sequence[Estimate]) -> list[Judgement]:
+            return list(map(Judgement, estimates, got))
 
-    def judged(estimates: Sequence[Estimate]) -> list[Judgement]:
-        return list(map(Judgement, estimates, got))
-
-    judgements = judged(estimator.rough)
-    if all(judgement.passed and judgement.share <= _CLEAR_PASS for judgement in judgements):
+        judgements = judged(estimator.rough)
+        if all(judgement.passed and judgement.share <= _CLEAR_PASS for judgement in judgements):
+            return judgements
+        judgements = judged(estimator.early)
+        if all(judgement.passed and judgement.share <= _NEARLY_CLEAR_PASS for judgement in judgements):
+            return judgements
+        judgements = judged(estimates := estimator.final)
+        steps = estimator.reference.findings.choices.steps
+        # A gradient mixes the rows, so it takes the choices that the forward result showed.
+        has_ties = not self.forward and any(steps)
+        for seed in range(_RUNS_WITH_OTHER_CHOICES if has_ties else 0):
+            if all(judgement.passed for judgement in judgements):
+                break
+            others, choices = estimator.under_other_choices(seed)
+            self._choices = self._choices or [step and step.outcome for step in steps]  # type: ignore[misc]
+            self._adopt(choices, nearer_rows(estimates[0], got[0], others[0]))
+            estimates = list(map(with_nearer_rows, estimates, got, others))
+            judgements = judged(estimates)
         return judgements
-    judgements = judged(estimator.early)
-    if all(judgement.passed and judgement.share <= _NEARLY_CLEAR_PASS for judgement in judgements):
-        return judgements
-    judgements = judged(estimates := estimator.final)
-    for seed in range(_RUNS_WITH_OTHER_CHOICES if estimator.reference.findings.choices else 0):
-        if all(judgement.passed for judgement in judgements):
-            break
-        estimates = list(map(with_nearer_rows, estimates, got, estimator.under_other_choices(seed)))
-        judgements = judged(estimates)
-    return judgements
+
+    def _adopt(self, choices: Sequence[torch.Tensor], is_nearer: torch.Tensor) -> None:
+        """Takes over the choices for the rows that they explain better, where choices and results share their rows."""
+        for number, (before, other) in enumerate(zip(self._choices, choices, strict=False)):
+            if (
+                before is not None
+                and before.shape == other.shape
+                and is_nearer.numel() in (other.shape[:-1].numel(), other.numel())
+            ):
+                rows = (
+                    is_nearer.view(other.shape)
+                    if is_nearer.numel() == other.numel()
+                    else is_nearer.view(*other.shape[:-1], 1)
+                )
+                self._choices[number] = torch.where(rows, other, before)

@@ -39,6 +39,8 @@ class Product:
     terms: int
     is_matmul: bool
     precision: Precision
+    # Whether it sums over the rows of its operands, as the gradient of a weight does.
+    is_over_rows: bool = False
 
     def exact(self) -> torch.Tensor:
         return self.apply(*self.operands)
@@ -75,6 +77,8 @@ class Product:
         if freedoms.fp16_accumulation and fmt == FP16:
             # On average the running sum has half the squared size of the last.
             error = max(error, rounding_error(FP16) * math.sqrt(max(self.terms / _TERMS_IN_A_STEP / 2, 1)))
+        if freedoms.sums and self.is_over_rows:
+            error = max(error, rounding_error(freedoms.sums) * math.sqrt(max(self.terms / _TERMS_IN_A_STEP / 2, 1)))
         return error
 
 

@@ -4,6 +4,7 @@ That fills any cache that it builds on its first call with real tensors. It also
 which tensors it reads and writes, and whether it keeps state from one call to the next.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from conformance.arguments.tensors import words_of
 from conformance.core.errors import InputError
 from conformance.ops.derived.isolation import Undo, address_of, alias_of, called, isolated, own_copy, require_dense
-from conformance.ops.derived.operations import is_random, name_of, refusal, tensors_in, treatment, written_by
+from conformance.ops.derived.operations import (
+    is_random,
+    name_of,
+    refusal,
+    tensors_in,
+    treatment,
+    written_by,
+)
 from conformance.ops.derived.results import Path, results_in
 from conformance.ops.derived.wide import is_float
 
 # A CPU's own 16-bit matmuls can be a hundred times slower than float32 ones.
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+# This many of a matmul's multiplications cost as much as producing one element.
+_TERMS_IN_AN_ELEMENT = 128
 _KEEPS_STATE = (
     "the reference keeps state between calls: two calls on the same inputs gave different results. Build that state, "
     "such as a cache or a counter, inside the reference, or pass it as an argument"
@@ -32,7 +42,8 @@ class Rehearsal:
     """One call. `touched` has the caller's tensors that it read or wrote, and `written` the addresses of the latter.
 
     `trace` lists its operations with their numbers and shapes, `work` counts the elements that they produced, and
-    `keeps_tensors` says whether a tensor that it made outlived the call.
+    `keeps_tensors` says whether a tensor that it made outlived the call. `places` has the address of each result, and
+    `differentiable` the numbers of those that require a gradient. `overflows` is set only if that was watched for.
     """
 
     results: dict[Path, torch.Tensor]
@@ -41,6 +52,9 @@ class Rehearsal:
     trace: list[Any]
     work: int
     keeps_tensors: bool
+    places: list[int]
+    differentiable: list[int]
+    overflows: bool
 
     def differs_from(self, other: "Rehearsal") -> bool:
         pairs = zip(self.results.values(), other.results.values(), strict=False)
@@ -51,10 +65,17 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return words_of(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
 
 
+def _all_finite(values: Sequence[Any]) -> bool:
+    floats = [tensor for tensor in tensors_in(values) if tensor.is_floating_point()]
+    numbers = [value for value in values if isinstance(value, float)]
+    return all(map(math.isfinite, numbers)) and all(bool(tensor.float().isfinite().all()) for tensor in floats)
+
+
 class _Watching(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, watches_overflow: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.undo, self.work = Undo(), 0
+        self._watches_overflow, self.overflows = watches_overflow, False
         self.trace: list[Any] = []
         self.touched: list[torch.Tensor] = []
         self.made: list[weakref.ref[torch.UntypedStorage]] = []
@@ -75,7 +96,10 @@ class _Watching(TorchDispatchMode):
             if address_of(tensor) not in self._own:
                 self.undo.save(tensor)
         self.trace.append((func, [arg for arg in args if isinstance(arg, int | float)], [t.shape for t in given]))
+        was_finite = self._watches_overflow and _all_finite([*args, *kwargs.values()])
         result = self._run(func, args, kwargs, given)
+        self.overflows |= was_finite and not _all_finite([result])
+        self.work += given[-1].shape[-2] * result.numel() // _TERMS_IN_AN_ELEMENT if name in _PRODUCTS else 0
         for tensor in tensors_in([result]):
             require_dense(tensor)
             self.work += 0 if func.is_view else tensor.numel()
@@ -100,9 +124,14 @@ class _Watching(TorchDispatchMode):
             return treatment(func)(*args, **kwargs)  # type: ignore[operator]
 
 
-def rehearse(function: Callable[..., Any], inputs: Sequence[Any], junk: torch.Tensor | None = None) -> Rehearsal:
+def rehearse(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    junk: torch.Tensor | None = None,
+    watches_overflow: bool = False,
+) -> Rehearsal:
     """For this call, the memory of `junk` holds other values."""
-    mode = _Watching()
+    mode = _Watching(watches_overflow)
     with isolated(mode.undo):
         if junk is not None:
             mode.undo.save(junk)
@@ -110,10 +139,14 @@ def rehearse(function: Callable[..., Any], inputs: Sequence[Any], junk: torch.Te
         arguments = own_copy(inputs, alias_of)
         with mode:
             returned = called(function, arguments)
-        results = {path: alias_of(t).clone() for path, t in results_in(returned, "the reference's result").items()}
-        del returned, arguments
+        found = results_in(returned, "the reference's result")
+        results = {path: alias_of(tensor.detach()).clone() for path, tensor in found.items()}
+        places = [tensor.data_ptr() for tensor in found.values()]
+        differentiable = [number for number, tensor in enumerate(found.values()) if tensor.requires_grad]
+        del returned, arguments, found
         keeps_tensors = any(storage() is not None for storage in mode.made)
-    return Rehearsal(results, mode.touched, set(mode.undo.saved), mode.trace, mode.work, keeps_tensors)
+    facts = mode.touched, set(mode.undo.saved), mode.trace, mode.work, keeps_tensors
+    return Rehearsal(results, *facts, places, differentiable, mode.overflows)
 
 
 def settled(function: Callable[..., Any], inputs: Sequence[Any]) -> Rehearsal:

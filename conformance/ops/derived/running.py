@@ -58,12 +58,13 @@ class Reference:
     precision: Precision
     # The dtype to which a result is cast at the end, by its number.
     casts: dict[int, torch.dtype] = field(default_factory=dict)
+    kind_of_run: type["Run"] | None = None
     findings: Findings = field(default_factory=Findings)
     # For each storage of the caller's, and each dtype, the float64 copies of the parts that were read.
     parts_read: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
     def run(self, variation: Variation) -> list[Output]:
-        return Run(self, variation).outputs()
+        return (self.kind_of_run or Run)(self, variation).outputs()
 
 
 class Run(TorchDispatchMode):
@@ -90,13 +91,15 @@ class Run(TorchDispatchMode):
                 self._release_kept_tensors()
 
     def results(self) -> list[torch.Tensor]:
-        inputs = own_copy(self.reference.inputs, self.argument)
+        inputs = self.arguments()
         with self:
             returned = called(self.reference.function, inputs)
         return list(results_in(returned, "the reference's result").values())
 
-    def argument(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.wide(tensor) if is_float(tensor) else alias_of(tensor)
+    def arguments(self) -> list[Any]:
+        return own_copy(
+            self.reference.inputs, lambda tensor: self.wide(tensor) if is_float(tensor) else alias_of(tensor)
+        )
 
     def _output(self, number: int, tensor: torch.Tensor) -> Output:
         if not is_float(tensor) and (dtype := self._fp8_bytes.get(address_of(tensor))) and tensor.element_size() == 1:

@@ -13,6 +13,14 @@ from conformance.ops.derived.estimate import INTEGER_SIGMAS, Estimate
 from conformance.ops.derived.wide import format_for
 from conformance.reference.compiled import Array
 
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+# Stands for a gradient that a kernel did not return. No gradient has this dtype.
+MISSING = torch.zeros(1, dtype=torch.uint32, device="cpu")
+
+
+def is_missing(result: torch.Tensor) -> bool:
+    return result.dtype == MISSING.dtype and result.shape == MISSING.shape
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

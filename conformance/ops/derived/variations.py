@@ -32,6 +32,11 @@ class Findings:
     partials_formats: set[Format | None] = field(default_factory=set)
     allocates_empty: bool = False
     multiplies_codes: bool = False
+    # The kernel's own choices, where its forward result has shown them.
+    known_choices: list[torch.Tensor | None] = field(default_factory=list)
+    # For gradients: values at certain steps, which the noisy runs take from one another.
+    of_the_exact_run: list[torch.Tensor] = field(default_factory=list)
+    of_the_run_before: list[torch.Tensor] = field(default_factory=list)
 
 
 class Variation:
@@ -70,7 +75,9 @@ class First(Variation):
     tracks_provenance = True
 
     def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        chosen = choose(scores)
+        chosen, number = choose(scores), next(self._choices)
+        known = self.findings.known_choices[number] if number < len(self.findings.known_choices) else None
+        chosen = known.clone() if known is not None and known.shape == chosen.shape else chosen
         self.findings.choices.record(scores, chosen)
         return chosen
 
@@ -125,8 +132,13 @@ class OtherChoices(Variation):
     def __init__(self, findings: Findings, random: Noise) -> None:
         super().__init__(findings)
         self._random = random
+        self.made: list[torch.Tensor] = []
 
     def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
+        self.made.append(self._chosen(scores, choose))
+        return self.made[-1].clone()
+
+    def _chosen(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
         if (step := self.findings.choices.find(next(self._choices), scores)) is None:
             return choose(scores)
         # Exact ties have no error to go by, and may fall either way too.

@@ -1,0 +1,233 @@
+"""What a kernel must do on one set of inputs: its results, the inputs that it writes, and its gradients."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from conformance.arguments.tensors import bits_of
+from conformance.core.errors import InputError
+from conformance.ops.derived.arguments import Arguments, assembled
+from conformance.ops.derived.gradients import Backward, as_activation, incoming_gradient
+from conformance.ops.derived.isolation import address_of
+from conformance.ops.derived.precision import Freedoms
+from conformance.ops.derived.problem import Problem
+from conformance.ops.derived.rehearsal import Rehearsal, rehearse, require_inputs_intact, settled
+from conformance.ops.derived.results import names_of, results_in
+from conformance.ops.derived.stored import as_words
+from conformance.skus.registry import Sku
+
+# The name of the incoming gradients, among the inputs.
+INCOMING = "grad_outputs"
+# A backward pass does about twice the work of the forward one, and its runs repeat that too.
+_WORK_WITH_GRADIENTS = 4
+_CHECKSUMMED = 4096
+
+
+def incoming_name(number: int) -> str:
+    return f"{INCOMING}[{number}]"
+
+
+def parameters_of(function: object, objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Those that require a gradient, of the module that a function is or belongs to, and of any among its arguments."""
+    function = getattr(function, "func", function)
+    own = getattr(function, "__self__", function)
+    modules = {"": getattr(own, "_orig_mod", own)} | {f"{name}.": value for name, value in objects.items()}
+    return {
+        prefix + name: parameter
+        for prefix, module in modules.items()
+        if isinstance(module, torch.nn.Module)
+        for name, parameter in module.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all the inputs of one check share. `parameters` has those of a kernel that is a module."""
+
+    reference: Callable[..., Any]
+    sku: Sku
+    freedoms: Freedoms
+    parameters: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Task:
+    """With `writes_are_results`, an input that the reference writes counts as a result.
+
+    `given_gradients` are the incoming ones, if the caller chose them. With `is_expanded` each has one value, as after
+    `y.sum()`. `is_settled` says that the reference is known to keep no state.
+    """
+
+    setup: Setup
+    arguments: Arguments
+    writes_are_results: bool = True
+    with_gradients: bool = False
+    given_gradients: Sequence[torch.Tensor] | None = None
+    is_expanded: bool = False
+    is_settled: bool = False
+    # Whether only the gradients are judged, since the caller already has them.
+    only_gradients: bool = False
+    # Whether its values are harder than those that the user draws, and its sizes for the end of a message.
+    is_harder: bool = False
+    where: str = ""
+    # The outputs that were judged last, and their judgements.
+    latest: tuple[object, list[Any]] = field(default_factory=lambda: (None, []), init=False)
+
+    def _call(self, by_name: Mapping[str, torch.Tensor], objects: Mapping[str, Any]) -> Any:
+        args, kwargs = assembled(self.arguments.structure, by_name, objects)
+        return self.setup.reference(*args, **kwargs)
+
+    @property
+    def _inputs(self) -> list[Any]:
+        return [dict(self.arguments.tensors), dict(self.arguments.objects)]
+
+    def _rehearsed(self, by_name: Mapping[str, torch.Tensor], objects: Mapping[str, Any]) -> Any:
+        with torch.set_grad_enabled(self.with_gradients):
+            return self._differentiable(by_name, objects)
+
+    def _differentiable(self, by_name: Mapping[str, torch.Tensor], objects: Mapping[str, Any]) -> Any:
+        activations = {name: as_activation(by_name[name].requires_grad_()) for name in self.leaf_names}
+        return self._call({**by_name, **activations}, objects)
+
+    @cached_property
+    def rehearsal(self) -> Rehearsal:
+        return (rehearse if self.is_settled else settled)(self._rehearsed, self._inputs)
+
+    @cached_property
+    def overflows(self) -> bool:
+        """Whether any step of the reference, in its own dtypes, makes Inf or NaN of finite values."""
+        return rehearse(self._rehearsed, self._inputs, watches_overflow=True).overflows
+
+    def require_inputs_intact(self, actual: Sequence[torch.Tensor]) -> None:
+        require_inputs_intact(actual, self._rehearsed, self._inputs, self.rehearsal)
+
+    @property
+    def work(self) -> tuple[int, int]:
+        """The elements that go into and come out of the reference's operations, and the number of those."""
+        times = _WORK_WITH_GRADIENTS if self.with_gradients else 1
+        elements = self.rehearsal.work + sum(tensor.numel() for tensor in self.arguments.tensors.values())
+        return times * elements, times * len(self.rehearsal.trace)
+
+    @property
+    def checksum(self) -> int:
+        """Of the start of each input, which tells reports whether two runs had the same inputs."""
+        given = [tensor for tensor in self.arguments.tensors.values() if tensor.numel()]
+        starts = [tensor[(0,) * (tensor.ndim - 1)].reshape(-1)[:_CHECKSUMMED] for tensor in given]
+        return zlib.crc32(b"".join(bits_of(words).tobytes() for words in as_words(starts)))
+
+    @cached_property
+    def written(self) -> list[str]:
+        addresses = self.rehearsal.written if self.writes_are_results else ()
+        tensors = self.arguments.tensors
+        return [name for name, tensor in tensors.items() if tensor.numel() and address_of(tensor) in addresses]
+
+    def _results(self, by_name: Mapping[str, torch.Tensor], objects: Mapping[str, Any]) -> list[torch.Tensor]:
+        returned = results_in(self._call(by_name, objects), "the reference's result")
+        return [*returned.values(), *(by_name[name] for name in self.written)]
+
+    @cached_property
+    def forward(self) -> Problem:
+        rehearsal, tensors = self.rehearsal, self.arguments.tensors
+        expected = [*rehearsal.results.values(), *(tensors[name] for name in self.written)]
+        if not expected:
+            raise InputError("the reference returns no tensor and writes none, so there is nothing to check")
+        names = [*names_of(list(rehearsal.results)), *(f"What your kernel writes to {name}" for name in self.written)]
+        setup = self.setup
+        return Problem(self._results, self._inputs, setup.sku, setup.freedoms, expected, names, rehearsal.touched)
+
+    @cached_property
+    def leaf_names(self) -> list[str]:
+        """Of the inputs that require a gradient."""
+        tensors = self.arguments.tensors if self.with_gradients else {}
+        return [name for name, tensor in tensors.items() if tensor.requires_grad]
+
+    @cached_property
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """The reference's. A plain function is taken to use those of the kernel's module."""
+        if not self.with_gradients:
+            return {}
+        found = parameters_of(self.setup.reference, self.arguments.objects)
+        return found if parameters_of(self.setup.reference, {}) else {**self.setup.parameters, **found}
+
+    @property
+    def differentiated(self) -> list[int]:
+        """The numbers of the results that depend on an input which requires a gradient."""
+        return self.rehearsal.differentiable if self.with_gradients else []
+
+    @cached_property
+    def incoming(self) -> list[torch.Tensor]:
+        results = [self.forward.expected[number] for number in self.differentiated]
+        if self.with_gradients and not results:
+            raise InputError("no result of the reference depends on a tensor that requires a gradient")
+        if self.given_gradients is None:
+            gradients = list(map(incoming_gradient, results, range(len(results))))
+            return [each.new_ones(()).expand(each.shape) for each in gradients] if self.is_expanded else gradients
+        shapes = [[list(tensor.shape) for tensor in side] for side in (self.given_gradients, results)]
+        if shapes[0] != shapes[1]:
+            raise InputError("grad_outputs has the shapes {}, but the results with a gradient have {}".format(*shapes))
+        return [gradient.detach() for gradient in self.given_gradients]
+
+    @cached_property
+    def backward(self) -> Problem:
+        def leaves(inputs: Sequence[Any]) -> list[torch.Tensor]:
+            return [*(inputs[0][name].requires_grad_() for name in self.leaf_names), *self.parameters.values()]
+
+        wanted = {name: self.arguments.tensors[name] for name in self.leaf_names} | self.parameters
+        names = [f"The gradient of {name}" for name in wanted]
+        function, inputs = Backward(self._differentiable, self.differentiated, leaves), [self._inputs, self.incoming]
+        setup, touched = self.setup, self.rehearsal.touched
+        return Problem(function, inputs, setup.sku, setup.freedoms, list(wanted.values()), names, touched, self.forward)
+
+    @property
+    def problems(self) -> list[Problem]:
+        if not self.with_gradients:
+            return [self.forward]
+        return [self.backward] if self.only_gradients else [self.forward, self.backward]
+
+    @property
+    def has_a_call(self) -> bool:
+        """Whether a kernel could be called on its inputs to give what is judged."""
+        return not self.only_gradients
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The inputs and the incoming gradients, by name."""
+        return {
+            **self.arguments.tensors,
+            **dict(zip(map(incoming_name, self.differentiated), self.incoming, strict=True)),
+        }
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        """How to call a kernel and what it must return, as plain data."""
+        places = {self.arguments.tensors[name].data_ptr(): name for name in self.written}
+        results = [pair for problem in self.problems for pair in zip(problem.names, problem.expected, strict=True)]
+        return {
+            "call": self.arguments.structure,
+            "inputs": list(self.tensors),
+            "paths": list(self.rehearsal.results),
+            "written": self.written,
+            "handed back": [places.get(place) for place in self.rehearsal.places],
+            "leaves": self.leaf_names,
+            "parameters": list(self.parameters),
+            "differentiated": self.differentiated,
+            "results": [(name, [*like.shape, *[2] * like.is_complex()]) for name, like in results],
+        }
+
+    def expanded(self) -> "Task":
+        """The same, with the incoming gradient that `y.sum()` sends."""
+        other = replace(self, is_expanded=True)
+        other.rehearsal, other.forward = self.rehearsal, self.forward
+        return other
+
+    def forget(self) -> None:
+        """Frees the estimates, which are many times as large as the inputs."""
+        self.latest = None, []
+        for name in ("forward", "backward"):
+            if name in vars(self):
+                getattr(self, name).forget()
