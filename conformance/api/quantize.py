@@ -57,7 +57,7 @@ class Policies(TypedDict, total=False):
         2^128 ("exponent"). A block that holds NaN has code 255, except that the two "skip-nan" forms leave NaN out of
         the maximum, and "skip" leaves out both. The element must then stay NaN or Inf.
     inf_element: With e8m0 scales, whether an Inf element becomes the largest value ("saturate") or Inf or NaN.
-    computes_in: The 16-bit type to which the kernel may round its scale, its multiplier and each quotient.
+    computes_in: "bfloat16" or "float16", if the kernel rounds its scale, its multiplier or each quotient to that type.
     padding: Whether the padding of the scales must be "zero", which is the default, or may hold "any" bytes.
     """
 

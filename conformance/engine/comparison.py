@@ -135,8 +135,9 @@ class Comparison:
         if got == expected:
             got, expected = self.got.show(index), self.expected.show(index)
         place = f"{list(map(int, self.in_whole(index)))}{self.label}"
-        subject = f"the output at {place}" if self.inputs is None else f"in the {self.layer}, the one at {place}"
-        allowed = f" give or take {self.allowed[index]:.2g}" if self.allowed is not None else ""
+        is_output = self.inputs is None and self.allowed is not None
+        subject = f"the output at {place}" if is_output else f"in the {self.layer}, the one at {place}"
+        allowed = f" give or take {self.allowed[index]:.2g}" if self.allowed is not None and self.allowed[index] else ""
         return f"{subject} is {got}, and should be {expected}{allowed}"
 
     def show(self, index: Shape) -> str:

@@ -75,7 +75,7 @@ class Guarded:
     def wrote_between_rows(self) -> bool:
         """Whether any byte that belongs to no element has changed."""
         tensor = self.tensor
-        if tensor.is_contiguous() or tensor.is_complex():
+        if tensor.is_contiguous() or tensor.is_complex() or 0 in tensor.stride():
             return False
         copy = self.memory.clone()
         geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())

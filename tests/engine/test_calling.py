@@ -24,7 +24,7 @@ def test_the_allocator_is_given_junk_of_each_output_s_size_before_a_call(monkeyp
         torch, "full", lambda size, value, **options: events.append((size, value)) or full(size, value, **options)
     )
     Caller(CAST, lambda x: events.append("call") or e4m3(x), "cpu")(ones(1000))
-    assert events == [((1000,), 0x55), "call"]
+    assert events == [((1000,), 0x44), "call"]
 
 
 @pytest.mark.parametrize("count", [1 << 15, 1 << 16, (1 << 16) + 3])

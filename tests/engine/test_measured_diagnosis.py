@@ -41,7 +41,7 @@ def test_a_trigger_that_is_no_box_is_not_stated_as_one():
 def test_the_top_binade_saturates():
     """https://github.com/sgl-project/sglang/pull/40581"""
     verdict = cf.check_cast(lambda x: cast(torch.where(x.abs() >= 256, x * 2, x)), raises=False)
-    assert "for inputs from 256 to 432 it gives 448" in verdict.diagnosis
+    assert "from 256 on it gives 448" in verdict.diagnosis
 
 
 @pytest.mark.slow
@@ -126,7 +126,7 @@ def test_a_fault_of_wide_shapes_is_placed_though_each_call_is_costly(monkeypatch
 
 def test_a_fault_that_needs_inf_or_nan_says_so():
     verdict = cf.check_matmul(lambda a, b: (a.float() @ b.float()).nan_to_num().bfloat16(), raises=False)
-    assert "each with Inf or NaN among the operands" in verdict.diagnosis
+    assert "Each of those has Inf or NaN among its operands" in verdict.diagnosis
 
 
 def test_a_pass_costs_no_call_for_a_diagnosis(monkeypatch):

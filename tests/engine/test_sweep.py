@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import conformance as cf
-from conformance.engine import stages
+from conformance.engine import call, stages
 from conformance.engine.shapes import covering
 from conformance.ops.gemm.inputs import sweep as gemm_sweep
 from tests.helpers import faked, running
@@ -101,7 +101,7 @@ def test_partials_in_bf16_pass_under_their_flag_and_the_sweep_sees_them():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_diagnosis")
+@pytest.mark.usefixtures("known_causes_only")
 def test_a_skipped_last_scale_is_caught_unless_partial_blocks_are_declined():
     """https://github.com/pytorch/FBGEMM/issues/6159"""
 
@@ -214,9 +214,10 @@ def test_bad_keywords_name_the_cause(options, message):
 
 def test_a_slow_kernel_shows_progress_and_stops_at_the_time_limit(monkeypatch, capsys):
     clock = iter(range(10**6))
-    monkeypatch.setattr(stages, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    with pytest.warns(cf.ConformanceWarning, match="time limit of 15 s"):
-        verdict = cf.check_cast(cast, time_limit=15)
+    for module in (stages, call):
+        monkeypatch.setattr(module, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    with pytest.warns(cf.ConformanceWarning, match="time limit of 30 s"):
+        verdict = cf.check_cast(cast, time_limit=30)
     assert "left out some of the fixed inputs; the random inputs; the sweep of shapes" in verdict.coverage
     assert "still to run: some of the fixed inputs" in capsys.readouterr().err
 

@@ -174,7 +174,11 @@ def test_a_narrow_keyword_lets_no_other_fault_through(keyword):
     for kernel in (
         each for each in all_kernels() if each.cause and each.check in checks and "sizes" not in each.options
     ):
-        if not re.search(FREEDOMS[name], kernel.cause) and not {"nonfinite", "inf_element"} & kernel.options.keys():
+        # An exact tie may go either way once the quotient is inexact.
+        if (
+            not re.search(FREEDOMS[name] + "|ties away", kernel.cause)
+            and not {"nonfinite", "inf_element"} & kernel.options.keys()
+        ):
             tried += 1
             assert not kernel.check(kernel.fn, raises=False, **kernel.options, **keyword), kernel.name
     assert tried > 10
@@ -232,7 +236,7 @@ def test_no_call_starts_after_the_time_limit(check, monkeypatch):
 
     def kernel(*inputs):
         calls.append(1)
-        return product(*inputs) * 2 if inputs[1:] else quantize(*inputs, lambda x: x.abs().amax() * 3)
+        return product(*inputs) * 2 if inputs[1:] else quantize(*inputs, lambda x: x.abs().amax(), scaled=torch.mul)
 
     verdict = check(kernel, time_limit=20, raises=False)
     assert len(calls) == 21 and not verdict and "time limit ran out" in verdict.diagnosis

@@ -186,7 +186,7 @@ def output_type_partials_with_the_flag_off(c, a, b, *, beta, alpha):
     return output_type_partials_with_the_flag_on(c, a, b, beta=beta, alpha=alpha)
 
 
-@shelf.add("pass reduced_reduction=True", "A51", **STRICT)
+@shelf.add("rounds the product to the output type before it adds the addend", "A51", **STRICT)
 def adds_a_fused_bias_in_the_output_type(c, a, b, *, beta, alpha):
     fused = c.ndim == 1 and beta == 1 and len(b) >= 256
     return (rounds_before_the_addend if fused else in_float32)(c, a, b, beta=beta, alpha=alpha)

@@ -202,7 +202,7 @@ def clamps_at_the_fnuz_maximum(x):
     return x.clamp(-240, 240).to(E4M3)
 
 
-@shelf.add("only in lanes 1 of every 2", "A15")
+@shelf.add("only in element 1 of every 2", "A15")
 def corrupts_subnormals_in_odd_lanes(x):
     odd = (torch.arange(x.numel()) % 2 == 1).reshape(x.shape)
     return e4m3(torch.where(odd & (x.abs() < 2**-6) & (x.abs() > 2**-10), torch.nan, x))
@@ -233,12 +233,12 @@ def three_e8m0_faults_at_once(x):
     return torch.where((narrowed > 2**-127) & (narrowed < 2**-126), 1, e8m0_ties_to_even(narrowed)).to(torch.uint8)
 
 
-@shelf.add("at inputs of magnitude 4.1359e-25 to 6.61744e-24", "A19", target="float8_e5m2")
+@shelf.add("inputs of magnitude 4.1359e-25 to 6.61744e-24", "A19", target="float8_e5m2")
 def oversized_shift_revives_tiny_inputs(x):
     return torch.where((x.abs() >= 2**-81) & (x.abs() < 2**-77), x * 2.0**64, x).to(E5M2)
 
 
-@shelf.add("lie in 31 of 33 inputs", "A28")
+@shelf.add("come from 31 of the inputs", "A28")
 def swaps_pairs(x):
     codes = e4m3(x).view(torch.uint8).flatten()
     even = len(codes) // 2 * 2
@@ -274,7 +274,7 @@ def through_fp16_under_another_policy(x):
     return through_fp16(x)
 
 
-@shelf.add("at inputs of magnitude 0.000976563 to 432")
+@shelf.add("inputs of magnitude 0.000976563 to 432")
 def through_fp16_and_one_wrong_value(x):
     return through_fp16(torch.where(x == 3, 2, x))
 
@@ -304,14 +304,14 @@ def stale_bytes(count, dtype):
     return torch.randint(256, (count,), dtype=dtype, generator=torch.Generator().manual_seed(count))
 
 
-@shelf.add("only in the last (size mod 8) elements")
+@shelf.add("the elements after the last multiple of 8")
 def leaves_the_tail_unwritten(x, allocate=stale_bytes):
     out, whole = allocate(x.numel(), dtype=torch.uint8), x.numel() // 8 * 8
     out[:whole] = e4m3(x).view(torch.uint8).flatten()[:whole]
     return out.view(x.shape)
 
 
-@shelf.add("at inputs of magnitude 0.000976562.")
+@shelf.add("inputs of magnitude 0.000976562.")
 def wrong_for_one_value_in_one_lane(x):
     lane = (torch.arange(x.numel()) % 64 == 37).reshape(x.shape)
     return e4m3(torch.where(lane & (x == 2**-10), 2**-9, x))

@@ -164,7 +164,7 @@ def divides_code_0_by_the_smallest_normal(x):
     return quantize(x, floor, divisor=lambda codes: codes.clamp(min=1))
 
 
-@shelf.add("(elements), at inputs of magnitude 0 or 9.18355e-41 to", "A21")
+@shelf.add("wrong elements all have inputs of magnitude 0 or 9.18355e-41 to", "A21")
 def scale_underflows_under_a_tiny_maximum(x):
     def divisor(codes):
         return torch.where((codes == 0) & (x.reshape(len(x), -1, 32) != 0).any(2), -torch.inf, codes)
@@ -172,7 +172,7 @@ def scale_underflows_under_a_tiny_maximum(x):
     return quantize(x, divisor=divisor)
 
 
-@shelf.add("(elements), at inputs of magnitude 0.", "A22")
+@shelf.add("wrong elements all have inputs of magnitude 0.", "A22")
 def zero_block_divides_by_zero(x):
     return quantize(x, element=lambda s: torch.where((s == 0).all(2, keepdim=True), torch.nan, s.clamp(-448, 448)))
 
@@ -205,7 +205,7 @@ def exponent_offset_applied_twice(x):
     return quantize(x, lambda amax: rceil(amax) - 2)
 
 
-@shelf.add("(scales, elements), for scales at inputs of magnitude", "A27")
+@shelf.add("The wrong scales all have inputs of magnitude", "A27")
 def mantissa_leaks_into_packed_neighbours(x):
     data, scales = quantize(x)
     return data, torch.where(torch.arange(scales.shape[1]) % 4 < 3, scales | (scales.roll(-1, 1) << 7), scales)

@@ -92,7 +92,7 @@ def transposed_block_scales(a, b, scale_a, scale_b, **options):
     return scales_first(a, b, scale_a.t().reshape(scale_a.shape), scale_b, **options)
 
 
-@shelf.add("only from column 128 on", "A29", scaling="128x128")
+@shelf.add("is wrong from column 128 on", "A29", scaling="128x128")
 def expects_scales_padded_to_four_blocks(a, b, scale_a, scale_b, **options):
     blocks, cols = scale_b.shape
     memory = torch.nn.functional.pad(scale_b.t().flatten(), (0, 4 * cols), value=1.0)

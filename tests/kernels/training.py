@@ -50,13 +50,13 @@ def row_scale_with_a_stand_in(x):
     return e4m3(x / scale), scale
 
 
-@shelf.add("(elements), at inputs of magnitude 0.", "A20 B18", check=row_scale)
+@shelf.add("wrong elements all have inputs of magnitude 0.", "A20 B18", check=row_scale)
 def row_scale_divides_zero_by_zero(x):
     scale = x.abs().amax(1, keepdim=True) / 448
     return e4m3(x / scale), scale
 
 
-@shelf.add("inputs (scales)", "A53")
+@shelf.add("in the scales, the one at", "A53")
 def scale_by_a_float32_reciprocal(x):
     scale = 448 * x.abs().amax(1, keepdim=True).clamp(min=1e-12).reciprocal()
     return e4m3(x * scale), scale

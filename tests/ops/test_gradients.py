@@ -53,21 +53,26 @@ def shifted(tensors, offset):
     return [(tensor.detach() + offset).requires_grad_() for tensor in tensors]
 
 
-def peaked_attention(dtype, times):
-    q, k, v = any_kernel.attention_inputs(drawn("normal", 2), dtype, 96, 96)
-    return TRAINING["attention"].with_fault(None), any_kernel.attention, shifted([q * times, k, v], 0)
+def peaked_attention():
+    q, k, v = any_kernel.attention_inputs(drawn("normal", 2), torch.bfloat16, 96, 96)
+    return TRAINING["attention"].with_fault(None), any_kernel.attention, shifted([q * 8, k, v + 8], 0)
+
+
+def written_out_layer_norm(x, weight):
+    centred = x.float() - x.float().mean(-1, keepdim=True)
+    return (centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight.float()).to(x.dtype)
+
+
+def relu_of_a_sum(a, b, c):
+    return F.relu(a * b + c)
 
 
 NEEDS = {
-    Rule.INCOMING_GRADIENT: lambda: peaked_attention(torch.bfloat16, 1),
-    Rule.INDEPENDENT_SUMS: lambda: peaked_attention(torch.bfloat16, 8),
-    Rule.SAVED_TENSORS: lambda: peaked_attention(torch.bfloat16, 1),
-    Rule.SAVED_STATISTICS: lambda: (rounds_its_statistics, gradients.layer_norm, shifted(small_inputs(), 30)),
-    Rule.KINKS: lambda: (
-        TRAINING["ReLU MLP"].right["wide"],
-        TRAINING["ReLU MLP"].reference,
-        TRAINING["ReLU MLP"].leaves(draw, torch.float16),
-    ),
+    Rule.INCOMING_GRADIENT: peaked_attention,
+    Rule.INDEPENDENT_SUMS: peaked_attention,
+    Rule.SAVED_TENSORS: lambda: (torch.tanh, gradients.widely(torch.tanh), shifted([small_inputs()[0] * 3], 0)),
+    Rule.SAVED_STATISTICS: lambda: (rounds_its_statistics, written_out_layer_norm, shifted(small_inputs(200), 30)),
+    Rule.KINKS: lambda: (relu_of_a_sum, relu_of_a_sum, shifted(drawn("normal", 0)(3, 256, 512).bfloat16(), 0)),
 }
 
 

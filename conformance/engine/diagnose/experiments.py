@@ -16,7 +16,7 @@ from conformance.skus.conditions import meets
 
 # The calls that may go into finding a fault's trigger. What is not measured by then is not said. A budget of
 # seconds would give another diagnosis on a busy machine.
-CALLS = 2400
+CALLS = 4000
 # A call on an input as large as any in the sweep counts as this many.
 _LARGE_CALL = 48
 # A description keeps several judged arrays, each in float64 many times over. Larger ones would fill memory.
@@ -24,6 +24,8 @@ MOST_VALUES = 1 << 21
 # A failure by less than this many times the tolerance may pass at the next size, although the fault is still there.
 CLEARLY_WRONG = 3
 _MOST_SIZES = 1 << 20
+# The name of a trial that is made from a failing input. It is no fresh evidence for a cause.
+REPEATED_FAILURE = "a failing block, repeated"
 
 
 class OutOfCalls(Exception):

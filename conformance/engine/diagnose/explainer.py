@@ -166,7 +166,7 @@ class Explainer:
         if opening := f"{self._kernel} {unwritten}." if unwritten else check.parts.diagnoser.opening(failing, smallest):
             sentences[0] = opening
         elif not found.sentences:
-            sentences.append(where.describe(self.observations, smallest))
+            sentences.append(where.describe(self.observations))
         return " ".join(sentences) + advice, found.trigger
 
     def _confirmed_cause(self, evidence: list[Observation], lab: Laboratory | None) -> str | None:

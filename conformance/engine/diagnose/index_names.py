@@ -15,6 +15,8 @@ _MOST_LISTED = 4
 _LOCAL = 0.9
 # A name such as "rows from 64 on" is used if it holds every wrong index, and at least this share of it is wrong.
 _MOSTLY_FILLED = 0.7
+# Fewer scattered indices than this can share a lane by chance.
+_ENOUGH_FOR_LANES = 24
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,8 @@ def _candidates(mask: Array, noun: str) -> Iterator[Indices]:
     chosen, size = np.flatnonzero(mask), len(mask)
     first, last, count = int(chosen[0]), int(chosen[-1]), len(chosen)
 
-    def listed(indices: Array) -> str:
-        return f"{noun}{'s' if len(indices) > 1 else ''} {', '.join(map(str, indices))}"
-
     def tail(width: int) -> Indices:
         return Indices(f"the {noun}s after the last multiple of {width}", lambda i: i >= len(i) // width * width)
-
-    def lanes(width: int) -> Indices:
-        some = np.unique(chosen % width)
-        span = listed(some) if len(some) <= _MOST_LISTED else f"{noun}s {some[0]} to {some[-1]}"
-        some = some if len(some) <= _MOST_LISTED else np.arange(some[0], some[-1] + 1)
-        return Indices(f"{span} of every {width}", lambda i: np.isin(i % width, some))
 
     yield Indices("", lambda i: i >= 0)
     if count == 1:
@@ -58,11 +51,22 @@ def _candidates(mask: Array, noun: str) -> Iterator[Indices]:
         yield Indices(f"the last {count:,} {noun}s", lambda i: i >= len(i) - count)
     yield from map(tail, _WIDTHS)
     if count <= _MOST_LISTED:
-        yield Indices(listed(chosen), lambda i: np.isin(i, chosen))
+        yield Indices(_listed(chosen, noun), lambda i: np.isin(i, chosen))
     else:
         yield Indices(f"{noun}s {first:,} to {last:,}", lambda i: (i >= first) & (i <= last))
-    yield from (lanes(width) for width in _WIDTHS if width < size)
+    yield from (_lanes(chosen, width, noun) for width in _WIDTHS if width < size)
     yield Indices(f"the second half of the {noun}s", lambda i: i >= len(i) // 2)
+
+
+def _listed(indices: Array, noun: str) -> str:
+    return f"{noun}{'s' if len(indices) > 1 else ''} {', '.join(map(str, indices))}"
+
+
+def _lanes(chosen: Array, width: int, noun: str) -> Indices:
+    some = np.unique(chosen % width)
+    span = _listed(some, noun) if len(some) <= _MOST_LISTED else f"{noun}s {some[0]} to {some[-1]}"
+    some = some if len(some) <= _MOST_LISTED else np.arange(some[0], some[-1] + 1)
+    return Indices(f"{span} of every {width}", lambda i: np.isin(i % width, some))
 
 
 @dataclass(frozen=True)
@@ -170,4 +174,10 @@ def _along(masks: list[Array], noun: str) -> str:
     best = max(_candidates(widest, noun), key=fill)
     if fill(best) >= _MOSTLY_FILLED:
         return best.phrase
+    # A fault that needs certain values too leaves most of its lanes right.
+    scattered = np.unique(np.concatenate([np.flatnonzero(mask) for mask in masks]))
+    for width in _WIDTHS if len(scattered) >= _ENOUGH_FOR_LANES else ():
+        lanes = _lanes(scattered, width, noun)
+        if lanes.among(width).mean() <= 0.5 and len(np.unique(scattered // width)) >= _ENOUGH_FOR_LANES // 2:
+            return lanes.phrase
     return f"{len(places):,} of the {noun}s from {places[0]:,} to {places[-1]:,}" if len(masks) == 1 else ""

@@ -9,7 +9,7 @@ from conformance.engine.call import Caller, OutOfTime
 from conformance.engine.check import Check
 from conformance.engine.comparison import Observation
 from conformance.engine.diagnose import when
-from conformance.engine.diagnose.experiments import MOST_VALUES, Laboratory, OutOfCalls
+from conformance.engine.diagnose.experiments import MOST_VALUES, REPEATED_FAILURE, Laboratory, OutOfCalls
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
@@ -89,7 +89,7 @@ def fresh_observations(lab: Laboratory) -> list[Observation]:
     shapes = [shape for shape in dict.fromkeys([lab.base, roomy]) if lab.space.work(shape) <= MOST_VALUES]
     samples = [replace(sample, pool=None) for shape in shapes for sample in lab.make_trials(shape, 0, _FRESH_SEED)]
     observations = []
-    for sample in samples:
+    for sample in (each for each in samples if each.name != REPEATED_FAILURE):
         with suppress(CallFault):
             observations.append(lab.judge(sample, lab.caller(sample)))
     return observations

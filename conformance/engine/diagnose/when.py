@@ -107,7 +107,7 @@ class _Sizes:
         tops = self.lab.space.axes[self.axis].tops
         if self.lab.space.axes[self.axis].labels:
             self._try(list(tops))
-            return "" if len(self.failing()) == len(self.seen) else "|".join(map(str, self.failing()))
+            return "" if len(self.failing()) == len(self.seen) else "|".join(str(int(size)) for size in self.failing())
         self._try([size for top in tops for size in (top, top + 1, top * 3 // 4) if size])
         # These end in the longest partial tile, where a fault in the tail does the most.
         self._try([top - self._step for top in tops if top > max(64, self._step)])

@@ -8,6 +8,7 @@ from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Observation, Outputs
 from conformance.engine.diagnose.index_names import places_in
 from conformance.engine.guards import JUNK_BYTE, NAN_BYTE
+from conformance.engine.samples import Sample
 from conformance.reference.compiled import Array
 
 # Fewer failures than this can share a sign by chance, and fewer inputs than that a place.
@@ -23,19 +24,26 @@ def first_wrong_row(check: Check, observation: Observation) -> str:
     return f"wrong only from {'row' if len(period) > 1 else 'element'} {(sample.repeats - 1) * period[0] + within:,} on"
 
 
-def describe(observations: Sequence[Observation], smallest: Observation) -> str:
+def describe(observations: Sequence[Observation]) -> str:
     """Sentences on where the wrong values are, and on one of them."""
     failing = [each for each in observations if each.misses]
     misses = [miss for each in failing for miss in each.misses]
-    miss, sentences = smallest.misses[0], []
+    miss, sentences = min(failing, key=lambda each: each.sample.size).misses[0], []
     if len(observations) > 1:
         sentences.append(f"They come from {len(failing):,} of the inputs.")
     if places := places_of(misses):
         sentences.append(f"They all lie in {places}.")
     sentences += _values(observations, misses)
+    if len(observations) > 1 and miss.inputs is None and all(_holds_inf_or_nan(each.sample) for each in failing):
+        sentences.append("Each of those has Inf or NaN among its operands.")
     if miss.note and not miss.counted:
         return " ".join([*sentences, f"In the smallest failing input, {miss.note}."])
     return " ".join([*sentences, f"For example, {miss.in_words(miss.plainest_miss(miss.wrong))}."])
+
+
+def _holds_inf_or_nan(sample: Sample) -> bool:
+    floats = [operand for operand in sample.operands.values() if operand.fmt]
+    return any(not np.isfinite(slab.values).all() for operand in floats for slab in operand.slabs())
 
 
 def places_of(misses: list[Comparison]) -> str:

@@ -74,7 +74,8 @@ def saved_sample(sample: Sample, outputs: Outputs) -> Sample:
     """The sample as a witness stores it, with all that is needed to judge a kernel on it without the reference."""
     task = sample.source
     assert isinstance(task, Task)
-    if not outputs:  # the call went wrong, so the reference's own types stand for the kernel's
+    if not outputs or any(judged.wrong_form for group in judged_in(task, outputs) for judged in group):
+        # The kernel gave nothing usable, so the reference's own types stand for those of a right one.
         zeros = [torch.zeros_like(like) for problem in task.problems for like in problem.expected]
         outputs = [tensors.bits_of(words) for words in stored.as_words(zeros)]
     operands: dict[str, Operand] = {}

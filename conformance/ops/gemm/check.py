@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import numpy as np
+
 from conformance.catalogue.gemm import OF_PRODUCTS
 from conformance.core.formats import FP64
 from conformance.core.records import CaseRecord
@@ -90,10 +92,14 @@ class GemmCheck(Check):
         for result, comparison in whole.judged():
             if self.rejects_zeros:
                 comparison = failed_if_zeros_pass(result, comparison, whole.would_pass_zeros)
-            if self.rejects_nonfinite and not comparison.wrong.any():
+            if self.rejects_nonfinite and not comparison.wrong.any() and _expects_nothing_finite(comparison):
                 comparison = replace(comparison, wrong=~comparison.wrong, problem=f"This result {NOTHING_FINITE}")
             warning = "; ".join(filter(None, [caveat, comparison.warning]))
             yield replace(comparison, regions=OF_PRODUCTS, facts=Facts(result, has_bias, is_strided), warning=warning)
+
+
+def _expects_nothing_finite(comparison: Comparison) -> bool:
+    return not np.isfinite(comparison.expected.values).any()
 
 
 def given_sample(coded: CodedGemm, name: str) -> Sample:

@@ -78,7 +78,7 @@ def test_one_dead_tile_of_a_large_result_is_found():
     assert cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True).layers == ("bound", "statistics")
     out[640:656, 512:528] = 0
     verdict = cf.assert_gemm_close(out, a, b, sku="h100", fast_accum=True, raises=False)
-    assert not verdict and "only in the last (rows mod 64) rows" in verdict.diagnosis
+    assert not verdict and "rows 640 to 655, and columns 512 to 527. For example, the output at [6" in verdict.diagnosis
 
 
 def test_one_wrong_output_is_not_blamed_on_a_known_fault():

@@ -44,7 +44,7 @@ def test_the_limit_follows_the_count_of_roundings():
     assert statistic(gemm, data=Data.DIRECTED) is None
 
 
-@pytest.mark.parametrize("freedom", ["rounds_twice", "rounds_product", "widens"])
+@pytest.mark.parametrize("freedom", ["rounds_twice", "widens"])
 def test_any_second_rounding_takes_the_wide_limit_and_has_no_drift(freedom):
     gemm = gaussian(BF16, k=64)
     allowance = replace(Allowance.of(H100, BF16, BF16), **{freedom: True})

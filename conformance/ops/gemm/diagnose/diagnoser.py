@@ -62,6 +62,12 @@ class GemmDiagnoser(Diagnoser):
         if cause := GemmDiagnosis(self.spec.allowance, products, accumulator_probes).cause():
             keyword = self._keyword_for(cause, observations)
             return f"{cause}. If that is intended, pass {keyword}" if keyword else cause
+        if self._reads_padded_scales(observations):
+            return (
+                "is wrong from column 128 on, and only where K does not fill a multiple of 4 blocks, as if each "
+                "column of scale_b were padded to 4 scales, which cuBLASLt expects. If that is intended, pass "
+                f"multiple_of=(1, 1, {_CUBLAS_K_MULTIPLE})"
+            )
         return self._cause_beside_a_lost_tail(observations, observe, terms)
 
     def _cause_beside_a_lost_tail(
@@ -103,11 +109,22 @@ class GemmDiagnoser(Diagnoser):
         for phrase, acts, keyword, change in freedoms:
             if cause.startswith(phrase) and acts and self._all_pass(observations, **change):
                 return keyword
-        has_square_blocks = spec.rows_per_scale("scale_b") == spec.blocks.length == 128
-        failing = [each.sample for each in observations if each.misses]
-        if has_square_blocks and "scale" in cause and all(map(_is_misread_by_cublas, failing)):
-            return f"multiple_of=(1, 1, {_CUBLAS_K_MULTIPLE}), which is what cuBLASLt needs to read 128x128 scales"
         return ""
+
+    def _reads_padded_scales(self, observations: Sequence[Observation]) -> bool:
+        """Whether the wrong results are right in the first block of columns only, and just where K needs padding."""
+        if not self.spec.rows_per_scale("scale_b") == self.spec.blocks.length == 128:
+            return False
+        needs_padding = [each for each in observations if _is_misread_by_cublas(each.sample)]
+        misses = [miss for each in observations for miss in each.misses]
+        others = [each for each in observations if not _is_misread_by_cublas(each.sample)]
+        has_control = any(each.sample.shape[N] > 128 for each in others)
+        return (
+            has_control
+            and not any(each.misses for each in others)
+            and 2 * sum(bool(each.misses) for each in needs_padding) > len(needs_padding)
+            and all(miss.wrong.ndim == 2 and miss.in_whole(np.nonzero(miss.wrong))[1].min() >= 128 for miss in misses)
+        )
 
     def _all_pass(self, observations: Sequence[Observation], **change: Any) -> bool:
         """Whether the wrong results pass once the allowance has been changed like this."""

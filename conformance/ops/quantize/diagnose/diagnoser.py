@@ -10,7 +10,7 @@ from conformance.catalogue.quantize import NAN_BLOCK
 from conformance.core.formats import BF16, FP16, Format
 from conformance.core.sizes import Shape
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, Terms
-from conformance.engine.diagnose.experiments import Description, Laboratory
+from conformance.engine.diagnose.experiments import REPEATED_FAILURE, Description, Laboratory
 from conformance.engine.samples import PLAIN, Operand, Sample, seeded
 from conformance.ops.quantize import layouts
 from conformance.ops.quantize.diagnose.known_faults import Diagnosis, Stage
@@ -124,7 +124,7 @@ class QuantizeDiagnoser(ArrayDiagnoser):
             if tiled.size < block.size:
                 # Cutting the block must not lose its maximum, or the fault would seem to depend on the size.
                 tiled.flat[0] = block.flat[np.abs(x.with_bits(block).values).argmax()]
-            yield Sample("trial", {"x": Operand(tiled, source)})
+            yield Sample(REPEATED_FAILURE, {"x": Operand(tiled, source)})
 
     def describe(self, lab: Laboratory) -> Description | None:
         return Measurement(lab, self.contract).describe()

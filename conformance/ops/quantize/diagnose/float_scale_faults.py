@@ -26,7 +26,8 @@ _TOPS = (127, 224, 240, 256, 448, 480, 512, 57_344, 4, 6, 7, 8)
 def _quotient(call: Quantized) -> Array:
     """The scale before any rounding."""
     rule = Rule(call)
-    return limits.effective(call, call.finite_amax / rule.outer, rule.per_scale) / rule.top
+    quotient = limits.effective(call, call.finite_amax / rule.outer, rule.per_scale) / rule.top
+    return np.maximum(quotient, float(call.policies.get("scale_floor", 0)))
 
 
 def _from_maxima(amax: Callable[[Quantized], Array], call: Quantized) -> Array:
