@@ -103,17 +103,34 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    """A file that the registry skips as a whole need not even import on that GPU."""
+    """A file that the registry skips need not even import on that GPU. One that skips itself is still reported."""
     report, config = (yield), collector.config
     if report.failed and _has_overlays(config) and _runner(config).skips(collector.nodeid):
         # One test stands for the file's, so that the skip is in the report like any other.
         stand_in = _NotImported.from_parent(collector, name="not_imported")
         return pytest.CollectReport(collector.nodeid, "passed", None, [stand_in])
+    if report.skipped and _holds_our_tests(collector):
+        stand_in = _NotImported.from_parent(collector, name="not_imported")
+        why = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+        stand_in.reason = f"{collector.nodeid} skips itself at import: {why.removeprefix('Skipped: ')}"
+        stand_in.add_marker("sku")
+        return pytest.CollectReport(collector.nodeid, "passed", None, [stand_in])
     return report
 
 
+def _holds_our_tests(collector: pytest.Collector) -> bool:
+    """Only the text can tell, since the file was not imported."""
+    files = collector.path.rglob("*.py") if collector.path.is_dir() else [collector.path]
+    is_marked = any(b"mark.sku" in file.read_bytes() for file in files if file.is_file())
+    return is_marked and _package_is_ours() and _marker_is_ours(collector.config, [])
+
+
 class _NotImported(pytest.Item):
+    reason = ""
+
     def runtest(self) -> None:
+        if self.reason:
+            pytest.skip(self.reason)
         raise AssertionError("the registry should have skipped this file")
 
     def reportinfo(self) -> tuple[Path, int, str]:

@@ -13,7 +13,7 @@ from conformance.catalogue import cases
 from conformance.core.records import CaseRecord, Environment
 from conformance.engine import driver
 from conformance.plugin import outcomes
-from conformance.reporting.store import read_report
+from conformance.reporting.shards import read_runs
 from conformance.reporting.writer import ReportWriter
 from conformance.skus import context, detection
 from conformance.skus.loading import load_registry, shipped_registry
@@ -36,8 +36,8 @@ def python(*arguments, cwd=ROOT, env=None, timeout=600):
 
 
 def only_report(folder):
-    (path,) = Path(folder).glob("*.json")
-    return read_report(path)
+    (stored,) = read_runs([Path(folder)])
+    return stored.report
 
 
 def outcomes_of(report):

@@ -63,7 +63,7 @@ def audit(
 
     It checks that no run is missing, old or red, and that each expected failure and skip is still needed.
     """
-    from conformance.plugin.project import sku_files  # pytest is slow to import
+    from conformance.plugin.project import commit_in_ci, sku_files  # pytest is slow to import
 
     paths, skus = paths or [], [*sku_files(), *(skus or ())]
     registry, day = load_registry(skus), _day(today)
@@ -82,7 +82,7 @@ def audit(
     for run in (each for each in junit_runs if each.executed_something):
         evidence.seen[run.sku].append(Seen(run.started, run.started, run.path))
     wanted = [registry.sku_id(name) for names in require or () for name in names.split(",")]
-    found += missing_runs(wanted, evidence.seen, day, registry.file.audit_policy.max_age_days)
+    found += missing_runs(wanted, evidence.seen, day, registry.file.audit_policy.max_age_days, commit_in_ci())
 
     rows = findings.graded(found, registry)
     if is_installed() and not shipped_too:

@@ -6,15 +6,16 @@ from typing import Annotated
 
 import typer
 
-from conformance.cli.options import AsJson, MarkdownFile, print_json, refuse_to_overwrite, write_text
+from conformance.cli.options import AsJson, MarkdownFile, SkuFiles, print_json, refuse_to_overwrite, write_text
 from conformance.reporting import history as nightly_history
 from conformance.reporting import markdown, terminal
 from conformance.reporting.acceptance import accepted, read_acceptances
 from conformance.reporting.diff import diff_all
 from conformance.reporting.document import outline, summary
-from conformance.reporting.shards import read_runs
+from conformance.reporting.shards import read_nights, read_runs
 from conformance.reporting.store import report_files
 from conformance.reporting.summary import Fleet
+from conformance.skus.loading import load_registry
 
 
 def report(
@@ -23,9 +24,10 @@ def report(
         Path | None, typer.Option(metavar="FILE", help="Write a web page that needs no other file.")
     ] = None,
     markdown_file: MarkdownFile = None,
+    skus: SkuFiles = None,
 ) -> None:
     """Show the results and the tolerances in stored reports."""
-    fleet = Fleet.of(read_runs(paths))
+    fleet = Fleet.of(read_runs(paths), load_registry(skus or ()))
     for target in (html, markdown_file):
         refuse_to_overwrite(target, report_files(paths))
     if html:
@@ -70,7 +72,7 @@ def history(
 
     It also lists the library versions that changed on that night.
     """
-    reports = list(read_runs(paths))
+    reports = list(read_nights(paths))
     refuse_to_overwrite(markdown_file, report_files(paths))
     onsets = nightly_history.onsets(reports)
     if markdown_file:

@@ -164,6 +164,12 @@ class CaseRecord(BaseModel):
     swallowed: tuple[Swallowed, ...] = ()
     reruns: int = 0
     carried_from: str = ""
+    seconds: Figure = 0
+
+    @property
+    def test(self) -> str:
+        """With its project, this says which test it is."""
+        return self.node or self.id
 
     @property
     def operation(self) -> str:
@@ -179,9 +185,11 @@ class CaseRecord(BaseModel):
 
 
 class Report(BaseModel):
-    """`selection` says how the tests were chosen, if no run in it took them all. `problems` belong to no case.
+    """One run of pytest on one device. `problems` belong to no case.
 
-    `awaited` lists the cases that were left to other shards, and whose results are not in this file.
+    `project` is pytest's root directory, as seen from the report's folder. `paths` are where tests were looked for
+    under it, and `selection` says how the run chose among those. `planned` lists the cases that it set out to run,
+    and `awaited` those that it left to other shards. `order` tells which of two runs started later.
     """
 
     format: Literal["fp8-conformance-report"]
@@ -196,6 +204,12 @@ class Report(BaseModel):
     awaited: list[Text] = []
     commit: Text = ""
     ci_run: Text = ""
+    job: Text = ""
+    attempt: int = 0
+    order: int = 0
+    project: Text = ""
+    paths: list[Text] = []
+    planned: list[Text] = []
 
     @property
     def checked_nothing(self) -> bool:
@@ -215,7 +229,7 @@ class Verdict:
         diagnosis: What is wrong, in words.
         witness: The smallest failing input that was found, as a `Witness`, or None.
         layers: The comparisons that were made: "codes" for a cast; "scales" and "elements" for a quantiser; "probes",
-            "bound" and "statistics" for a GEMM; and the last two for `assert_matches`.
+            "bound" and "statistics" for a GEMM; and the last two for any other kernel.
         policies: The allowed choices that the kernel was found to make, and whether it is "deterministic" and
             "batch_invariant".
         warnings: Anything that weakens the verdict, such as a time limit that cut the check short.

@@ -11,10 +11,12 @@ from conformance.catalogue.terms import ANY_OPERATION
 from conformance.core.records import ErrorPoint, Tolerance
 from conformance.core.sizes import Shape
 from conformance.engine.overrides import NamedOverride
-from conformance.engine.samples import Operand, Sample
+from conformance.engine.samples import Data, Operand, Sample
 from conformance.reference.compiled import Array
 
 Outputs = Sequence[Array]
+# In a sweep, all the values of a smaller result can be near zero by chance, so they do not say what a large error is.
+_ENOUGH_FOR_A_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,16 @@ class Comparison:
         """Of each entry's input, or where it has none, of its right value."""
         return np.asarray(np.abs((self.expected if self.inputs is None else self.inputs).values))
 
+    def error_shares(self, data: Data) -> Array:
+        """Each error as a share of the largest right value. It is NaN for an error with no size, such as an Inf."""
+        got, expected = (each.values.astype(np.float64) for each in (self.got, self.expected))
+        is_sized = np.isfinite(got) & np.isfinite(expected) & (not self.problem)
+        if got.size < _ENOUGH_FOR_A_SIZE and data is not Data.GIVEN:
+            return np.where(is_sized, 0.0, np.nan)
+        with np.errstate(all="ignore"):
+            largest = np.abs(expected).max(initial=np.finfo(np.float64).tiny, where=np.isfinite(expected))
+            return np.where(is_sized, np.abs(got - expected) / largest, np.nan)
+
     @property
     def count(self) -> int:
         """Of the wrong outputs. Those outside a part are counted only where no expected failure is at work."""
@@ -135,7 +147,7 @@ class Comparison:
         if got == expected:
             got, expected = self.got.show(index), self.expected.show(index)
         place = f"{list(map(int, self.in_whole(index)))}{self.label}"
-        is_output = self.inputs is None and self.allowed is not None
+        is_output = self.inputs is None and (self.allowed is not None or self.facts is not None) and not self.unit
         subject = f"the output at {place}" if is_output else f"in the {self.layer}, the one at {place}"
         allowed = f" give or take {self.allowed[index]:.2g}" if self.allowed is not None and self.allowed[index] else ""
         return f"{subject} is {got}, and should be {expected}{allowed}"

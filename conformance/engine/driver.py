@@ -83,7 +83,7 @@ def _run(
         except CallFault as fault:
             # Wrong values that were seen before must not be lost behind it.
             explained = explainer.mismatch(also=fault) if stages.failed else explainer.fault(fault)
-            return _conclude(tally, now, explained, options.raises, crashed=fault.error is not None)
+            return _conclude(tally, now, explained, options.raises, error=fault.error)
         if stages.failed:
             explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
         elif blind := [(label, why) for label, why in tally.never_judged.items() if why and "never wrote" not in why]:
@@ -149,15 +149,16 @@ def _conclude(
     now: Context,
     explained: tuple[Failure, object] | None,
     raises: bool,
-    crashed: bool = False,
+    error: BaseException | None = None,
     observations: Sequence[Observation] = (),
 ) -> Verdict:
     __tracebackhide__ = True
     failure, witness = explained or (None, None)
     outcome = "passed"
     if failure:
-        outcome = "crashed" if crashed else "failed"
-    record = tally.record().model_copy(update={"outcome": outcome, "failure": failure})
+        outcome = "failed" if error is None else "crashed"
+    raised = () if error is None else tuple(each.__name__ for each in type(error).__mro__[:-1])
+    record = tally.record().model_copy(update={"outcome": outcome, "failure": failure, "raised": raised})
     tally.check.parts.annotate(record, observations, now.is_reported and matches(COMPARED, now.case_id))
     now.records.append(record)
     if failure:

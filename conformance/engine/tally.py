@@ -17,6 +17,7 @@ from conformance.engine.sweep import spelled
 from conformance.reference.compiled import Array, c_ordered
 from conformance.skus.conditions import meets
 from conformance.skus.expectations import Expectation
+from conformance.skus.schema import InlineRegion
 
 # Registry files may call a quantiser's elements by the name of a cast's layer.
 _SAME_LAYER = {"elements": "codes"}
@@ -51,7 +52,7 @@ class Tally:
 
     def __init__(self, check: Check, terms: Terms, expectations: Sequence[Expectation]) -> None:
         self.check, self.terms = check, terms
-        self._regions = {each.id: each.entry.region for each in expectations}
+        self._entries = {each.id: each.entry for each in expectations}
         self.results = {
             each.id: ExpectationResult.of(
                 each.id, each.entry.excuses, each.measured, each.strict, each.entry.reason, each.entry.link
@@ -103,7 +104,15 @@ class Tally:
         return Observation(sample, outputs, comparisons)
 
     def _inside(self, name: str, comparison: Comparison, sample: Sample) -> Array:
-        if isinstance(region := self._regions[name], str):
+        entry = self._entries[name]
+        inside = self._in_region(entry.region, comparison, sample)
+        if entry.max_error is None or not inside.any():
+            return inside
+        return np.asarray(inside & (comparison.error_shares(sample.data) <= entry.max_error))
+
+    @staticmethod
+    def _in_region(region: str | InlineRegion, comparison: Comparison, sample: Sample) -> Array:
+        if isinstance(region, str):
             return comparison.inside(REGIONS[region], sample)
         sizes = sample.sizes
         layer = _SAME_LAYER.get(comparison.layer, comparison.layer)

@@ -1,9 +1,11 @@
 """Follows one test through its phases, subtests and reruns, and keeps its record and pytest's report in agreement."""
 
+import time
+
 import pytest
 
 from conformance.core.errors import DeviceLost
-from conformance.core.records import OWN_XFAIL, RED, CaseRecord, ExpectationResult, Mismatch
+from conformance.core.records import OWN_XFAIL, RED, CaseRecord, ExpectationResult, Mismatch, Swallowed
 from conformance.plugin import outcomes
 from conformance.skus.context import Context
 from conformance.skus.expectations import Expectation, skip_for
@@ -14,8 +16,11 @@ class Attempts:
         self.item, self.now, self.expects_mismatch = item, now, expects_mismatch
         self.inside_the_call, self.reruns = False, 0
         self.record: CaseRecord | None = None
+        self._started = time.monotonic()
         self._subtest_errors: list[BaseException] = []
         self._excused: dict[str, str] = {}
+        # The checks that failed before an error that an entry excused.
+        self._hidden: list[Swallowed] = []
         assert now.environment
         self._skipped_by, self._why_skipped = skip_for(now.registry, now.environment, now.case_id, now.node)
 
@@ -25,15 +30,19 @@ class Attempts:
         A plugin may run the test again. Only its last attempt stands, with a count of those that failed before.
         """
         self.reruns += bool(self.record and self.record.outcome in RED)
-        for state in (self.now.records, self.now.failures, self._subtest_errors, self._excused):
+        for state in (self.now.records, self.now.failures, self._subtest_errors, self._excused, self._hidden):
             state.clear()
         self.record = None
         if self._skipped_by:
             pytest.skip(self._why_skipped)
 
     def take(self, report: pytest.TestReport, error: BaseException | None) -> None:
+        if self.record and report.when == "teardown" and report.skipped and not isinstance(error, DeviceLost):
+            # The test is over, so neither a skip nor an xfail can take back its result.
+            self.record.warnings += (f"its teardown ended with {outcomes.headline(error) if error else 'a skip'}",)
+            return
         if error and report.failed and report.when != "teardown" and (entry := self._entry_for(error)):
-            self._excused[entry.id] = outcomes.headline(error)
+            self._excused[entry.id], self._hidden = outcomes.headline(error), self._failures_before(error)
             report.outcome, report.wasxfail, error = "skipped", entry.id, None
         elif report.when != "call" and not error:
             return
@@ -43,18 +52,28 @@ class Attempts:
             self._subtest_errors.append(error)
 
     def _entry_for(self, error: BaseException) -> Expectation | None:
-        claims, names = self.now.claims, outcomes.class_names(error)
+        claims = self.now.claims
         if isinstance(error, DeviceLost) or not self.now.node:
             return None
         # A check has applied its own regions already. Any other assertion has none but "everywhere".
         whole = [
             each
             for each in claims.expectations
-            if each.entry.region == "everywhere" and not isinstance(error, Mismatch)
+            if each.entry.region == "everywhere" and each.entry.max_error is None and not isinstance(error, Mismatch)
         ]
-        return next(
-            (each for each in (*claims.of_the_test, *whole) if each.entry.raises.rpartition(".")[2] in names), None
-        )
+        # One entry has to expect the error, any failed check that it arose from, and any crash inside a check.
+        errors = [outcomes.class_names(each) for each in (error, *outcomes.checks_behind(error))]
+        errors += [each.raised for each in self.now.records if each.raised and not self.expects_mismatch]
+        for each in (*claims.of_the_test, *whole):
+            if all(each.entry.raises.rpartition(".")[2] in names for names in errors):
+                return each
+        return None
+
+    def _failures_before(self, error: BaseException) -> list[Swallowed]:
+        """The last failed check is the error itself, if it raised that or its verdict was asserted."""
+        failures = list(self.now.failures)
+        is_asserted = bool(failures) and not failures[-1].raised and "AssertionError" in outcomes.class_names(error)
+        return failures[:-1] if isinstance(error, Mismatch) or is_asserted else failures
 
     def _results(self) -> CaseRecord:
         """What the test's ending says of each entry that speaks of it as a whole."""
@@ -89,14 +108,16 @@ class Attempts:
             record.warnings += (f"its checks ran on several devices: {', '.join(now.ran_on)}",)
         if error is own_error:
             self._reconcile(record, report, error)
-        if record.outcome not in RED and not self._excused and not self.expects_mismatch:
-            record.swallowed = tuple(now.failures)
+        if record.outcome not in RED and not self.expects_mismatch:
+            record.swallowed = tuple(self._hidden if self._excused else now.failures)
+        record.seconds = round(time.monotonic() - self._started, 2)
         return record
 
     def _reconcile(self, record: CaseRecord, report: pytest.TestReport, error: BaseException | None) -> None:
         own_xfail = report.skipped and hasattr(report, "wasxfail") and not self._excused
         if own_xfail and not isinstance(error, DeviceLost):
-            record.outcome, record.reason = "xfailed", f"{OWN_XFAIL}{report.wasxfail}"
+            never_ran = report.when == "setup" and isinstance(error, pytest.xfail.Exception)
+            record.outcome, record.reason = "unsupported" if never_ran else "xfailed", f"{OWN_XFAIL}{report.wasxfail}"
         elif report.failed and not error:  # a strict xfail of the test's own
             record.outcome, record.reason = "xpassed", str(report.longrepr)
         elif record.outcome in ("crashed", "xpassed"):

@@ -23,6 +23,8 @@ class Message(BaseModel):
     sku_run: bool
     refusal: Refusal | None
     record: CaseRecord | None
+    # These lists can be long, so only a worker's first message has them.
+    planned: list[Text]
     left_to_other_shards: list[Text]
 
 

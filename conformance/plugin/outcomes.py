@@ -1,7 +1,7 @@
 """Turns the verdicts of one test, and the way that it ended, into one record."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from unittest import SkipTest
 
 import pytest
@@ -51,9 +51,21 @@ def headline(error: BaseException) -> str:
 
 
 def class_names(error: BaseException) -> tuple[str, ...]:
-    """From its own class up. `pytest.fail` counts as a failed assertion."""
+    """From its own class up. `pytest.fail` counts as a failed assertion, and a crash in a check as what it raised."""
+    if isinstance(error, Mismatch) and error.verdict._record.raised:
+        return error.verdict._record.raised
     names = tuple(each.__name__ for each in type(error).__mro__[:-1])
     return (*names, "AssertionError") if isinstance(error, pytest.fail.Exception) and not _timed_out(error) else names
+
+
+def checks_behind(error: BaseException) -> Iterator[Mismatch]:
+    """The failed checks that were being handled when this error was raised."""
+    seen, earlier = {id(error)}, error.__context__
+    while earlier is not None and id(earlier) not in seen:
+        if isinstance(earlier, Mismatch):
+            yield earlier
+        seen.add(id(earlier))
+        earlier = earlier.__context__
 
 
 def _timed_out(error: BaseException) -> bool:

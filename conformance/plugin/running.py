@@ -46,7 +46,7 @@ class Runner:
         self.config, self.options = config, config.option
         self.refusal: Refusal | None = None
         self.selected, self.sku_run, self.device_lost = 0, False, False
-        # The cases left to other shards. The list can be long, so only the first message carries it.
+        self._planned: list[str] = []
         self._untold: list[str] = []
         self.environment = Environment(origin="measured", sku="cpu", device="cpu", name="")
         try:
@@ -115,7 +115,7 @@ class Runner:
             self._refuse(
                 f"several tests have the case id {repeated[0]}; give each its own `case`", pytest.ExitCode.USAGE_ERROR
             )
-        self.selected = len(ids)
+        self.selected, self._planned = len(ids), list(ids)
         marked = [item for item in items if _CASE in item.stash and NAMED not in item.stash]
         self.sku_run = len(marked) == len(items) or "sku" in self.options.markexpr
 
@@ -215,8 +215,9 @@ class Runner:
             sku_run=self.sku_run,
             refusal=self.refusal,
             record=record,
+            planned=self._planned,
             left_to_other_shards=self._untold,
         )
-        self._untold = []
+        self._planned, self._untold = [], []
         report.conformance = message.model_dump_json()  # type: ignore[attr-defined]
         return report

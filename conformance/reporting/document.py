@@ -45,7 +45,10 @@ def summary(fleet: Fleet, devices_per_table: int) -> Iterator[Block]:
     compared, labels = SideBySide(fleet.devices), [each.label for each in fleet.devices]
     yield Heading(fleet.headline, 1)
     yield Paragraph(f"{fleet.scope} {compared.main_difference}")
-    yield Grid(["device", "result"], [(each.label, "; ".join([each.totals, *each.gaps])) for each in fleet.devices])
+    yield Grid(
+        ["device", "result"],
+        [(each.label, " ".join([each.totals, *(f"Missing: {gap}." for gap in each.gaps)])) for each in fleet.devices],
+    )
     yield from _failures(fleet)
     yield Heading("Operations", 1)
     rows = [
@@ -57,8 +60,7 @@ def summary(fleet: Fleet, devices_per_table: int) -> Iterator[Block]:
         yield Heading(table.title, 1)
         yield Paragraph(table.note)
         rows = [[", ".join(filter(None, [row.title, row.setting])), *map(", ".join, row.cells)] for row in table.rows]
-        names = [each.environment.sku for each in fleet.devices] if table.is_emulated else labels
-        yield from _by_device("case", names, rows, devices_per_table)
+        yield from _by_device("case", table.labels, rows, devices_per_table)
     yield from map(Paragraph, compared.remarks)
 
 
@@ -79,8 +81,10 @@ def _failures(fleet: Fleet) -> Iterator[Block]:
         device, record = cause.found[0]
         yield Heading(f"{record.outcome.upper()}: {record.id}, on {device.label}", 2)
         yield Listing("\n".join(filter(None, [record.explanation, cause.listing])))
-        if others := [(each.id, where.label) for where, each in cause.found[1:]]:
-            yield Grid(["with the same cause", "on"], others)
+        if cause.others:
+            yield Grid(["with the same cause", "on", "diagnosis"], cause.others)
+        if cause.cover:
+            yield Paragraph(cause.cover)
     if fleet.entries:
         yield Paragraph("To expect these failures, add this to your registry file, and fill in the reasons and links.")
         yield Listing(fleet.entries)
@@ -96,7 +100,7 @@ def _device(device: Device) -> Iterator[Block]:
             f"{each.result.reason} {each.result.link}",
             each.result.example,
         )
-        for each in device.known_faults
+        for each in device.expected_failures
     ]
     tables: dict[str, Grid] = {
         "Nearest their limit": Grid(["case", "used", "override", "rule"], device.nearest),
@@ -104,7 +108,7 @@ def _device(device: Device) -> Iterator[Block]:
         "Warnings": Grid(["case", "warning"], device.warnings),
         "Not run": Grid(
             ["why", "count", "cases"],
-            [(why, str(len(cases)), some(cases)) for why, cases in device.unsupported.items()],
+            [(why, str(len(cases)), some(cases)) for why, cases in device.not_run.items()],
         ),
     }
     for title, grid in tables.items():

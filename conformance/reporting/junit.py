@@ -9,8 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from conformance.core.errors import InputError
-from conformance.reporting.shards import time_of
-from conformance.reporting.store import MAX_REPORT_BYTES, read_limited
+from conformance.reporting.store import MAX_REPORT_BYTES, read_limited, time_of
 from conformance.skus.source import Place
 
 
@@ -97,4 +96,4 @@ def _outcome(case: ElementTree.Element) -> tuple[str, str]:
         reason := re.search(r"Skipped: (.*)['\"]\)$", skipped.text or "", re.DOTALL)
     ):
         message = reason[1]
-    return "xfailed" if skipped.get("type") == "pytest.xfail" else "skipped", message
+    return "xfailed" if skipped.get("type") == "pytest.xfail" and "[NOTRUN]" not in message else "skipped", message

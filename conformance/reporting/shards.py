@@ -1,105 +1,136 @@
-"""Joins the reports of one device's shards into one run, and finds the cases of any shard that is missing."""
+"""Joins the results that still count into one run for each device, and finds the cases of any shard that is missing."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta, timezone
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 
-from conformance.core.errors import InputError
-from conformance.core.records import Report
-from conformance.reporting.store import Stored, read_reports
+from conformance.core.records import RED, CaseRecord
+from conformance.reporting.standing import Standing, Step, model_of, standing
+from conformance.reporting.store import Stored, read_report, read_reports
 
 # Where no CI run is recorded, shards start within this time of each other. The runs of two nights do not.
 _ONE_RUN = timedelta(hours=12)
 
 
-@dataclass(frozen=True)
-class _Shard:
-    """What is needed to tell which reports belong together. `own` leaves out the cases that were carried over."""
+@dataclass
+class _Run:
+    """Steps that are shown as one run. `cases` has the project of each case id that counts."""
 
-    path: Path
-    started: datetime
-    ci_run: str
-    uuid: str
-    own: frozenset[str]
-    delivered: frozenset[str]
-
-    @staticmethod
-    def of(stored: Stored) -> "_Shard":
-        report = stored.report
-        own = frozenset(sys.intern(each.id) for each in report.cases if not each.carried_from)
-        delivered = frozenset(sys.intern(each.id) for each in report.cases).difference(report.awaited)
-        started = time_of(report.created, stored.path)
-        return _Shard(stored.path, started, report.ci_run, report.environment.uuid or "", own, delivered)
+    steps: list[Step] = field(default_factory=list)
+    cases: dict[str, str] = field(default_factory=dict)
 
 
 def read_runs(paths: Iterable[Path]) -> Iterator[Stored]:
     """Each file is read twice, so that a year of reports need not be in memory at once."""
-    groups: dict[Hashable, list[_Shard]] = defaultdict(list)
-    for stored in read_reports(paths):
-        groups[_shared_by_shards(stored.report)].append(_Shard.of(stored))
+    return _runs(list(map(Step.of, read_reports(paths))))
+
+
+def read_nights(paths: Iterable[Path]) -> Iterator[Stored]:
+    """As `read_runs`, but for each CI run on its own, so that no night replaces another."""
+    for batch in _batches(list(map(Step.of, read_reports(paths)))):
+        yield from _runs(batch)
+
+
+def _batches(steps: Sequence[Step]) -> list[list[Step]]:
+    """The steps of each CI run on each model of GPU."""
+    groups: dict[Hashable, list[list[Step]]] = defaultdict(list)
+    for step in sorted(steps, key=lambda each: each.started):
+        head = step.head
+        batches = groups[model_of(head.environment), head.commit, head.ci_run]
+        if batches and (head.ci_run or step.started[0] - batches[-1][0].started[0] < _ONE_RUN):
+            batches[-1].append(step)
+        else:
+            batches.append([step])
+    return [batch for batches in groups.values() for batch in batches]
+
+
+def _runs(steps: Sequence[Step]) -> Iterator[Stored]:
+    stands, batches = standing(steps), _batches(steps)
+    awaited = _awaited(batches)
+    batch_of = {step: number for number, batch in enumerate(batches) for step in batch}
+    groups: dict[Hashable, list[_Run]] = defaultdict(list)
+    for run in _of_each_device(stands):
+        groups[batch_of[run.steps[-1]], run.steps[-1].head.depth].append(run)
     for group in groups.values():
-        for batch in _batches(group):
-            yield from _runs(batch)
+        for run in _with_their_shards(group):
+            yield _joined(sorted(run.steps, key=lambda step: step.started), stands, awaited)
 
 
-def time_of(text: str, path: Path) -> datetime:
-    try:
-        time = datetime.fromisoformat(text.replace("Z", "+00:00"))
-    except ValueError:
-        raise InputError(f"{path}: {text!r} is not a date and time") from None
-    return time if time.tzinfo else time.replace(tzinfo=timezone.utc)
+def _awaited(batches: Sequence[Sequence[Step]]) -> dict[Step, set[str]]:
+    """The results of an earlier commit or CI run do not stand in for a shard. Those of a later one do."""
+    found: dict[Step, set[str]] = {}
+    for batch in batches:
+        # A report of release 0.2 lists as awaited the cases that it only kept from an earlier CI run.
+        delivered = {case for step in batch for case in set(step.tests.values()).difference(step.head.awaited)}
+        found |= {step: set(step.head.awaited) - delivered for step in batch}
+    for step, cases in found.items():
+        for other in found if cases else ():
+            if other.started > step.started and other.place == step.place:
+                cases.difference_update(other.tests.values())
+    return found
 
 
-def _shared_by_shards(report: Report) -> Hashable:
-    """Shards run on any host of a pool, so the GPU's number and UUID, the driver and the kind of CPU may differ."""
-    where = report.environment
-    libraries = frozenset((name, version) for name, version in where.versions.items() if name != "driver")
-    model = "" if where.device == "cpu" else where.name
-    return where.origin, where.sku, model, libraries, report.depth, report.commit, report.ci_run
+def _of_each_device(stands: Mapping[Step, Standing]) -> list[_Run]:
+    """The steps of one folder and device are one run, unless two projects use the same case id."""
+    places: dict[Hashable, list[_Run]] = defaultdict(list)
+    for step in filter(stands.__getitem__, stands):
+        project, runs = step.head.project or str(step.path), places[step.place]
+        cases = {
+            step.tests[test]: project if "::" in test or not step.head.project else "" for test in stands[step].tests
+        }
+        run = next((run for run in runs if all(run.cases.get(case, of) == of for case, of in cases.items())), None)
+        if run is None or not step.head.project:
+            runs.append(run := _Run())
+        run.steps.append(step)
+        run.cases |= cases
+    return [run for runs in places.values() for run in runs]
 
 
-def _batches(group: Sequence[_Shard]) -> list[list[_Shard]]:
-    batches: list[list[_Shard]] = []
-    for shard in sorted(group, key=lambda each: each.started):
-        if batches and (shard.ci_run or shard.started - batches[-1][0].started < _ONE_RUN):
-            batches[-1].append(shard)
-        else:
-            batches.append([shard])
-    return batches
-
-
-def _runs(batch: Sequence[_Shard]) -> Iterator[Stored]:
-    """Two reports that ran the same case are two runs, such as those of two GPUs in one host."""
-    delivered = {case for shard in batch for case in shard.delivered}
-    runs: list[list[_Shard]] = []
-    for shard in sorted(batch, key=lambda each: each.uuid):
-        run = next((run for run in reversed(runs) if all(shard.own.isdisjoint(other.own) for other in run)), None)
+def _with_their_shards(group: Sequence[_Run]) -> list[_Run]:
+    """Two that have the same case stay two runs, such as those of two GPUs in one host."""
+    runs: list[_Run] = []
+    for shard in sorted(group, key=lambda each: each.steps[-1].head.environment.uuid or ""):
+        run = next((run for run in reversed(runs) if run.cases.keys().isdisjoint(shard.cases)), None)
         if run is None:
-            runs.append([shard])
-        else:
-            run.append(shard)
-    for run in runs:
-        yield _joined(list(read_reports(shard.path for shard in sorted(run, key=lambda each: each.started))), delivered)
+            runs.append(run := _Run())
+        run.steps += shard.steps
+        run.cases |= shard.cases
+    return runs
 
 
-def _joined(shards: Sequence[Stored], delivered: set[str]) -> Stored:
-    first, reports = shards[0], [each.report for each in shards]
-    results = [(record, stored) for stored in shards for record in stored.report.cases]
-    # A result of this run replaces one that another shard carried over from an earlier run.
-    results.sort(key=lambda pair: (not pair[0].carried_from, pair[0].carried_from))
-    latest = {record.id: (record, stored.path) for record, stored in results}
-    selections = [each.selection for each in reports]
+def _joined(steps: Sequence[Step], stands: Mapping[Step, Standing], awaited: Mapping[Step, set[str]]) -> Stored:
+    newest, heads = steps[-1], [step.head for step in steps]
+    results: dict[str, tuple[CaseRecord, Step]] = {}
+    for step in steps:
+        has_later = any(other.started > step.started and other.place == step.place for other in steps)
+        is_carried = has_later and not (step.head.ci_run and step.head.ci_run == newest.head.ci_run)
+        for record in read_report(step.path).cases:
+            if record.test in stands[step].tests and _takes_the_place_of(record, results.get(record.id)):
+                record.carried_from = record.carried_from or (step.head.created if is_carried else "")
+                results[record.id] = record, step
+    unfinished = [step.head for step in steps if stands[step].is_unfinished]
+    selections = [head.selection for head in heads]
     joined = {
         # Whichever shard started first, the run keeps one name from night to night.
-        "environment": min((each.environment for each in reports), key=lambda each: each.device),
-        "cases": [latest[case][0] for case in sorted(latest)] if shards[1:] else first.report.cases,
-        "complete": all(each.complete for each in reports),
+        "environment": min((head.environment for head in reversed(heads)), key=lambda each: each.device),
+        "cases": [results[case][0] for case in (sorted(results) if steps[1:] else results)],
+        "complete": not unfinished,
         "selection": "; ".join(dict.fromkeys(selections)) if all(selections) else "",
-        "problems": list(dict.fromkeys(problem for each in reports for problem in each.problems)),
-        "awaited": sorted({case for each in reports for case in each.awaited} - delivered),
+        "problems": list(dict.fromkeys(problem for head in unfinished for problem in head.problems)),
+        "planned": sorted({*results, *(case for head in unfinished for case in head.planned)}),
+        "awaited": sorted({case for step in steps for case in awaited[step]}),
     }
-    elsewhere = {case: path for case, (_, path) in latest.items() if path != first.path}
-    return Stored(first.path, first.report.model_copy(update=joined), elsewhere)
+    elsewhere = {case: step.path for case, (_, step) in results.items() if step is not newest}
+    commits = frozenset(step.head.commit for record, step in results.values() if record.executed)
+    return Stored(newest.path, newest.head.model_copy(update=joined), elsewhere, commits)
+
+
+def _takes_the_place_of(record: CaseRecord, earlier: tuple[CaseRecord, Step] | None) -> bool:
+    """Where two results of one case count, as within a CI run, the worse is shown."""
+
+    def badness(each: CaseRecord) -> tuple[bool, bool, bool]:
+        return each.outcome in RED, bool(each.swallowed), bool(each.reruns)
+
+    return earlier is None or badness(record) >= badness(earlier[0])

@@ -14,7 +14,9 @@ from conformance.reporting.torch_flags import REFERENCE, setting
 _TOLERANCE_NOTE = (
     f"For a {STATED_SIDE} x {STATED_SIDE} x {STATED_SIDE} product of standard normal values, quantised where the type "
     f"needs it. {REFERENCE} Each pair comes from the model of that GPU, and passes every way of summing that the "
-    "setting allows. atol grows with the outputs. The tolerance command gives it for other shapes and data."
+    "setting allows. An atol of 1 or more looks large because such outputs are large: a typical one is 64, and a GPU "
+    "that keeps few bits of each partial sum can be off by a fifth of that. atol grows with the outputs, so do not copy "
+    "it to other shapes or data. Use assert_gemm_close, which needs no atol, or the tolerance command."
 )
 _ERROR_NOTE = f"The root mean square error of each run at K = {STATED_SIDE}, as a share of a typical output."
 _OWN_NOTE = (
@@ -45,12 +47,19 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """The figures of an `is_emulated` table come from the model, whichever device ran the case."""
+    """`columns` has a device for each column. The figures of an `is_emulated` table come from the model of its SKU."""
 
     title: str
     note: str
+    columns: list[Device]
     rows: list[Row]
     is_emulated: bool = False
+
+    @property
+    def labels(self) -> list[str]:
+        if self.is_emulated:
+            return [f"model of {each.environment.sku} (EMULATED)" for each in self.columns]
+        return [each.label for each in self.columns]
 
 
 def _kind_of_product(case: str) -> str:
@@ -127,18 +136,31 @@ class SideBySide:
         def lines(case: str, device: Device, record: CaseRecord | None) -> list[str]:
             if record and record.executed:
                 return cell(record)
-            return [f"1 not run: {short_reason(record) if record else device.why_absent(case)}"]
+            return [f"not run: {short_reason(record) if record else device.why_absent(case)}"]
 
         pairs = list(zip(self.devices, self._records, strict=True))
         return [Row(case, [lines(case, device, records.get(case)) for device, records in pairs]) for case in chosen]
+
+    def _modelled_tolerances(self) -> Table:
+        """One column for each SKU, since all its devices share one model."""
+        places: dict[str, list[int]] = {}
+        for place, device in enumerate(self.devices):
+            places.setdefault(device.environment.sku, []).append(place)
+        rows = [
+            # The lines of a cell that has a figure are its atol and its rtol.
+            Row(row.case, [max((row.cells[place] for place in same), key=len) for same in places.values()])
+            for row in self._rows(self._cases_with(_atol), _tolerance_cell)
+        ]
+        columns = [self.devices[same[0]] for same in places.values()]
+        return Table("Tolerances (EMULATED)", _TOLERANCE_NOTE, columns, rows, is_emulated=True)
 
     @cached_property
     def tables(self) -> list[Table]:
         own = self._cases_with(lambda each: each.tolerance and each.tolerance.needed)
         tables = [
-            Table("Tolerances (EMULATED)", _TOLERANCE_NOTE, self._rows(self._cases_with(_atol), _tolerance_cell), True),
-            Table("What your own tests need", _OWN_NOTE, self._rows(own, _own_cell)),
-            Table("Errors", _ERROR_NOTE, self._rows(self.cases, _error_cell)),
+            self._modelled_tolerances(),
+            Table("What your own tests need", _OWN_NOTE, list(self.devices), self._rows(own, _own_cell)),
+            Table("Errors", _ERROR_NOTE, list(self.devices), self._rows(self.cases, _error_cell)),
         ]
         return [each for each in tables if each.rows]
 

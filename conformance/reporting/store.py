@@ -1,7 +1,9 @@
 """Reads report files."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -10,15 +12,22 @@ from conformance.core.errors import InputError
 from conformance.core.records import REPORT_FORMAT, REPORT_VERSION, Environment, Report
 
 MAX_REPORT_BYTES = 64 << 20
+# Parsing takes many times a file's size in memory, so a larger file is parsed only if it names our format.
+_SMALL_FILE = 1 << 18
+_OUR_FORMAT = re.compile(rf'"format"\s*:\s*"{REPORT_FORMAT}"')
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A run and its file. If it was joined from shards, `elsewhere` has the file of each case that is in another."""
+    """A run and its file. If it was joined from several, `elsewhere` has the file of each case that is in another.
+
+    `commits` are those at which its results were obtained.
+    """
 
     path: Path
     report: Report
     elsewhere: Mapping[str, Path] = field(default_factory=dict)
+    commits: frozenset[str] = frozenset()
 
     @property
     def environment(self) -> Environment:
@@ -60,6 +69,14 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: not UTF-8 text") from None
 
 
+def time_of(text: str, path: Path) -> datetime:
+    try:
+        time = datetime.fromisoformat(text.replace("Z", "+00:00"))
+    except ValueError:
+        raise InputError(f"{path}: {text!r} is not a date and time") from None
+    return time if time.tzinfo else time.replace(tzinfo=timezone.utc)
+
+
 class _Head(BaseModel):
     format: object = None
     schema_version: object = None
@@ -68,6 +85,8 @@ class _Head(BaseModel):
 def read_report(path: Path) -> Report:
     try:
         text = read_limited(path, MAX_REPORT_BYTES).decode("utf-8-sig")
+        if len(text) > _SMALL_FILE and not _OUR_FORMAT.search(text):
+            raise InputError(f"{path}: not an fp8-conformance report")
         report = Report.model_validate_json(text)
         # A run that died may have written a case after the result that it replaces.
         report.cases = list({each.id: each for each in report.cases}.values())
@@ -75,7 +94,7 @@ def read_report(path: Path) -> Report:
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text, so not a report") from None
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = error.errors(include_input=False)[0]
     if problem["type"] == "json_invalid":
         raise InputError(f"{path}: truncated or not JSON ({problem['ctx']['error']})")
     head = _Head.model_validate_json(text) if problem["loc"] else _Head()

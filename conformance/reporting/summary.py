@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from conformance.catalogue import EMULATED_OPERATIONS
+from conformance.catalogue import EMULATED_OPERATIONS, cases
 from conformance.core.records import ACCUMULATIONS, RED, CaseRecord, Environment, ExpectationResult
 from conformance.reporting.store import Stored
+from conformance.skus.expectations import covers
 from conformance.skus.loading import shipped_registry
+from conformance.skus.registry import Registry
 
 _WORST_FIRST = ("crashed", "failed", "xpassed", "xfailed", "passed", "unsupported")
 _NEAREST, _SUMMARY_LENGTH = 8, 160
 _ENTRIES_HEADING = "expected_failures:\n"
+_NOT_REACHED, _SHARD_IS_MISSING = "the run ended before them", "their shard is missing"
+_WITNESS_PATH = re.compile(r"(?<=')[^'\n]*?([\w.-]+\.npz)(?=')")
 
 
 def percent(share: float | None) -> str:
@@ -82,13 +86,13 @@ def by_operation(records: Iterable[CaseRecord]) -> dict[str, Cell]:
 
 
 @dataclass(frozen=True)
-class KnownFault:
+class SeenFailure:
     result: ExpectationResult
     cases: list[str]
     excused: int
 
 
-def known_faults(records: Iterable[CaseRecord]) -> list[KnownFault]:
+def expected_failures(records: Iterable[CaseRecord]) -> list[SeenFailure]:
     seen: dict[str, list[tuple[str, ExpectationResult]]] = defaultdict(list)
     for record in records:
         for result in record.expectations:
@@ -100,16 +104,17 @@ def known_faults(records: Iterable[CaseRecord]) -> list[KnownFault]:
             )
             seen[record.id].append((record.id, marked))
     return [
-        KnownFault(pairs[0][1], [case for case, _ in pairs], sum(result.excused for _, result in pairs))
+        SeenFailure(pairs[0][1], [case for case, _ in pairs], sum(result.excused for _, result in pairs))
         for pairs in seen.values()
     ]
 
 
 @dataclass(frozen=True)
 class Device:
-    """One report, arranged for reading. `distinction` sets it apart from others of the same label."""
+    """One report, arranged for reading. `registry` is today's. `distinction` sets it apart from others of its label."""
 
     stored: Stored
+    registry: Registry | None = None
     distinction: str = ""
 
     @property
@@ -150,11 +155,38 @@ class Device:
 
     @property
     def totals(self) -> str:
-        executed, known = sum(each.executed for each in self.records), len(self.known_faults)
-        parts = [f"{counted(executed, 'case')} ran", f"{len(self.failures)} red"]
-        parts += [counted(known, "known fault")] if known else []
-        parts += [f"{len(self.records) - executed} not run"] if executed < len(self.records) else []
-        return ", ".join(parts)
+        outcomes = Counter(each.outcome for each in self.records)
+        covered = sum(bool(self.covering(each)) for each in self.failures)
+        red = f"{len(self.failures)} red" + (f" ({covered} of them expected by today's registry)" if covered else "")
+        parts = [f"{outcomes['passed']} passed"]
+        parts += [f"{outcomes['xfailed']} with an expected failure"] if outcomes["xfailed"] else []
+        totals = f"{counted(len(self.records) - outcomes['unsupported'], 'case')} ran: {', '.join([*parts, red])}."
+        if not_run := sum(map(len, self.not_run.values())):
+            totals += f" {not_run:,} did not run."
+        if selection := self.stored.report.selection:
+            totals += f" This is only a selection of the tests: {selection}"
+        return totals
+
+    def covering(self, record: CaseRecord) -> list[str]:
+        """The entries that expect this red result today, although the run did not have them."""
+        if self.registry is None or self.environment.origin == "emulated":
+            return []
+        entries = self.registry.applying("expected_failures", self.environment, record.id, record.node)
+        had = {each.id for each in record.expectations}
+        return [name for name, entry in entries.items() if name not in had and covers(entry, record)]
+
+    @cached_property
+    def _unreached(self) -> list[str]:
+        report, reached = self.stored.report, {each.id for each in self.records}
+        planned = set(report.planned)
+        # A report of release 0.2 or earlier lists no planned cases. Those of the built-in suites are known.
+        if (
+            not (report.project or report.selection)
+            and self.environment.origin == "measured"
+            and reached & set(cases())
+        ):
+            planned = {case.id for case in cases().values() if case.runs_at(report.depth)}
+        return [] if report.complete else sorted(planned - reached - set(report.awaited))
 
     def why_absent(self, case: str) -> str:
         """Why the report lacks a case that another device ran."""
@@ -162,10 +194,10 @@ class Device:
         if self.environment.origin == "emulated" and case.partition("/")[0] not in EMULATED_OPERATIONS:
             return "only the built-in GEMMs are emulated"
         if case in report.awaited:
-            return "its shard is missing"
-        if not report.complete:
-            return "the run did not finish"
-        return f"the run took only {report.selection}" if report.selection else "not among this run's tests"
+            return _SHARD_IS_MISSING
+        if case in self._unreached:
+            return _NOT_REACHED
+        return "not selected" if report.selection else "not among this run's tests"
 
     @property
     def label(self) -> str:
@@ -223,16 +255,17 @@ class Device:
         return rows
 
     @property
-    def known_faults(self) -> list[KnownFault]:
-        return known_faults(self.records)
+    def expected_failures(self) -> list[SeenFailure]:
+        return expected_failures(self.records)
 
-    @property
-    def unsupported(self) -> dict[str, list[str]]:
-        groups = defaultdict(list)
+    @cached_property
+    def not_run(self) -> dict[str, list[str]]:
+        """The cases of the run that did not run, by the reason."""
+        groups = defaultdict(list, {_NOT_REACHED: self._unreached, _SHARD_IS_MISSING: self.stored.report.awaited})
         for record in self.records:
             if not record.executed:
                 groups[record.reason].append(record.id)
-        return groups
+        return {why: cases for why, cases in groups.items() if cases}
 
     @property
     def warnings(self) -> list[tuple[str, str]]:
@@ -250,14 +283,51 @@ class Cause:
     def first(self) -> CaseRecord:
         return self.found[0][1]
 
+    def summary_on(self, device: Device) -> str:
+        """It names the operation, for a link."""
+        records = [record for each, record in self.found if each is device]
+        operations = ", ".join(dict.fromkeys(record.operation for record in records))
+        words = textwrap.shorten(records[0].explanation, _SUMMARY_LENGTH, placeholder=" ...") or records[0].outcome
+        return (
+            f"{operations}: {words}" if len(records) == 1 else f"{operations}, {len(records)} cases, such as: {words}"
+        )
+
     @property
-    def summary(self) -> str:
-        return textwrap.shorten(self.first.explanation, _SUMMARY_LENGTH, placeholder=" ...") or self.first.outcome
+    def others(self) -> list[tuple[str, str, str]]:
+        """Rows of (case, device, what it says where its figures differ from the first's)."""
+        return [
+            (
+                record.id,
+                device.label,
+                "the same" if record.explanation == self.first.explanation else record.explanation,
+            )
+            for device, record in self.found[1:]
+        ]
+
+    @property
+    def cover(self) -> str:
+        """A sentence, if today's registry expects any of these."""
+        names = [device.covering(record) for device, record in self.found]
+        if not (covered := sum(map(bool, names))):
+            return ""
+        which = "this failure" if len(names) == 1 else f"{covered} of these {len(names)} failures"
+        entries = ", ".join(dict.fromkeys(name for each in names for name in each))
+        return f"Today's registry expects {which}, under {entries}. Run again to confirm that."
 
     @property
     def listing(self) -> str:
-        failure = self.first.failure
-        return "\n".join(filter(None, [failure.details, failure.snippet])) if failure else ""
+        """The snippet names the witness where it lies now, beside the report."""
+        record, stored = self.first, self.found[0][0].stored
+        if not record.failure:
+            return ""
+        snippet = record.failure.snippet
+        if named := _WITNESS_PATH.search(snippet):
+            witness = stored.elsewhere.get(record.id, stored.path).resolve().parent / "witnesses" / named[1]
+            if witness.is_file():
+                snippet = re.sub(f"'{re.escape(named[0])}'", lambda _: repr(str(witness)), snippet)
+            else:
+                snippet = f"# The witness {named[1]} is not beside this report. Run the case again to get it."
+        return "\n".join(filter(None, [record.failure.details, snippet]))
 
 
 @dataclass(frozen=True)
@@ -265,8 +335,9 @@ class Fleet:
     devices: list[Device]
 
     @staticmethod
-    def of(reports: Iterable[Stored]) -> "Fleet":
-        devices = sorted(map(Device, reports), key=lambda each: (each.environment.origin != "measured", each.label))
+    def of(reports: Iterable[Stored], registry: Registry | None = None) -> "Fleet":
+        devices = [Device(each, registry) for each in reports]
+        devices.sort(key=lambda each: (each.environment.origin != "measured", each.label))
         return Fleet([replace(each, distinction=_distinction(each, devices)) for each in devices])
 
     @property
@@ -283,7 +354,9 @@ class Fleet:
         cases, runs = sum(len(each.failures) for each in red), sum(bool(each.gaps) for each in red)
         parts = [f"{counted(cases, 'case')} went wrong"] if cases else []
         parts += [f"{counted(runs, 'run')} with results missing"] if runs else []
-        return f"RED: {' and '.join(parts)}, on {skus}."
+        covered = sum(bool(each.covering(record)) for each in red for record in each.failures)
+        since = f" Today's registry expects {'all' if covered == cases else covered} of those cases." if covered else ""
+        return f"RED: {' and '.join(parts)}, on {skus}.{since}"
 
     @property
     def scope(self) -> str:
@@ -312,7 +385,8 @@ class Fleet:
     @property
     def entries(self) -> str:
         """The registry entries that the failures suggest, as one text. Each starts with a comment and a heading."""
-        texts = [each.failure.entry for cause in self.causes for _, each in cause.found if each.failure]
+        found = [record for cause in self.causes for device, record in cause.found if not device.covering(record)]
+        texts = [record.failure.entry for record in found if record.failure]
         bodies = [text.partition(_ENTRIES_HEADING)[2] for text in texts]
         by_name = {body.partition("\n")[0]: body for body in bodies if body}
         return _ENTRIES_HEADING + "\n".join(by_name.values()) if by_name else ""
@@ -324,7 +398,7 @@ class Fleet:
     def absence(self, device: Device, operation: str) -> str:
         """What to say of an operation that only other devices have."""
         cases = sorted({each.id for other in self.devices for each in other.records if each.operation == operation})
-        return f"{len(cases)} not run: {device.why_absent(cases[0])}"
+        return f"not run: {device.why_absent(cases[0])}"
 
 
 def without_figures(text: str) -> str:

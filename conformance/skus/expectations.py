@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from conformance.core.records import REGISTRY_SKIP, Environment
+from conformance.core.records import REGISTRY_SKIP, CaseRecord, Environment
 from conformance.skus.registry import VERSION_KEYS, Registry, in_range, is_final_release, ranges_of
 from conformance.skus.schema import ExpectedFailure, Override, Rule
 
@@ -46,6 +46,14 @@ def claims_for(registry: Registry, environment: Environment, case_id: str, node:
         policies |= policy.require if on_final_releases(policy, environment) else {}
     inside = tuple(each for each in expectations if each.entry.cases)
     return Claims(inside, override, policies, tuple(each for each in expectations if each.entry.tests))
+
+
+def covers(entry: ExpectedFailure, record: CaseRecord) -> bool:
+    """Whether an entry that applies to a stored failure holds all of it."""
+    if entry.tests:
+        return entry.raises.rpartition(".")[2] in record.raised
+    failure = record.failure
+    return record.outcome == "failed" and failure is not None and entry.excuses in (*failure.regions, failure.extent)
 
 
 def skip_for(registry: Registry, environment: Environment, case_id: str, node: str) -> tuple[str, str]:

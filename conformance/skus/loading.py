@@ -75,6 +75,9 @@ def _merge(base: Source, into: dict[str, Any], overlay: Source, values: dict[str
         if value is None:
             if len(path) == 1 and key not in into:
                 raise overlay.error(here, f"nothing to remove: {unknown('entry', key, into)}")
+            # Dropping such a key would widen the entry, as YAML reads `{skus:b200}` as one key with no value.
+            if {"when", "region"} & set(here[2:3]) and key not in into:
+                raise overlay.error(here, f"{key!r} has no value. Give it one, after a colon and a space, or remove it")
             if path:
                 into.pop(key, None)
         elif isinstance(value, dict):

@@ -244,7 +244,10 @@ class Skip(ReviewedRule):
 
 
 class ExpectedFailure(ReviewedRule):
+    """With `max_error` it excuses only finite errors, up to that share of the result's largest right value."""
+
     region: AnyRegion = ""
+    max_error: Annotated[float, Field(gt=0)] | None = None
     raises: Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*$")] = "AssertionError"
     evidence: Literal["measured", "reported"]
     measured_on: Annotated[list[Literal["cpu", "cuda"]], _ONE_OR_MANY] = ["cpu", "cuda"]
@@ -252,8 +255,8 @@ class ExpectedFailure(ReviewedRule):
 
     @model_validator(mode="after")
     def _one_form(self) -> "ExpectedFailure":
-        if self.tests and (self.region or self.witness):
-            raise ValueError("with `tests` there is no `region` or `witness`: the test itself is the witness")
+        if self.tests and (self.region or self.witness or self.max_error):
+            raise ValueError("with `tests` there is no `region` or `witness`, or `max_error`: the test is the witness")
         if self.cases and not self.region:
             raise ValueError("with `cases` an entry needs the key 'region'")
         is_built_in = not any(pattern.startswith(("user", "*")) for pattern in self.cases)

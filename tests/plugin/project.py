@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from conformance.reporting.store import read_reports
+from conformance.reporting.shards import read_runs
 from tests.helpers import python
 
 HEAD = """
@@ -26,7 +26,7 @@ class Project:
 
     @property
     def report(self):
-        (stored,) = read_reports([self.folder / "reports"])
+        (stored,) = read_runs([self.folder / "reports"])
         return stored.report
 
     @property

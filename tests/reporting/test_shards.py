@@ -8,7 +8,7 @@ import pytest
 from conformance.core.records import CaseRecord, Failure
 from conformance.reporting.shards import read_runs
 from conformance.reporting.summary import Fleet
-from conformance.reporting.writer import Job, ReportWriter, claim
+from conformance.reporting.writer import ReportWriter, claim
 from conformance.skus.node_patterns import NodePatterns, names_test
 from conformance.skus.suggesting import entries_text, suggested_entry
 from tests.helpers import gpu, overlay, write_report
@@ -21,15 +21,13 @@ def shard(folder, outcomes, left="", ci_run="", created="2026-12-30T01:00:00+00:
     """`outcomes` maps one-letter case names to outcomes, and `left` has those of the other shards."""
     environment = environment or gpu()
     with ExitStack() as locks:
-        path, *absorbed = claim(folder, environment, locks)
-        writer = ReportWriter(
-            path, environment, "quick", Job("", ci_run, frozenset(f"user/{c}" for c in left)), absorbed
-        )
-        writer._created = created
+        about = {"project": "..", "paths": ["."], "ci_run": ci_run, "created": created}
+        about["awaited"] = [f"user/{name}" for name in left]
+        writer = ReportWriter(claim(folder, environment, locks), environment, "quick", **about)
         for name, outcome in outcomes.items():
-            writer.add(CaseRecord(id=f"user/{name}", outcome=outcome))
-        writer.forget(lambda record: True)
+            writer.add(CaseRecord(id=f"user/{name}", node=f"test_it.py::{name}", outcome=outcome))
         writer.save(complete=True)
+        writer.tidy(locks)
 
 
 @pytest.mark.parametrize("second_folder", ["1", "2"])
@@ -73,7 +71,7 @@ def test_diff_and_history_take_the_shards_of_a_night_as_one_run(cli, tmp_path):
 
 def test_a_job_beside_a_running_one_gets_its_own_file_which_the_next_run_takes_over(cli, tmp_path):
     with ExitStack() as locks:
-        (running,) = claim(tmp_path, gpu(), locks)
+        running = claim(tmp_path, gpu(), locks)
         shard(tmp_path, {"a": "failed"})
         write_report(running, gpu(), [{"id": "user/b", "outcome": "passed"}])
     assert len(list(tmp_path.glob("*.json"))) == 2 and kinds(cli, tmp_path) == (1, ["uncovered-failure"])

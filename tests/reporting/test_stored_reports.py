@@ -35,7 +35,9 @@ def test_another_library_or_another_host_gets_its_own_file(tmp_path):
     environments = [gpu(), gpu(torchao="0.19.0"), gpu().model_copy(update={"uuid": "GPU-2"})]
     for each in environments * 2:
         with ExitStack() as locks:
-            write_report(claim(tmp_path, each, locks)[0], each, GOOD)
+            writer = ReportWriter(claim(tmp_path, each, locks), each, "quick", project="..", paths=["."])
+            writer.save(complete=True)
+            writer.tidy(locks)
     assert len(list(tmp_path.glob("*.json"))) == 3
 
 

@@ -96,7 +96,8 @@ class Explainer:
             if is_steady:
                 repeatable = registry_entry.witness_for(self.tally.check, [*failing, smallest], fails)
         failure.extent = str(region)
-        failure.entry = registry_entry.entry_text(self.now, self.now.environment_of(self.device), region, repeatable)
+        environment, bound = self.now.environment_of(self.device), registry_entry.error_bound([*failing, smallest])
+        failure.entry = registry_entry.entry_text(self.now, environment, region, bound, repeatable)
 
     def replayed(self, recording: Recording | None) -> tuple[Failure, Witness]:
         """One small input fits many causes, so a replay never guesses one."""

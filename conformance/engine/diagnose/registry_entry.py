@@ -1,5 +1,6 @@
 """The narrowest registry entry that covers a failure, ready to paste."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
@@ -11,7 +12,7 @@ from conformance.catalogue import REGIONS
 from conformance.core.records import Environment
 from conformance.engine.check import Check
 from conformance.engine.comparison import Observation
-from conformance.engine.samples import Sample
+from conformance.engine.samples import Data, Sample
 from conformance.skus.conditions import parse_number
 from conformance.skus.context import Context
 from conformance.skus.schema import InlineRegion, WitnessEntry
@@ -20,6 +21,7 @@ from conformance.skus.suggesting import entries_text, suggested_entry
 # The sweep's layouts repeat after this many turns.
 _TURNS = 3
 _EVERYWHERE = "everywhere"
+_GROSS_ERROR = 0.1
 
 
 def witness_samples(check: Check, witness: WitnessEntry) -> list[Sample]:
@@ -115,13 +117,31 @@ def witness_for(
     return next((each for each in candidates if any(map(fails, witness_samples(check, each)))), None)
 
 
-def entry_text(now: Context, environment: Environment, region: str | InlineRegion, witness: WitnessEntry | None) -> str:
+def error_bound(failing: Sequence[Observation]) -> float | None:
+    """A `max_error` with room for other inputs. None if some wrong value is not finite."""
+    shares = [miss.error_shares(each.sample.data)[miss.wrong] for each in failing for miss in each.misses]
+    worst = float(np.concatenate(shares).max())
+    if math.isnan(worst):
+        return None
+    # A sweep stops at its first failures, so it has not seen how large a gross error gets on other inputs.
+    is_known = failing[0].sample.data is Data.GIVEN or 0 < worst < _GROSS_ERROR
+    return roundest(2 * worst, 3 * worst) if is_known and 0 < worst < 1e300 else math.inf
+
+
+def entry_text(
+    now: Context,
+    environment: Environment,
+    region: str | InlineRegion,
+    bound: float | None,
+    witness: WitnessEntry | None,
+) -> str:
     """Only a case that pytest runs has an id for an entry to name."""
     if not now.case_id or environment.origin == "emulated":
         return ""
     keys: dict[str, Any] = {
         "cases": [now.case_id],
         "region": region if isinstance(region, str) else region.model_dump(exclude_defaults=True),
+        **({"max_error": bound} if bound else {}),
         "evidence": "measured" if witness else "reported",
     }
     if witness:

@@ -10,7 +10,7 @@ from conformance.core.records import RED, CaseRecord, Environment
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.audit.runs import Seen, audit_run
 from conformance.reporting.store import Stored
-from conformance.skus.expectations import is_past_our_evidence, on_final_releases
+from conformance.skus.expectations import covers, is_past_our_evidence, on_final_releases
 from conformance.skus.registry import VERSION_KEYS, Registry
 from conformance.skus.schema import RULE_SECTIONS, ExpectedFailure
 
@@ -116,7 +116,7 @@ class Evidence:
             seen, sighting = self.entries[name], (record.node if entries[name].tests else record.id, setting)
             if _shows_the_fault(record, name, entries[name]):
                 seen.failed.add(sighting)
-                covered |= _covers(record, entries[name])
+                covered |= covers(entries[name], record)
             # A nightly that passes may already hold a fix which the release of that number lacks.
             elif record.outcome not in ("failed", "crashed") and on_final_releases(entries[name], stored.environment):
                 is_past = is_past_our_evidence(self.registry, name, stored.environment)
@@ -144,16 +144,6 @@ def _add(found: dict[tuple[str, str], Red], record: CaseRecord, stored: Stored) 
     found.setdefault((record.id, record.outcome), Red(record, stored)).skus.add(stored.environment.sku)
 
 
-def _covers(record: CaseRecord, entry: ExpectedFailure) -> bool:
-    if entry.tests:
-        return entry.raises.rpartition(".")[2] in record.raised
-    return (
-        record.outcome == "failed"
-        and record.failure is not None
-        and entry.excuses in (*record.failure.regions, record.failure.extent)
-    )
-
-
 def _shows_the_fault(record: CaseRecord, name: str, entry: ExpectedFailure) -> bool:
     """The report may be older than the entry, or than its present name."""
     for result in record.expectations:
@@ -161,4 +151,4 @@ def _shows_the_fault(record: CaseRecord, name: str, entry: ExpectedFailure) -> b
             result.confirmed or result.excused
         ):
             return True
-    return record.outcome in ("failed", "crashed") and _covers(record, entry)
+    return record.outcome in ("failed", "crashed") and covers(entry, record)

@@ -58,6 +58,10 @@ def _of_one_test(results: list[tuple[str, Result]]) -> Iterator[Finding]:
         message, fix = f"passed on {sku} despite its xfail", f"take {sku} out of the xfail's condition"
         yield Finding("unexpected-pass", test, place, message, fix, details=(sku,))
     xfailed, failed = by_outcome["xfailed"], by_outcome["failed"] | by_outcome["error"]
+    for sku, result in failed.items():
+        message = f"failed on {sku}: {result.message.partition(chr(10))[0]}"
+        fix = "fix it, or expect the failure in the registry with `tests:`"
+        yield Finding("uncovered-failure", test, place, message, fix, details=(sku,))
     if bare := [sku for sku, result in xfailed.items() if not result.message.strip()]:
         fix = "give the xfail a reason, or move it into the registry with `tests:`"
         message = f"xfailed on {', '.join(bare)} with no reason"

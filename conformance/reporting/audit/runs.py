@@ -8,8 +8,7 @@ from pathlib import Path
 
 from conformance.core.records import OWN_XFAIL, CaseRecord
 from conformance.reporting.audit.findings import Finding
-from conformance.reporting.shards import time_of
-from conformance.reporting.store import Stored
+from conformance.reporting.store import Stored, time_of
 from conformance.reporting.summary import counted, some
 from conformance.skus.schema import FindingKind
 from conformance.skus.source import Place
@@ -50,29 +49,38 @@ def place_of(record: CaseRecord, stored: Stored) -> Place:
 
 @dataclass(frozen=True)
 class Seen:
-    """A run that executed something: when it started, and the date of its oldest result."""
+    """A run that executed something: when it started, the date of its oldest result, and their commits."""
 
     started: datetime
     oldest: datetime
     path: Path
+    commits: frozenset[str] = frozenset()
 
     @staticmethod
     def of(stored: Stored) -> "Seen":
         report, path = stored.report, stored.path
         dates = {each.carried_from or report.created for each in report.cases if each.executed}
-        return Seen(time_of(report.created, path), min(time_of(each, path) for each in dates), path)
+        return Seen(time_of(report.created, path), min(time_of(each, path) for each in dates), path, stored.commits)
 
 
 def missing_runs(
-    wanted: Iterable[str], seen: Mapping[str, Sequence[Seen]], today: date, max_age_days: int
+    wanted: Iterable[str], seen: Mapping[str, Sequence[Seen]], today: date, max_age_days: int, commit: str
 ) -> Iterator[Finding]:
-    """Each required SKU needs a recent run. Older runs beside it do no harm."""
+    """Each required SKU needs a recent run. In CI it must be of `commit`. Older runs beside it do no harm."""
     for sku in dict.fromkeys(wanted):
         if not seen.get(sku):
             message = "it is required, and no measured run executed a test on it"
             yield Finding("missing-sku", sku, Place("--require", 1), message, f"add the report of a {sku} machine")
             continue
-        newest = max(seen[sku], key=lambda each: (each.started, each.oldest))
+        current = [each for each in seen[sku] if not commit or each.commits <= {"", commit}]
+        if not current:
+            newest = max(seen[sku], key=lambda each: each.started)
+            others = some(sorted(newest.commits - {"", commit}))
+            message = f"it is required at commit {commit}, and its newest run has results of commit {others}"
+            fix = "run all its tests at this commit, or delete the old reports"
+            yield Finding("old-run", sku, Place(str(newest.path), 1), message, fix)
+            continue
+        newest = max(current, key=lambda each: (each.started, each.oldest))
         if (age := (today - newest.oldest.date()).days) > max_age_days:
             what = "its newest run" if newest.oldest == newest.started else "a result that its newest run carried over"
             message = f"it is required, and {what} is {age} days old, where {max_age_days} are allowed"

@@ -9,13 +9,17 @@ from itertools import combinations
 from conformance import catalogue
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.summary import some
+from conformance.skus.conditions import meets
 from conformance.skus.registry import Registry, in_range, ranges_of
-from conformance.skus.schema import RULE_SECTIONS, ExpectedFailure, FindingKind, ReviewedRule, Rule, Scope
+from conformance.skus.schema import RULE_SECTIONS, ExpectedFailure, FindingKind, InlineRegion, ReviewedRule, Rule, Scope
 
 # Patterns made only of these pieces name every test of a project.
 _EVERYTHING = re.compile(r"(\*|[/:_]|tests?|user|\.py)*")
 # A link is an address or a ticket's number. These words stand where one is still to be written.
 _PLACEHOLDER = re.compile(r"\b(todo|tbd|fixme|x{3,})\b|<.*>|^[^\d/]*$|^n/a$", re.IGNORECASE)
+_NO_REASON = re.compile(r"\W*((todo|tbd|fixme|x{3,}|n/a|none|<.*>)\W*)?", re.IGNORECASE)
+_ORDINARY_MAGNITUDES = [1.5 * 2.0**exponent for exponent in range(-14, 16)]
+_ORDINARY_SIZES = [2**exponent + more for exponent in range(1, 14) for more in (0, 1)]
 Problem = tuple[FindingKind, str, str, str]  # the kind, the key that it is about, the message and the fix
 
 
@@ -29,14 +33,7 @@ def audit_registry(registry: Registry, today: date) -> Iterator[Finding]:
                 yield from _impossible_region(registry, name, entry)
             for kind, key, message, fix in problems:
                 yield Finding(kind, name, registry.source.place(section, name, key), message, fix)
-    for name, override in registry.file.overrides.items():
-        # Whether a pair is looser than the derived tolerance depends on the inputs, so any pair may be.
-        if not override.reason and (override.factor is None or override.factor > 1):
-            place, message = (
-                registry.source.place("overrides", name),
-                "it loosens the derived tolerance, and gives no reason",
-            )
-            yield Finding("unexplained-override", name, place, message, "add `reason:`, or remove the override")
+    yield from _of_overrides(registry)
     for section in RULE_SECTIONS:
         rules = registry.rules(section)
         for name, rule in rules.items():
@@ -45,8 +42,21 @@ def audit_registry(registry: Registry, today: date) -> Iterator[Finding]:
             yield from _overlaps(registry, section, rules)
 
 
+def _of_overrides(registry: Registry) -> Iterator[Finding]:
+    for name, override in registry.file.overrides.items():
+        # Whether a pair is looser than the derived tolerance depends on the inputs, so any pair may be.
+        if override.factor is not None and override.factor <= 1:
+            continue
+        for kind, key, message, fix in _blanket(override):
+            yield Finding(kind, name, registry.source.place("overrides", name, key), message, fix)
+        if _says_nothing(override.reason):
+            place = registry.source.place("overrides", name)
+            message = "it loosens the derived tolerance, and gives no reason"
+            yield Finding("unexplained-override", name, place, message, "add `reason:`, or remove the override")
+
+
 def _incomplete(entry: ReviewedRule, today: date, longest_days: int) -> Iterator[Problem]:
-    if not re.search(r"\w", entry.reason):
+    if _says_nothing(entry.reason):
         yield "missing-reason", "reason", "it gives no reason", "add `reason:` with the cause of the fault"
     if _PLACEHOLDER.search(entry.link):
         message = f"its link {entry.link!r} is a placeholder" if entry.link else "it has no link"
@@ -61,9 +71,24 @@ def _incomplete(entry: ReviewedRule, today: date, longest_days: int) -> Iterator
         yield "distant-review", "review_by", f"its review is not due until {entry.review_by}", fix
 
 
-def _blanket(entry: ReviewedRule) -> Iterator[Problem]:
+def _says_nothing(reason: str) -> bool:
+    return bool(_NO_REASON.fullmatch(reason))
+
+
+def _covers_everything(region: str | InlineRegion) -> bool:
+    """A layer alone narrows nothing worth having, and nor does a condition that every ordinary value meets."""
+    if isinstance(region, str):
+        return region == "everywhere"
+    conditions = [
+        (region.magnitude, _ORDINARY_MAGNITUDES),
+        *((each, _ORDINARY_SIZES) for each in region.shape.values()),
+    ]
+    return all(meets(value, condition) for condition, values in conditions if condition for value in values)
+
+
+def _blanket(entry: Rule) -> Iterator[Problem]:
     region, raises = getattr(entry, "region", "everywhere"), getattr(entry, "raises", "")
-    for key, patterns in (("tests", entry.tests), ("cases", entry.cases if region == "everywhere" else [])):
+    for key, patterns in (("tests", entry.tests), ("cases", entry.cases if _covers_everything(region) else [])):
         for pattern in patterns:
             if "*" in pattern and _EVERYTHING.fullmatch(pattern):
                 yield (

@@ -62,7 +62,7 @@ class GemmDiagnoser(Diagnoser):
         if cause := GemmDiagnosis(self.spec.allowance, products, accumulator_probes).cause():
             keyword = self._keyword_for(cause, observations)
             return f"{cause}. If that is intended, pass {keyword}" if keyword else cause
-        if self._reads_padded_scales(observations):
+        if self._reads_padded_scales(observations, observe):
             return (
                 "is wrong from column 128 on, and only where K does not fill a multiple of 4 blocks, as if each "
                 "column of scale_b were padded to 4 scales, which cuBLASLt expects. If that is intended, pass "
@@ -111,19 +111,19 @@ class GemmDiagnoser(Diagnoser):
                 return keyword
         return ""
 
-    def _reads_padded_scales(self, observations: Sequence[Observation]) -> bool:
-        """Whether the wrong results are right in the first block of columns only, and just where K needs padding."""
-        if not self.spec.rows_per_scale("scale_b") == self.spec.blocks.length == 128:
+    def _reads_padded_scales(self, observations: Sequence[Observation], observe: Observe | None) -> bool:
+        """Whether only the first block of columns is right, and only where K's blocks would need padding."""
+        is_square = self.spec.rows_per_scale("scale_b") == self.spec.blocks.length == 128
+        if observe is None or not is_square or self.inputs.accepts.shapes:
             return False
-        needs_padding = [each for each in observations if _is_misread_by_cublas(each.sample)]
-        misses = [miss for each in observations for miss in each.misses]
-        others = [each for each in observations if not _is_misread_by_cublas(each.sample)]
-        has_control = any(each.sample.shape[N] > 128 for each in others)
+        builder = self.inputs.builder.in_whole_blocks
+        shapes = [self.inputs.accepts.fit(128, 256, k) for k in (384, 512, 640, 1024)]
+        fresh = [observe(builder.sample("normal", shape, layouts=builder.plain_layouts)) for shape in shapes]
+        failing = [each for each in (*observations, *fresh) if each.misses]
         return (
-            has_control
-            and not any(each.misses for each in others)
-            and 2 * sum(bool(each.misses) for each in needs_padding) > len(needs_padding)
-            and all(miss.wrong.ndim == 2 and miss.in_whole(np.nonzero(miss.wrong))[1].min() >= 128 for miss in misses)
+            all(each.misses for each in fresh if _is_misread_by_cublas(each.sample))
+            and all(_is_misread_by_cublas(each.sample) for each in failing)
+            and not any(miss.wrong_in_whole[..., :128].any() for each in failing for miss in each.misses)
         )
 
     def _all_pass(self, observations: Sequence[Observation], **change: Any) -> bool:
