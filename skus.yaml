@@ -115,11 +115,20 @@ skus:
       {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe,
        mxfp4_gemm: probe, mx_grouped_gemm: probe}
     aligned_partials: float32
+  rubin:
+    usual_name: Rubin
+    description: Not measured. Its arithmetic is inferred from datacenter Blackwell, whose code it runs.
+    capabilities: ["10.7"]
+    arithmetic: *blackwell
+    features:
+      {fp8_gemm: probe, fp8_rowwise_gemm: probe, mxfp8_gemm: probe, mxfp8_cast: probe, nvfp4_gemm: probe,
+       mxfp4_gemm: probe, mx_grouped_gemm: probe}
+    aligned_partials: float32
   blackwell-rtx:
     usual_name: RTX 5090
     description: Also the RTX PRO 6000 Server Edition. The arithmetic of 12.1 is inferred from 12.0.
     capabilities: ["12.0", "12.1"]
-    aliases: [rtx5060ti, rtx5070, rtx5070ti, rtx5080, rtx5090, rtxpro6000, gb10]
+    aliases: [rtx5060, rtx5060ti, rtx5070, rtx5070ti, rtx5080, rtx5090, rtxpro6000, gb10, dgx-spark]
     arithmetic: *blackwell
     features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe}
   thor:
@@ -429,7 +438,7 @@ expected_failures:
     reason: MSLK leaves a group with no terms out of the launch, and torch does not fill its result with zeros.
     link: https://github.com/meta-pytorch/MSLK/pull/158  # the fix for its bf16 kernel only
     cases: ["scaled-grouped-mm/mx*/k", "scaled-grouped-mm/nvfp4/k"]
-    when: {skus: [blackwell-datacenter], torch: ">=2.10"}
+    when: {skus: [blackwell-datacenter, rubin], torch: ">=2.10"}
     region: empty-group
     evidence: reported
     review_by: 2027-06-30
@@ -462,32 +471,33 @@ expected_failures:
     witness: {sample: one row with beta 0 and a NaN addend}
     review_by: 2027-06-30
   cublaslt-adds-bias-in-output-type:
-    reason: cuBLASLt may add a fused bias in a step of its own, and then rounds the product to the output type first.
+    reason: Where cuBLASLt splits K, it may round the product to the output type before it adds a fused bias.
     link: https://github.com/pytorch/pytorch/pull/180875
-    cases: ["addmm/*float16/*/full", "addmm/*float16/*/no-split-k", "addmm/*float16/blas/full/compiled",
-            "scaled-mm/*/bias*"]
+    cases: ["addmm/*float16/*/full", "addmm/*float16/blas/full/compiled", "scaled-mm/*/bias*"]
     when: {gpu: true, cuda: ">=11", torch: ">=2.8"}
-    region: fused-bias
+    region: split-k-bias
     evidence: reported
     witness: {sample: cancelling bias}
     review_by: 2027-06-30
   # The next two were seen on an H200 with torch 2.11 and CUDA 13.0. They are not marked as measured, because cuBLAS
-  # picks its kernel by version and by the number of SMs, so a pass on another card must not be red.
+  # picks its kernel by version and by the number of SMs, so a pass on another card must not be red. They name the
+  # GPUs that have the same family of kernels, nvjet.
   cublas-adds-matrix-in-output-type:
     reason: With beta = 1, some cuBLAS kernels round the product to the output type before they add a 2-D addend.
-    link: https://github.com/pytorch/pytorch/pull/180875  # the same fault with a bias; no report of this one is known
+    link: https://github.com/pytorch/pytorch/pull/180875  # the same rounding with a bias; no report of this one is known
     cases: ["addmm/*float16/*/full", "addmm/*float16/*/no-split-k", "addmm/*float16/blas/full/compiled"]
-    when: {gpu: true, cuda: ">=11", torch: ">=2.8"}
+    when: {skus: [hopper, blackwell-datacenter, rubin], cuda: ">=12.8", torch: ">=2.8"}
     region: late-addend
     evidence: reported
     witness: {sample: cancelling addend}
     review_by: 2027-06-30
+  # With fp16 accumulation, tf32 and fp8 the H200 passed, and upstream measured only float32 sums of fp16 operands.
+  # So those cases are not covered on a B200 either.
   cublas-loses-tail-of-k:
     reason: For some shapes, such as 1x8x11528, cuBLAS splits K and leaves out the last K mod 64 terms.
     link: https://github.com/facebookexperimental/triton/pull/2767
-    cases: ["addmm/*float16/*/reduced", "addmm/*float16/*/full", "addmm/*float16/blas/full/compiled",
-            "bmm/*float16", "grouped-mm/*float16/*"]
-    when: {skus: [hopper, blackwell-datacenter], cuda: ">=12.8", torch: ">=2.8"}
+    cases: ["addmm/*float16/*/reduced", "addmm/*float16/*/full", "addmm/*float16/blas/full/compiled", "bmm/*float16"]
+    when: {skus: [hopper, blackwell-datacenter, rubin], cuda: ">=12.8", torch: ">=2.8"}
     region: lost-tail
     evidence: reported
     review_by: 2027-06-30

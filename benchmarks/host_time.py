@@ -1,25 +1,30 @@
-"""The time that a GPU's quick run spends on the host, in our own code.
+"""The time that a GPU's quick run spends on the host in our own code, beside that of an earlier commit.
 
 The H100's addmm and scaled GEMM cases, which take most of it, run here on a CPU with a GPU's whole sweep. A float64
-product stands in for the kernel, and its time is taken out. One process is the peer of the workers that a run uses.
-Usage: python -m benchmarks.host_time [N], to take only every Nth case.
+product stands in for the kernel, and its time is taken out. Both commits run at once, each in a process of its own.
+Usage: python -m benchmarks.host_time [N [COMMIT]], to take only every Nth case.
 """
 
 import os
+import subprocess
 import sys
+import tempfile
 import time
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
+
+import torch
 
 import conformance as cf
 from conformance import emulate
 from conformance.catalogue import Case, cases
-from conformance.plugin.workers import worker_count
-from conformance.subjects.torch_ops import scaled_mm_accepts
+from conformance.skus.context import Context
+from conformance.subjects import torch_ops
 from conformance.tensorcore import plans
+from tests.helpers import faked, run_case
 from tests.suites.test_cuda_calls import planned
 
+ROOT, EARLIER = Path(__file__).resolve().parents[1], "3469251"
 OPERATIONS = ("addmm", "scaled-mm", "functional-scaled-mm")
 CASES = [
     case
@@ -28,38 +33,88 @@ CASES = [
 ]
 
 
-def host_seconds(case: Case) -> float:
-    options, in_kernel = {name: value for name, value in case.params.items() if name != "backend"}, []
+class Clock:
+    """Counts CPU time, apart from that inside the kernel."""
+
+    def __init__(self):
+        self.start, self.in_kernel = time.process_time(), 0.0
+
+    def outside(self, function):
+        def kernel(*args, **kwargs):
+            start = time.process_time()
+            result = function(*args, **kwargs)
+            self.in_kernel += time.process_time() - start
+            return result
+
+        return kernel
+
+    @property
+    def seconds(self):
+        return time.process_time() - self.start - self.in_kernel
+
+
+def host_seconds(case: Case) -> tuple[float, int]:
+    options = {name: value for name, value in case.params.items() if name != "backend"}
     check, model = cf.check_addmm, emulate.addmm
     if case.operation != "addmm":
-        check, model, options = cf.check_scaled_mm, emulate.scaled_mm, options | scaled_mm_accepts(options["scaling"])
+        check, model = cf.check_scaled_mm, emulate.scaled_mm
+        options |= torch_ops.scaled_mm_accepts(options["scaling"])
 
     def kernel(*args, **kwargs):
-        start = time.process_time()
         with mock.patch.object(plans, "compute", lambda gemm, plan: plans.round_output(gemm.exact, gemm.out)):
-            result = model(*args, **kwargs, sku="b200")
-        in_kernel.append(time.process_time() - start)
-        return result
+            return model(*args, **kwargs, sku="b200")
 
-    start = time.process_time()
-    check(kernel, sku="hopper", device="cpu", ragged=False, **options)
-    return time.process_time() - start - sum(in_kernel)
+    clock = Clock()
+    verdict = check(clock.outside(kernel), sku="hopper", device="cpu", ragged=False, **options)
+    return clock.seconds, verdict.checked
 
 
-def in_a_worker(case_id: str) -> tuple[int, float]:
-    return os.getpid(), host_seconds(cases()[case_id])
+def with_a_bias_rounded_from(least_k: float) -> float:
+    """One built-in case as an Ada GPU, whose registry entry excuses that rounding."""
+
+    def kernel(c, a, b, *, beta, alpha):
+        if c.ndim == 1 and beta == 1 and len(b) >= least_k:
+            return (alpha * (a.float() @ b.float())).to(c.dtype) + c
+        return torch.addmm(c.float(), a.float(), b.float(), beta=beta, alpha=alpha).to(c.dtype)
+
+    clock = Clock()
+    with (
+        mock.patch.object(torch_ops, "addmm", lambda *args, **kwargs: clock.outside(kernel)),
+        mock.patch.object(Context, "sweep_depth", lambda self, depth: depth),
+    ):
+        assert run_case("addmm/bfloat16/blas/full", environment=faked("ada")).outcome in ("passed", "xfailed")
+    return clock.seconds
 
 
-def busiest_worker(case_ids: list[str], workers: int) -> float:
-    seconds = Counter()
-    with ProcessPoolExecutor(workers) as pool:
-        for worker, spent in pool.map(in_a_worker, case_ids):
-            seconds[worker] += spent
-    return max(seconds.values())
+def measure(step: int) -> None:
+    for warm_up in (CASES[0], CASES[-1]):  # numba compiles on the first use of a fresh checkout
+        host_seconds(warm_up)
+    seconds, values = map(sum, zip(*map(host_seconds, CASES[1:-1:step]), strict=True))
+    clean, excused = [with_a_bias_rounded_from(k) for k in (128, torch.inf, 128)][1:]
+    print(seconds, values, clean, excused)
+
+
+def side_by_side(step: int, commit: str) -> None:
+    with tempfile.TemporaryDirectory() as earlier:
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+        subprocess.run(["tar", "x"], cwd=earlier, input=archive, check=True)
+        single = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
+        command = [sys.executable, __file__, "measure", str(step)]
+        runs = [
+            subprocess.Popen(command, env=os.environ | single | {"PYTHONPATH": str(tree)}, stdout=subprocess.PIPE)
+            for tree in (earlier, ROOT)
+        ]
+        figures = [list(map(float, run.communicate()[0].split())) for run in runs]
+    print(f"{len(CASES[1:-1:step])} of {len(CASES)} cases")
+    for name, (seconds, values, clean, excused) in zip((commit, "now"), figures, strict=True):
+        print(
+            f"{name}: {seconds:.1f} s for {values:,.0f} values; an excused fault takes {excused / clean:.2f} times as long"
+        )
+    print(f"ratio {figures[1][0] / figures[0][0]:.2f}")
 
 
 if __name__ == "__main__":
-    chosen, workers = [case.id for case in CASES[:: int(sys.argv[1]) if sys.argv[1:] else 1]], worker_count("quick")
-    alone, shared = busiest_worker(chosen, 1), busiest_worker(chosen, workers)
-    print(f"{len(chosen)} of {len(CASES)} cases: {alone:.0f} s in one process, {shared:.0f} s with {workers} workers")
-    print(f"ratio {shared / alone:.2f}")
+    if sys.argv[1:2] == ["measure"]:
+        measure(int(sys.argv[2]))
+    else:
+        side_by_side(int(sys.argv[1]) if sys.argv[1:] else 1, sys.argv[2] if sys.argv[2:] else EARLIER)

@@ -19,9 +19,7 @@ def test_functional_scaled_mm(case: Case) -> None:
 
 @each_case("bmm")
 def test_bmm(case: Case, device: torch.device) -> None:
-    # On a GPU, torch may send K = 1 to a Triton kernel, which needs a compiler.
-    lacks_compiler = device.type == "cuda" and trials.feature(str(device), "compile")
-    multiple_of = (1, 1, 2) if lacks_compiler else 1
+    multiple_of = (1, 1, 2) if trials.lacks_bmm_of_one_term(str(device)) else 1
     # Only cuBLASLt's batched call reads the flag that forbids 16-bit partial sums.
     with blas_backend("cublaslt", device):
         cf.check_matmul(torch_gemms.bmm(), batched=True, multiple_of=multiple_of, **case.params, **scope(case))

@@ -41,9 +41,9 @@ OF_CASTS = (
     SOFTWARE_E5M2,
     Region(
         "below-first-e8m0-tie",
-        "a magnitude strictly between 2^-127 and 1.5 * 2^-127",
+        "a magnitude strictly between 2^-127 and 1.5 * 2^-127 that is rounded up",
         ("cast/*",),
-        lambda it: (abs(it.value) > E8M0.min_normal) & (abs(it.value) < 1.5 * E8M0.min_normal),
+        lambda it: (abs(it.value) > E8M0.min_normal) & (abs(it.value) < 1.5 * E8M0.min_normal) & (it.got.bits == 1),
     ),
     SUBNORMAL_RESULT,
 )

@@ -9,6 +9,12 @@ from conformance.catalogue.terms import RECENT_TORCHAO, Case, Region, case_id
 from conformance.core.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, GEMM_FLOATS, OCP_FP8, Format
 
 _CUBLAS_K_TILE = 64
+# The lost tail was measured from K = 8,648 on, and only in kernels that need rows of whole 16-byte vectors.
+_LOST_FROM_K, _VECTOR_TERMS = 8192, 8
+# Each part of a split K takes an SM, and a B200 has this many.
+_MOST_SPLITS = 148
+# A shorter K has no two tiles to split.
+_SPLIT_FROM_K = 2 * _CUBLAS_K_TILE
 
 
 def _misuses_scale_result(it: Any) -> Any:
@@ -20,8 +26,24 @@ def _misuses_scale_result(it: Any) -> Any:
 
 def _loses_the_tail(it: Any) -> Any:
     tiles, tail = divmod(it.gemm.k, _CUBLAS_K_TILE)
-    # The terms are lost only if K is split into more parts than the tail has terms, and a part is at least a tile.
-    return 0 < tail < tiles and it.right_without_the_last(tail)
+    # The terms are lost only if the tiles are shared out evenly, among more parts than the tail has terms.
+    splits_so = any(tiles % parts == 0 for parts in range(tail + 1, min(tiles, _MOST_SPLITS + 1)))
+    can_lose = it.gemm.k >= _LOST_FROM_K and tail > 0 and tail % _VECTOR_TERMS == 0 and splits_so
+    return can_lose and it.right_without_the_last(tail)
+
+
+# The regions that hold a product which was rounded before its addend was added, with the addend's rank and least K.
+ROUNDED_FIRST = {"fused-bias": (1, 0), "split-k-bias": (1, _SPLIT_FROM_K), "late-addend": (2, 0)}
+
+
+def _rounded_first(name: str, description: str, cases: tuple[str, ...]) -> Region:
+    rank, least_k = ROUNDED_FIRST[name]
+
+    def holds(it: Any) -> Any:
+        applies = it.addend_rank == rank and it.gemm.beta == 1 and it.gemm.k >= least_k
+        return applies and it.right_with_a_rounded_product
+
+    return Region(name, description, cases, holds)
 
 
 BFLOAT16_CODES = Region(
@@ -32,7 +54,8 @@ BFLOAT16_CODES = Region(
 )
 LOST_TAIL = Region(
     "lost-tail",
-    "an output that is right without the last K mod 64 terms, where K // 64 is larger than that remainder",
+    "an output that is right without the last K mod 64 terms, at a K where cuBLAS can lose them: from 8,192 on, "
+    "a multiple of 8, and with a divisor of K // 64 above that remainder",
     ("addmm/*", "bmm/*", "grouped-mm/*"),
     _loses_the_tail,
 )
@@ -43,17 +66,16 @@ OF_PRODUCTS = (
         ("scaled-mm/*/scale-result*",),
         _misuses_scale_result,
     ),
-    Region(
+    _rounded_first(
         "fused-bias",
         "an output that is right if the product is rounded to the output type before a 1-D addend is added",
         ("addmm/*", "scaled-mm/*/bias*"),
-        lambda it: it.has_bias and it.gemm.beta == 1 and it.right_with_a_rounded_product(),
     ),
-    Region(
+    _rounded_first("split-k-bias", "the same, where K is at least 128", ("addmm/*", "scaled-mm/*/bias*")),
+    _rounded_first(
         "late-addend",
         "an output that is right if the product is rounded to the output type before a 2-D addend is added",
         ("addmm/*",),
-        lambda it: it.has_matrix_addend and it.gemm.beta == 1 and it.right_with_a_rounded_product(),
     ),
     LOST_TAIL,
     Region(
@@ -64,9 +86,9 @@ OF_PRODUCTS = (
     ),
     Region(
         "strided-rows",
-        "an output of a GEMM whose operands have gaps between their rows, or a stride of 0",
+        "an output that is right if operands with gaps between their rows, or a stride of 0, are read as contiguous",
         ("scaled-mm/*", "functional-scaled-mm/*"),
-        lambda it: it.has_strided_rows,
+        lambda it: it.right_if_strides_are_ignored(),
     ),
     BFLOAT16_CODES,
 )

@@ -38,7 +38,13 @@ _ULPS_BELOW_A_POWER = 64
 
 def _just_above_threshold(it: Any) -> Any:
     excess = it.significand(it.finite_amax) - it.element.max / 2**it.element.emax
-    return (excess > 0) & (excess <= _ULPS_LOST_BY_LOG2 * _ULP)
+    return (excess > 0) & (excess <= _ULPS_LOST_BY_LOG2 * _ULP) & _is_near(it)
+
+
+def _is_near(it: Any) -> Any:
+    """Whether a scale is at most about one step off: it takes the block's maximum to near the largest element."""
+    scaled = it.finite_amax / it.scales.values
+    return (scaled >= it.element.max / 4) & (scaled <= it.element.max * 2)
 
 
 # Its facts are those of either stage.
@@ -54,7 +60,7 @@ OF_MX_SCALES = (
         "maximum-rounds-up-in-bf16",
         "the scale of a block whose maximum rounds to the next binade in bf16",
         _MX,
-        lambda it: it.significand(it.finite_amax) >= 2 - BF16.unit_roundoff,
+        lambda it: (it.significand(it.finite_amax) >= 2 - BF16.unit_roundoff) & _is_near(it),
     ),
     Region(
         "maximum-rounds-past-float32",
@@ -65,13 +71,18 @@ OF_MX_SCALES = (
     NAN_BLOCK,
 )
 OF_MX_ELEMENTS = (
-    Region("scale-code-0", "the elements of an MX block whose scale code is 0", _MX, lambda it: it.scale_code == 0),
+    Region(
+        "scale-code-0",
+        "an element that is too small, in an MX block whose scale code is 0",
+        _MX,
+        lambda it: (it.scale_code == 0) & (abs(it.got.values) <= abs(it.cast(it.value))),
+    ),
     NAN_BLOCK,
     Region(
         "clipped-element",
-        "an MX element beyond the element type's range once scaled",
+        "an MX element beyond the element type's range once scaled, that became Inf or NaN",
         _MX,
-        lambda it: abs(it.value) > it.target.max,
+        lambda it: (abs(it.value) > it.target.max) & ~(abs(it.got.values) <= it.target.max),
     ),
     SUBNORMAL_RESULT,
     SOFTWARE_E5M2,

@@ -31,6 +31,11 @@ class Case:
     def operation(self) -> str:
         return self.id.partition("/")[0]
 
+    @property
+    def is_large(self) -> bool:
+        """Whether it may take most of a device's memory."""
+        return self.size != "corpus" or (self.params.get("size") == 10_000 and "slab" not in self.params)
+
     def runs_at(self, depth: str) -> bool:
         return DEPTHS.index(self.depth) <= DEPTHS.index(depth)
 

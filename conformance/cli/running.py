@@ -58,6 +58,8 @@ def run(
         *([f"--sku-require={require}"] if require else []),
         # xdist replaces a worker that dies. The timeout kills a hung one, and faulthandler one that holds the GIL.
         *(f"--numprocesses={workers}", "--max-worker-restart=10000", f"--timeout={seconds}", "--timeout-method=thread"),
+        # Slow cases lie side by side, so they are handed out one at a time.
+        "--maxschedchunk=1",
         f"--sku-exit-after={seconds + _GRACE_SECONDS}",
     ]
     statuses = []

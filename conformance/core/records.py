@@ -39,6 +39,8 @@ class Environment(BaseModel):
     uuid: str | None = None
     mig: bool = False
     versions: dict[str, str] = {}
+    # The environment variables and the settings of torch that decide which kernel a product gets.
+    settings: dict[str, Text] = {}
     notices: list[str] = []
 
     @property

@@ -182,7 +182,7 @@ class Caller:
         kept = {
             name: guarded for name, guarded in arguments.inputs.items() if not (harness and harness.may_write(name))
         }
-        before = {name: guarded.fingerprint() for name, guarded in kept.items()}
+        before = dict(zip(kept, guards.fingerprints(list(kept.values())), strict=True))
         filler = guards.NAN_BYTE if sample.conditions.nan_guards else guards.FINITE_BYTE
         self._dirty_the_allocator(arguments.expected, guards.junk_beside(filler))
         allocations = guards.GuardedAllocations(filler)
@@ -242,8 +242,9 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def _stray_writes(arguments: Arguments, before: Mapping[str, bytes]) -> str:
+    after = dict(zip(before, guards.fingerprints([arguments.inputs[name] for name in before]), strict=True))
     for name, guarded in arguments.inputs.items():
-        if name in before and before[name] == guarded.fingerprint():
+        if name in before and before[name] == after[name]:
             continue
         if where := guarded.stray_writes():
             return f"{where} its input {name}"

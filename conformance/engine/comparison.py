@@ -21,11 +21,15 @@ _ENOUGH_FOR_A_SIZE = 32
 
 @dataclass(frozen=True)
 class Terms:
-    """The policies and the override that a kernel is held to. `required` lists the policies that were named."""
+    """The policies and the override that a kernel is held to. `required` lists the policies that were named.
+
+    `regions_seen` are the named regions in which an expected failure has excused outputs so far.
+    """
 
     policies: Mapping[str, str] = field(default_factory=dict)
     required: tuple[str, ...] = ()
     override: NamedOverride = None
+    regions_seen: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Comparison:
     problem: str = ""
     part: Part | None = None
     excused: Array | bool = False
+    # The same outputs, by the expected failure that excuses them.
+    excused_by: Mapping[str, Array] = field(default_factory=dict)
     # How many of the outputs were not judged, and the reason.
     unjudged: tuple[int, str] = (0, "")
     # If it is wrong, the comparisons after it would only take time.

@@ -14,6 +14,7 @@ from conformance.core.formats import Format
 from conformance.core.sizes import Shape
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Layout, Operand
+from conformance.reference.compiled import Array, kernel
 
 # A multiple of 512, so that a tensor is aligned as torch's allocator would align it.
 _GUARD_BYTES = 8192
@@ -26,7 +27,7 @@ _OUT_PADDING = 16
 # A guarded allocation stays alive until the call ends, so a kernel's temporaries are guarded only up to this total.
 _MOST_GUARDED_BYTES = 1 << 30
 # An input of this many bytes is summed page by page, not copied, to see whether the kernel changed it.
-_COPY_LIMIT, _PAGE_BYTES = 1 << 18, 4096
+_COPY_LIMIT, _PAGE_BYTES = 1 << 16, 4096
 
 _UNINITIALISED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _ZEROED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros}
@@ -85,17 +86,44 @@ class Guarded:
         )
         return bool((copy != self.filler).any())
 
-    def fingerprint(self) -> bytes:
-        """The bytes, or for a large allocation, the wrapping sum of each page and the bytes left over."""
-        size = self.memory.numel()
-        whole = size // _PAGE_BYTES * _PAGE_BYTES if size >= _COPY_LIMIT else 0
-        rest = self.memory[whole:].cpu().numpy().tobytes()
-        if not whole:
-            return rest
-        pages = self.memory[:whole].view(torch.int64).view(-1, _PAGE_BYTES // 8)
-        # On the host NumPy is the quicker, since torch would wake its threads for each call.
-        sums = pages.numpy().sum(1) if pages.is_cpu else pages.sum(1).cpu().numpy()
-        return bytes(sums.tobytes() + rest)
+
+def fingerprints(allocations: Sequence[Guarded]) -> list[bytes]:
+    """For each, its bytes, or if it is large, the wrapping sum of each page and the bytes left over."""
+    on_a_gpu = [each.memory for each in allocations if not each.memory.is_cpu]
+    fetched = iter(in_one_transfer(on_a_gpu) if on_a_gpu else ())
+    return [_on_the_host(each.memory.numpy()) if each.memory.is_cpu else next(fetched) for each in allocations]
+
+
+def _summed_bytes(size: int) -> int:
+    return size // _PAGE_BYTES * _PAGE_BYTES if size >= _COPY_LIMIT else 0
+
+
+def _on_the_host(memory: Array) -> bytes:
+    whole = _summed_bytes(len(memory))
+    sums = _page_sums(memory[:whole].view(np.int64).reshape(-1, _PAGE_BYTES // 8)).tobytes() if whole else b""
+    return sums + memory[whole:].tobytes()
+
+
+@kernel
+def _page_sums(pages: Array) -> Array:
+    sums = np.empty(len(pages), np.int64)
+    for i in range(len(pages)):
+        total = 0
+        for j in range(pages.shape[1]):
+            total += pages[i, j]
+        sums[i] = total
+    return sums
+
+
+def in_one_transfer(memories: Sequence[torch.Tensor]) -> list[bytes]:
+    """The same fingerprints, worked out on the device. Each transfer from a GPU waits for it, so there is only one."""
+    pieces = []
+    for memory in memories:
+        whole = _summed_bytes(len(memory))
+        sums = memory[:whole].view(torch.int64).view(whole // _PAGE_BYTES, _PAGE_BYTES // 8).sum(1)
+        pieces += [sums.view(torch.uint8), memory[whole:]]
+    joined, ends = torch.cat(pieces).cpu().numpy(), np.cumsum([len(piece) for piece in pieces])[1::2]
+    return [part.tobytes() for part in np.split(joined, ends[:-1])]
 
 
 def _span(shape: Sequence[int], strides: Shape) -> int:
@@ -107,24 +135,32 @@ def _span(shape: Sequence[int], strides: Shape) -> int:
 
 def guarded_input(operand: Operand, device: str, nan_guards: bool) -> Guarded:
     """The operand as a tensor in its layout. The gaps of a strided layout hold the same bytes as the guards."""
-    bits, layout = operand.as_stored().bits, operand.layout
+    stored, layout = operand.as_stored(), operand.layout
     filler = nan_byte(operand.fmt) if nan_guards else FINITE_BYTE
-    strides = layout.strides(bits.shape)
+    shape, size = stored.shape, math.prod(stored.shape)
+    strides = layout.strides(shape)
     # A kernel that ignores a stride of 0 must still read our own memory.
-    length = layout.offset + max(_span(bits.shape, strides), bits.size)
+    length = layout.offset + max(_span(shape, strides), size)
     # torch allocates it, so that it is aligned as a user's tensors are.
-    memory = torch.empty(length * bits.itemsize + 2 * _GUARD_BYTES, dtype=torch.uint8, device="cpu")
+    memory = torch.empty(length * stored.code_type.itemsize + 2 * _GUARD_BYTES, dtype=torch.uint8, device="cpu")
     raw = memory.numpy()
-    if length == bits.size and not layout.broadcast:
-        raw[:_GUARD_BYTES] = raw[-_GUARD_BYTES:] = filler
+    start = raw[_GUARD_BYTES:].view(stored.code_type)[layout.offset :]
+    if length == size + layout.offset and not layout.broadcast and layout.given is None:
+        raw[: len(raw) - start.nbytes] = raw[-_GUARD_BYTES:] = filler
     else:
         raw[:] = filler
-    start = raw[_GUARD_BYTES:].view(bits.dtype)[layout.offset :]
-    np.lib.stride_tricks.as_strided(start, bits.shape, [stride * bits.itemsize for stride in strides])[...] = bits
+    stored.write_into(start)
     dtype = tensors.torch_dtype(operand.dtype)
-    return Guarded.inside(
-        memory if layout.on_host else memory.to(device), filler, dtype, bits.shape, strides, layout.offset
-    )
+    return Guarded.inside(memory if layout.on_host else memory.to(device), filler, dtype, shape, strides, layout.offset)
+
+
+def read_without_strides(operand: Operand, nan_guards: bool) -> Operand:
+    """What a kernel sees that takes a matrix to be dense, in rows or, if it is transposed, in columns."""
+    if operand.fmt and operand.fmt.packed:
+        return operand
+    tensor = tensors.words_of(guarded_input(operand, "cpu", nan_guards).tensor)
+    dense = Layout(transposed=operand.layout.transposed).strides(operand.shape)
+    return operand.with_bits(tensors.bits_of(tensor.as_strided(operand.shape, dense)))
 
 
 def tiled_input(operand: Operand, device: str, repeats: int) -> Guarded:

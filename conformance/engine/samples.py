@@ -96,6 +96,10 @@ class Operand:
         return tuple(self.bits.shape)
 
     @property
+    def code_type(self) -> np.dtype[Any]:
+        return self.bits.dtype
+
+    @property
     def dtype(self) -> str:
         return self.fmt.dtype if self.fmt else self.bits.dtype.name
 
@@ -115,6 +119,11 @@ class Operand:
     def checksum(self) -> int:
         """Of the bits alone."""
         return zlib.crc32(np.ascontiguousarray(self.bits).data)
+
+    @cached_property
+    def in_memory_order(self) -> Array:
+        """Of a matrix."""
+        return np.ascontiguousarray(self.bits.T if self.layout.transposed else self.bits)
 
     def as_stored(self) -> "Operand":
         """With 4-bit codes packed in pairs along the axis that is contiguous in memory."""
@@ -140,19 +149,26 @@ class Operand:
         return f"{code} (0x{code:02x})" if self.bits.dtype.kind == "u" else str(code)
 
     def with_bits(self, bits: Array) -> "Operand":
-        return replace(self, bits=bits)
+        return Operand(bits, self.fmt, self.layout)
 
     def laid_out(self, layout: Layout) -> "Operand":
         """The same values in another layout. A broadcast layout can hold only the first row, so it repeats that."""
         bits = self.bits
+        if layout == self.layout and not layout.broadcast:
+            return self  # with what it has worked out already
         if layout.broadcast and bits.size:
             bits = np.broadcast_to(bits.take([0], layout.repeated_axis(bits.ndim)), bits.shape)
-        return replace(self, bits=bits, layout=layout)
+        return Operand(bits, self.fmt, layout)
 
     def turned(self) -> "Operand":
         """The same memory with its last two axes swapped."""
         layout = replace(self.layout, transposed=not self.layout.transposed)
-        return replace(self, bits=self.bits.swapaxes(-1, -2), layout=layout)
+        return Operand(self.bits.swapaxes(-1, -2), self.fmt, layout)
+
+    def write_into(self, memory: Array) -> None:
+        """Stores the codes in a flat array, in their layout."""
+        strides = [stride * memory.itemsize for stride in self.layout.strides(self.shape)]
+        np.ndarray(self.shape, memory.dtype, memory.data, strides=strides)[...] = self.bits
 
 
 class Label(int):
@@ -260,7 +276,7 @@ class Sample:
     def __getitem__(self, name: str) -> Operand:
         return self.operands[name]
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         """The sizes that `shapes` and the sweep speak of. With no named ones, they are those of the first operand."""
         if not self.axes:
@@ -277,7 +293,7 @@ class Sample:
 
     @property
     def size(self) -> int:
-        return sum(operand.bits.size for operand in self.operands.values()) * self.repeats
+        return sum(math.prod(operand.shape) for operand in self.operands.values()) * self.repeats
 
     @property
     def is_contiguous(self) -> bool:

@@ -95,13 +95,18 @@ class Tally:
         for each in self.check.compare(sample, outputs, terms or self.terms):
             comparisons.append(each)
             if self.results and each.wrong.any():
-                each.excused = np.zeros_like(each.wrong)
-                for name in self.results:
-                    each.excused |= each.wrong & self._inside(name, each, sample)
-                each.wrong = each.wrong & ~each.excused
+                self._excuse(each, sample)
             if (each.part or each.ends_if_wrong) and each.wrong.any():
                 break  # the other parts of a large result, or the other results, would only take time
         return Observation(sample, outputs, comparisons)
+
+    def _excuse(self, comparison: Comparison, sample: Sample) -> None:
+        """Where one entry explains all that is excused, another gets no credit for a few outputs that fit it too."""
+        masks = {name: comparison.wrong & self._inside(name, comparison, sample) for name in self.results}
+        excused = np.logical_or.reduce(list(masks.values()))
+        whole = {name: mask for name, mask in masks.items() if np.array_equal(mask, excused)}
+        comparison.excused, comparison.excused_by = np.asarray(excused), whole or masks
+        comparison.wrong = comparison.wrong & ~excused
 
     def _inside(self, name: str, comparison: Comparison, sample: Sample) -> Array:
         entry = self._entries[name]
@@ -123,11 +128,7 @@ class Tally:
         return np.asarray(not region.magnitude or meets(comparison.magnitudes, region.magnitude))
 
     def excused_by(self, name: str, observation: Observation) -> list[tuple[Comparison, Array]]:
-        masks = [
-            (each, each.excused & self._inside(name, each, observation.sample))
-            for each in observation.comparisons
-            if isinstance(each.excused, np.ndarray)
-        ]
+        masks = [(each, each.excused_by[name]) for each in observation.comparisons if name in each.excused_by]
         return [(each, mask) for each, mask in masks if mask.any()]
 
     def count(self, observation: Observation, times: int = 1) -> Observation:
@@ -149,6 +150,8 @@ class Tally:
             for comparison, mask in self.excused_by(name, observation):
                 result.excused += times * int(np.count_nonzero(mask))
                 result.example = result.example or comparison.example(mask)
+                if self._entries[name].max_error is None:
+                    self.terms = replace(self.terms, regions_seen=self.terms.regions_seen | {result.region})
         return observation
 
     def measure(self, observation: Observation) -> Observation:

@@ -8,7 +8,7 @@ import pytest
 
 from conformance.core.records import CaseRecord, Environment
 from conformance.plugin import project
-from conformance.plugin.messages import Message, Refusal, report_folder
+from conformance.plugin.messages import SHARED_PREFIX, Message, Refusal, report_folder
 from conformance.reporting import terminal
 from conformance.reporting.closing import closing_lines
 from conformance.reporting.standing import device_of
@@ -87,6 +87,9 @@ class Collector:
             with self._writing():
                 writer.save(complete, list(dict.fromkeys(self.problems)))
                 writer.tidy(self.locks)
+        if workers := getattr(self.config.pluginmanager.get_plugin("dsession"), "nodemanager", None):
+            for path in report_folder(self.config).glob(f"{SHARED_PREFIX}{workers.testrunuid}*"):
+                path.unlink(missing_ok=True)
         if not self.refusal and self.last and self.last.sku_run and not any(each.executed for each in records):
             self.refusal = Refusal(reason="no check was executed", status=pytest.ExitCode.TESTS_FAILED)
         if self.refusal and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):

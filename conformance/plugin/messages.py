@@ -7,6 +7,9 @@ from pydantic import BaseModel
 
 from conformance.core.records import CaseRecord, Environment, Text
 
+# The files in the report folder through which the workers of a run take turns and share trial calls.
+SHARED_PREFIX = ".workers-"
+
 
 class Refusal(BaseModel):
     reason: Text

@@ -3,25 +3,29 @@
 import faulthandler
 import os
 from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
+from filelock import FileLock
 
 from conformance.catalogue import EMULATED_OPERATIONS, USER_PREFIX, Case
 from conformance.core.errors import DeviceLost, InputError, Unsupported
 from conformance.core.records import CaseRecord, Environment
 from conformance.engine.call import require_live_device
 from conformance.plugin.attempts import Attempts
-from conformance.plugin.messages import Message, Refusal, report_folder
+from conformance.plugin.messages import SHARED_PREFIX, Message, Refusal, report_folder
 from conformance.plugin.naming import NAMED, case_of, left_to_other_shards, registry_of
 from conformance.reporting.terminal import header_lines
 from conformance.skus import context, detection
 from conformance.skus.expectations import skip_for
 from conformance.skus.support import why_unsupported
 from conformance.subjects import trials
+from conformance.subjects.shared_trials import SharedTrials
 
 _STDERR = 2
 _CASE = pytest.StashKey[Case]()
@@ -116,13 +120,42 @@ class Runner:
                 f"several tests have the case id {repeated[0]}; give each its own `case`", pytest.ExitCode.USAGE_ERROR
             )
         self.selected, self._planned = len(ids), list(ids)
+        if self._shared_file:
+            planned = [item.stash[_CASE] for item in items if _CASE in item.stash]
+            trials.shared = SharedTrials(self._shared_file, partial(self._make_trials, planned))
         marked = [item for item in items if _CASE in item.stash and NAMED not in item.stash]
         self.sku_run = len(marked) == len(items) or "sku" in self.options.markexpr
+
+    @property
+    def _shared_file(self) -> Path | None:
+        """Where the workers of one run leave word for each other. The controller deletes it."""
+        run = getattr(self.config, "workerinput", {}).get("testrunuid")
+        return (
+            report_folder(self.config) / f"{SHARED_PREFIX}{run}" if run and self.environment.device != "cpu" else None
+        )
+
+    def _make_trials(self, cases: list[Case]) -> None:
+        for case in cases:
+            with suppress(InputError):  # the case itself will say so
+                self._why_unsupported(case, trials.feature_in_a_child)
+
+    @contextmanager
+    def _room_for(self, case: Case) -> Iterator[None]:
+        """Only one worker at a time runs a case that takes most of the GPU's memory."""
+        if not (self._shared_file and case.is_large):
+            yield
+            return
+        self._shared_file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{self._shared_file}-large.lock"):
+            yield
+            with suppress(RuntimeError):  # the device is lost, which the case has reported
+                torch.cuda.empty_cache()
 
     def pytest_report_collectionfinish(self) -> list[str]:
         return header_lines(self.environment, self.options.sku_depth) if self.selected else []
 
-    @pytest.hookimpl(wrapper=True)
+    # It comes first, so that the wait for a large case's turn does not count towards its timeout.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         if _CASE not in item.stash:
             return (yield)
@@ -138,7 +171,7 @@ class Runner:
         )
         expects_mismatch = any(mark.kwargs.get("expects_mismatch") for mark in item.iter_markers("sku"))
         item.stash[_ATTEMPTS] = Attempts(item, now, expects_mismatch)
-        with context.activated(now), _watchdog(self.options.sku_exit_after):
+        with self._room_for(case), context.activated(now), _watchdog(self.options.sku_exit_after):
             result = yield
         if self.device_lost and hasattr(self.config, "workerinput"):
             os._exit(1)  # only a new process gets a working device, and xdist starts one
@@ -173,15 +206,18 @@ class Runner:
         finally:
             item.stash[_ATTEMPTS].inside_the_call = False
 
+    def _why_unsupported(self, case: Case, trial: Callable[[str, str], str | None]) -> str | None:
+        device = self.environment.device
+        reason = why_unsupported(self.registry, self.environment, case.requires, partial(trial, device))
+        if case.operation == "user" and self.environment.origin == "emulated":
+            return "an emulated run cannot run your own kernel"
+        if not reason and case.trial and device != "cpu":
+            return trials.scaled_mm_variant(device, case.params, case.operation)
+        return reason
+
     def _require_support(self, case: Case) -> None:
         __tracebackhide__ = True
-        device = self.environment.device
-        reason = why_unsupported(self.registry, self.environment, case.requires, partial(trials.feature, device))
-        if case.operation == "user" and self.environment.origin == "emulated":
-            reason = "an emulated run cannot run your own kernel"
-        if not reason and case.trial and device != "cpu":
-            reason = trials.scaled_mm_variant(device, case.params, case.operation)
-        if reason:
+        if reason := self._why_unsupported(case, trials.feature):
             pytest.skip(reason)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

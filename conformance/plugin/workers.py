@@ -1,23 +1,52 @@
 """How many processes share a run of the built-in suites. Most of its time is our own work on the host."""
 
+import math
 import os
+from pathlib import Path
 
 import psutil
 
-from conformance.skus.nvml import gpus_can_be_shared
+from conformance.skus.nvml import free_gpu_bytes, gpus_can_be_shared
 
-# Each worker takes about 1 GiB of GPU memory for its context and tensors, and up to this much host memory.
-_MOST_WORKERS, _HOST_BYTES_EACH = 4, 3 << 30
+# More processes than this would mostly wait for their turn on the GPU.
+_MOST_WORKERS = 8
+# What one worker takes for its CUDA context and tensors, and on the host.
+_GPU_BYTES_EACH, _HOST_BYTES_EACH = 3 << 29, 3 << 30
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def worker_count(depth: str) -> int:
-    """The deeper runs have cases that take most of a device's memory, so they get one worker."""
-    if depth != "quick" or not gpus_can_be_shared():
+    """The deeper runs have cases that take most of the memory. One runs at a time, and half is kept for it."""
+    if not gpus_can_be_shared():
         return 1
+    share, on_the_gpu = 1 if depth == "quick" else 0.5, free_gpu_bytes()
+    limits = [_MOST_WORKERS, _cores(), share * _free_host_bytes() / _HOST_BYTES_EACH]
+    if on_the_gpu is not None:
+        limits.append(share * on_the_gpu / _GPU_BYTES_EACH)
+    return max(int(min(limits)), 1)
+
+
+def _numbers(*files: str) -> list[float]:
+    """Those in these files of the container's control group. It is empty if a file is missing, or says "no limit"."""
+    try:
+        numbers = [float(word) for name in files for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if min(numbers, default=-1) >= 0 else []
+
+
+def _cores() -> float:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    fitting: int = psutil.virtual_memory().available // _HOST_BYTES_EACH
-    return max(min(_MOST_WORKERS, cores, fitting), 1)
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def _free_host_bytes() -> float:
+    """A container's own usage counts the page cache, which gives way, so only its limit is read."""
+    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    available: float = psutil.virtual_memory().available
+    return min([available, *limit])
 
 
 def thread_limits(workers: int) -> dict[str, str]:

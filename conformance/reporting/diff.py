@@ -114,7 +114,11 @@ def _paired(
 
 def _facts(stored: Stored) -> dict[str, str]:
     environment = stored.environment
-    return environment.versions | {"SKU": environment.sku, "device": environment.name, "depth": stored.report.depth}
+    return (
+        environment.versions
+        | environment.settings
+        | {"SKU": environment.sku, "device": environment.name, "depth": stored.report.depth}
+    )
 
 
 def moved(old: Stored, new: Stored) -> dict[str, tuple[str, str]]:

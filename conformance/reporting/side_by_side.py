@@ -15,8 +15,8 @@ _TOLERANCE_NOTE = (
     f"For a {STATED_SIDE} x {STATED_SIDE} x {STATED_SIDE} product of standard normal values, quantised where the type "
     f"needs it. {REFERENCE} Each pair comes from the model of that GPU, and passes every way of summing that the "
     "setting allows. An atol of 1 or more looks large because such outputs are large: a typical one is 64, and a GPU "
-    "that keeps few bits of each partial sum can be off by a fifth of that. atol grows with the outputs, so do not copy "
-    "it to other shapes or data. Use assert_gemm_close, which needs no atol, or the tolerance command."
+    "that keeps few bits of each partial sum can be off by a fifth of that. atol grows with the outputs, so do not "
+    "copy it to other shapes or data. Use assert_gemm_close, which needs no atol, or the tolerance command."
 )
 _ERROR_NOTE = f"The root mean square error of each run at K = {STATED_SIDE}, as a share of a typical output."
 _OWN_NOTE = (

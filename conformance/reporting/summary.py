@@ -214,6 +214,7 @@ class Device:
             "capability": environment.capability,
             "SMs": environment.sm_count,
             "versions": environment.version_line,
+            "settings": ", ".join(f"{name}={value}" for name, value in environment.settings.items()),
             "run": f"{report.created}, depth {report.depth}, {'complete' if report.complete else 'INCOMPLETE'}",
             "accumulation seen": "; ".join(f"{kind} in {some(ids)}" for kind, ids in self.accumulations.items()),
             "commit": report.commit,

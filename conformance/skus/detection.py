@@ -6,6 +6,7 @@ from functools import cache
 
 from conformance.core.errors import InputError
 from conformance.core.records import Environment
+from conformance.skus.cublas import cublas_version, kernel_settings
 from conformance.skus.libraries import installed_libraries
 from conformance.skus.nvml import Board, Nvml, nvml_session
 from conformance.skus.registry import Registry
@@ -97,6 +98,8 @@ def _cuda_environment(registry: Registry, nvml: Nvml, device: str) -> Environmen
     properties = torch.cuda.get_device_properties(device)
     capability, uuid = f"{properties.major}.{properties.minor}", str(properties.uuid)
     board, versions = nvml.board_with(uuid), _versions(nvml.notices, nvml.driver())
+    if cublas := cublas_version(torch.version.cuda):
+        versions["cublas"] = cublas
     if board is None:
         nvml.notices.append("NVML has no record of this device; its facts are CUDA's alone")
     elif board.capability and board.capability != capability:
@@ -120,6 +123,7 @@ def _cuda_environment(registry: Registry, nvml: Nvml, device: str) -> Environmen
         uuid=uuid,
         mig=bool(board and board.mig),
         versions=versions,
+        settings=kernel_settings(),
         notices=nvml.notices,
     )
 

@@ -1,5 +1,6 @@
 """What NVML knows about the GPUs. No failure in here stops a run; each becomes a notice."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -86,6 +87,20 @@ def nvml_session() -> Iterator[Nvml]:
     finally:
         if nvml.started:
             nvml._ask(None, pynvml.nvmlShutdown)
+
+
+def free_gpu_bytes() -> int | None:
+    """Of the first GPU that CUDA may use. None where there is none, or NVML cannot tell."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+    with nvml_session() as nvml:
+        if not (nvml.started and first):
+            return None
+        if first.isdecimal():
+            handle = nvml._ask(None, pynvml.nvmlDeviceGetHandleByIndex, int(first))
+        else:
+            handle = nvml._ask(None, pynvml.nvmlDeviceGetHandleByUUID, first)
+        memory = handle and nvml._ask(None, pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return int(memory.free) if memory else None
 
 
 def gpus_can_be_shared() -> bool:

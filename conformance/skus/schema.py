@@ -139,6 +139,7 @@ class Arithmetic(Entry):
 class Versions(Entry):
     torch: Range | None = None
     cuda: Range | None = None
+    cublas: Range | None = None
     driver: Range | None = None
     torchao: Range | None = None
     fbgemm: Range | None = None

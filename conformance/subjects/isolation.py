@@ -29,7 +29,7 @@ def why_it_fails(trial: Trial, device: str) -> str | None:
 
 def why_it_fails_in_a_child(trial: Trial, device: str) -> str | None:
     """The same in a child process. One child serves all the trials, until one of them ends it."""
-    process, connection = _child()
+    _, connection = _child()
     try:
         connection.send((trial, device))
         if connection.poll(SECONDS):
@@ -38,10 +38,17 @@ def why_it_fails_in_a_child(trial: Trial, device: str) -> str | None:
         problem = f"did not return within {SECONDS} s"
     except (EOFError, ConnectionError):
         problem = "killed its process or its CUDA context"
-    process.kill()
-    process.join()
-    _child.cache_clear()
+    end_the_child()
     return f"a trial call {problem}"
+
+
+def end_the_child() -> None:
+    """It holds a CUDA context."""
+    if _child.cache_info().currsize:
+        process, _ = _child()
+        process.kill()
+        process.join()
+        _child.cache_clear()
 
 
 @cache

@@ -19,6 +19,7 @@ from conformance.ops.gemm.grouped import GroupedCheck
 from conformance.skus.nvml import gpus_can_be_shared
 from conformance.subjects import fbgemm_ops, isolation, torch_gemms, torch_ops, torchao_ops
 from conformance.subjects.isolation import Trial
+from conformance.subjects.shared_trials import SharedTrials
 
 
 def _arguments(device: str, split: Any = None, **params: Any) -> Witness:
@@ -63,6 +64,17 @@ def _grouped_mm(device: str) -> None:
 def _matmul(dtype: torch.dtype, device: str) -> None:
     ones = torch.ones(32, 32, dtype=dtype, device=device)
     torch.addmm(ones, ones, ones)
+
+
+def _outer_product(device: str) -> None:
+    ones = torch.ones(2, 8, 1, dtype=torch.bfloat16, device=device)
+    torch.bmm(ones, ones.mT)
+
+
+def lacks_bmm_of_one_term(device: str) -> bool:
+    """On a GPU, torch 2.13 and later send K = 1 to a Triton kernel, which needs a compiler."""
+    has_triton_kernel = bool(find_spec("torch._native") and find_spec("torch._native.ops.bmm_outer_product"))
+    return device != "cpu" and has_triton_kernel and bool(isolation.why_it_fails(_outer_product, device))
 
 
 def _cublaslt(device: str) -> None:
@@ -135,10 +147,20 @@ def _named_trial(name: str, device: str) -> None:
     _TRIALS[name](device)
 
 
-def _why_it_fails(trial: Trial, device: str, is_safe: bool = False) -> str | None:
-    if is_safe or device == "cpu" or not gpus_can_be_shared():
+# A worker of a run sets this.
+shared: SharedTrials | None = None
+
+
+def _why_it_fails(trial: Trial, device: str, question: str) -> str | None:
+    if question in _SAFE or device == "cpu" or not gpus_can_be_shared():
         return isolation.why_it_fails(trial, device)
-    return isolation.why_it_fails_in_a_child(trial, device)
+    ask = partial(isolation.why_it_fails_in_a_child, trial, device)
+    return shared.answer(f"{device} {question}", ask) if shared else ask()
+
+
+def feature_in_a_child(device: str, name: str) -> str | None:
+    """As `feature`, but the trials that each process makes for itself are taken to pass."""
+    return None if name in _SAFE else feature(device, name)
 
 
 @cache
@@ -148,7 +170,7 @@ def feature(device: str, name: str) -> str | None:
         return "no trial call is known for it"
     if name in _MODULES:
         _require_importable(_MODULES[name])
-    return _why_it_fails(partial(_named_trial, name), device, name in _SAFE)
+    return _why_it_fails(partial(_named_trial, name), device, name)
 
 
 _VARIANTS: dict[str, Callable[..., None]] = {
@@ -159,5 +181,5 @@ _VARIANTS: dict[str, Callable[..., None]] = {
 
 
 def scaled_mm_variant(device: str, params: Mapping[str, Any], operation: str = "scaled-mm") -> str | None:
-    reason = _why_it_fails(partial(_VARIANTS[operation], **params), device)
+    reason = _why_it_fails(partial(_VARIANTS[operation], **params), device, f"{operation} {dict(params)}")
     return reason and f"a trial call was refused: {reason}"

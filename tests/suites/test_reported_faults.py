@@ -28,14 +28,14 @@ def bf16_codes(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum):
 
 
 def late_bias(c, a, b, *, beta, alpha):
-    if c.ndim == 1 and beta == 1:
+    if c.ndim == 1 and beta == 1 and len(b) >= 256:
         return (alpha * (a.float() @ b.float())).to(c.dtype) + c
     return torch.addmm(c.float(), a.float(), b.float(), beta=beta, alpha=alpha).to(c.dtype)
 
 
 def late_addend(c, a, b, *, beta, alpha):
-    """As on an H200, only one layout takes the kernel that rounds twice."""
-    if c.ndim == 2 and beta == 1 and b.stride(0) == 1:
+    """An H200 did this with either layout of b, at K up to 64."""
+    if c.ndim == 2 and beta == 1 and len(b) <= 64:
         return (alpha * (a.float() @ b.float())).to(c.dtype) + c
     return torch.addmm(c.float(), a.float(), b.float(), beta=beta, alpha=alpha).to(c.dtype)
 
@@ -46,6 +46,8 @@ def lost_tail(c, a, b, *, beta, alpha):
 
 
 def late_scaled_bias(*args, bias, **options):
+    if len(args[1]) < 256:
+        return cf.emulate.scaled_mm(*args, **options, bias=bias, sku="h100")
     return cf.emulate.scaled_mm(*args, **options, sku="h100") + bias
 
 
@@ -135,7 +137,7 @@ PREDICTIONS = [
         {"cuda": "12.8"},
         {"cuda": "12.9"},
     ),
-    Prediction("cublaslt-adds-bias-in-output-type", "addmm/bfloat16/cublaslt/no-split-k", "hopper", ADDMM, late_bias),
+    Prediction("cublaslt-adds-bias-in-output-type", "addmm/bfloat16/cublaslt/full", "hopper", ADDMM, late_bias),
     Prediction("cublaslt-adds-bias-in-output-type", "addmm/float16/blas/full", "unknown", ADDMM, late_bias),
     Prediction(
         "cublaslt-adds-bias-in-output-type",
@@ -269,7 +271,7 @@ def test_it_is_an_xfail_that_is_named_without_its_entry_and_hides_no_second_faul
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(("k", "roundings", "outcome"), [(96, 1, "xfailed"), (512, 8, "failed"), (96, 8, "failed")])
+@pytest.mark.parametrize(("k", "roundings", "outcome"), [(512, 1, "xfailed"), (512, 8, "failed"), (96, 1, "failed")])
 @pytest.mark.usefixtures("known_causes_only")
 def test_fused_bias_excuses_one_rounding_of_the_product_and_no_more(monkeypatch, k, roundings, outcome):
     def kernel(c, a, b, *, beta, alpha):

@@ -125,7 +125,7 @@ class Explainer:
         now, check, environment = self.now, self.tally.check, self.now.environment_of(self.device)
         sample = sample.saving(sample, outputs) if sample.saving else sample
         recording = Recording(environment, now.case_id, now.claims, diagnosis, outputs)
-        terms = replace(self.tally.terms, override=None)
+        terms = replace(self.tally.terms, override=None, regions_seen=frozenset())
         witness = Witness(check, sample, self.call.device if self.call else "cpu", None, recording, terms)
         witness = keep(witness, now.witness_folder)
         program = snippet.reproduction(check, sample, self.call, witness.path, environment, expectation)

@@ -7,11 +7,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from conformance.catalogue.gemm import OF_PRODUCTS
+from conformance.catalogue.gemm import OF_PRODUCTS, ROUNDED_FIRST
 from conformance.core.formats import FP64
 from conformance.core.records import CaseRecord
+from conformance.engine import guards
 from conformance.engine.check import Call, Check
-from conformance.engine.comparison import Comparison, Observation, Outputs, Terms
+from conformance.engine.comparison import Comparison, Observation, Outputs, Part, Terms
 from conformance.engine.parts import GRID_LIMIT, LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Operand, Sample
@@ -25,6 +26,7 @@ from conformance.ops.gemm.judge.regions import Facts
 from conformance.ops.gemm.judge.screen import screened
 from conformance.ops.gemm.spec import SIZES, GemmSpec
 from conformance.ops.shared.distance import NOTHING_FINITE
+from conformance.reference.compiled import Array
 from conformance.reference.gemm import CodedGemm
 
 # One tile of 128 columns and part of another, in the multiples of 16 that a scaled GEMM needs.
@@ -82,11 +84,13 @@ class GemmCheck(Check):
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
         spec, caveat = self.spec, self.spec.allowance.caveat
-        if sample.pool and (cleared := screened(spec, sample.pool, outputs[0], terms)):
+        addend = sample.operands.get(spec.addend)
+        rank = len(addend.shape) if addend else 0
+        if sample.pool and (
+            cleared := screened(spec, sample.pool, outputs[0], terms, _may_round_first(sample, rank, terms))
+        ):
             yield cleared
             return
-        addend = sample.operands.get(spec.addend)
-        has_bias = addend is not None and len(addend.shape) == 1
         is_strided = any(sample[name].layout.pad or sample[name].layout.broadcast for name in "ab")
         whole = Whole(spec.coded(sample), spec.allowance, outputs[0], sample.data, terms.override)
         for result, comparison in whole.judged():
@@ -95,7 +99,21 @@ class GemmCheck(Check):
             if self.rejects_nonfinite and not comparison.wrong.any() and _expects_nothing_finite(comparison):
                 comparison = replace(comparison, wrong=~comparison.wrong, problem=f"This result {NOTHING_FINITE}")
             warning = "; ".join(filter(None, [caveat, comparison.warning]))
-            yield replace(comparison, regions=OF_PRODUCTS, facts=Facts(result, has_bias, is_strided), warning=warning)
+            facts = Facts(result, rank, partial(_misread, sample, comparison.part) if is_strided else None)
+            yield replace(comparison, regions=OF_PRODUCTS, facts=facts, warning=warning)
+
+
+def _may_round_first(sample: Sample, rank: int, terms: Terms) -> bool:
+    """Whether an expected failure that has shown already excuses that, so that no output need be judged in full."""
+    limits = [ROUNDED_FIRST[name] for name in terms.regions_seen if name in ROUNDED_FIRST]
+    return sample.scalars.get("beta", 1) == 1 and any(rank == own and sample.shape[2] >= k for own, k in limits)
+
+
+def _misread(sample: Sample, part: Part | None) -> tuple[Array, Array]:
+    a, b = (guards.read_without_strides(sample[name], sample.conditions.nan_guards) for name in "ab")
+    if part:
+        a, b = a.with_bits(a.bits[part.rows]), b.with_bits(b.bits[:, part.cols])
+    return a.values, b.values
 
 
 def _expects_nothing_finite(comparison: Comparison) -> bool:

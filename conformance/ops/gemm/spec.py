@@ -12,6 +12,7 @@ from conformance.core.formats import BF16, Format
 from conformance.core.scaling import ROW, TENSOR, Scaling
 from conformance.core.sizes import Shape
 from conformance.engine.check import Call
+from conformance.engine.gathered import Gathered
 from conformance.engine.samples import PLAIN, TRANSPOSED, Operand, Sample
 from conformance.ops.gemm.flags import Flags
 from conformance.reference.compiled import Array
@@ -173,13 +174,9 @@ class GemmSpec:
 
 
 def _taken(operand: Operand, indices: Sequence[Array | None]) -> Operand:
-    """These entries along each axis, built in the memory order in which the kernel will get them."""
-    bits, transposed = operand.bits, operand.layout.transposed
+    """These entries along each axis."""
     if all(index is None for index in indices):
         return operand
-    if transposed:
-        bits, indices = np.ascontiguousarray(bits.T), indices[::-1]
-    for axis in reversed(range(len(indices))):
-        if (index := indices[axis]) is not None:
-            bits = bits.take(index, axis)
-    return operand.with_bits(bits.T if transposed else bits)
+    if len(indices) == 2:
+        return Gathered(operand, *indices)
+    return operand.with_bits(operand.bits[indices[0]])

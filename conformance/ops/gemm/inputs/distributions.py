@@ -24,7 +24,7 @@ MOST_GENERATED_TERMS = 1 << 20
 
 
 # Enough for the inputs of one quick check, so that the next check of the same formats draws none again.
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def operands(fill: str, m: int, n: int, k: int, a: Format, b: Format, seed: int = 0) -> tuple[Operand, Operand]:
     """The codes of a as [M, K] and of b as [K, N]."""
     rng = seeded(fill, m, n, k, seed)

@@ -1,6 +1,8 @@
 """What the regions of a product may ask about it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,11 @@ from conformance.reference.gemm import Gemm
 
 @dataclass(frozen=True)
 class Facts:
+    """`misread` gives a and b as a kernel that ignores their strides reads them. It is None if that changes nothing."""
+
     result: Result
-    has_bias: bool
-    has_strided_rows: bool = False
+    addend_rank: int
+    misread: Callable[[], tuple[Array, Array]] | None = None
 
     @property
     def gemm(self) -> Gemm:
@@ -24,10 +28,6 @@ class Facts:
     @property
     def is_nan(self) -> Array:
         return np.asarray(np.isnan(self.result.values))
-
-    @property
-    def has_matrix_addend(self) -> bool:
-        return self.gemm.addend is not None and not self.has_bias
 
     @property
     def has_nonfinite_addend(self) -> Array | bool:
@@ -40,6 +40,13 @@ class Facts:
     def right_without_the_last(self, terms: int) -> Array:
         return self.right_for(a=self.gemm.a[:, :-terms], b=self.gemm.b[:-terms])
 
+    def right_if_strides_are_ignored(self) -> Array | bool:
+        if self.misread is None:
+            return False
+        a, b = self.misread()
+        return self.right_for(a=a, b=b)
+
+    @cached_property
     def right_with_a_rounded_product(self) -> Array:
         return _passing(replace(self.result, allowance=replace(self.result.allowance, rounds_product=True)))
 

@@ -1,5 +1,7 @@
 """A quick way to see that a large result is right, where its rows and columns repeat those of a small pool."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from conformance.core.formats import FP32
@@ -18,7 +20,7 @@ _intervals: dict[object, tuple[Array, Array]] = {}
 _MOST_KEPT = 2048
 
 
-def screened(spec: GemmSpec, pool: Pool, codes: Array, terms: Terms) -> Comparison | None:
+def screened(spec: GemmSpec, pool: Pool, codes: Array, terms: Terms, rounds_first: bool = False) -> Comparison | None:
     """A comparison with nothing wrong in it, or None if the outputs have to be judged in full."""
     got, data = Operand(codes, spec.out), pool.sample.data
     if terms.override and not data.is_exact and (terms.override[1].factor or 0) < 1:
@@ -30,6 +32,10 @@ def screened(spec: GemmSpec, pool: Pool, codes: Array, terms: Terms) -> Comparis
             return Comparison.all_right(
                 "probes" if data.is_exact else "bound", got, accumulation if data.is_random else ""
             )
+    if rounds_first and data.is_random:
+        allowance = replace(spec.allowance, rounds_product=True)
+        if _inside(got, pool, *_surely_right(spec, pool.sample, allowance)):
+            return Comparison.all_right("bound", got)
     return None
 
 
@@ -50,9 +56,27 @@ def _surely_right(spec: GemmSpec, pool: Sample, allowance: Allowance) -> tuple[A
 
 def _inside(got: Operand, pool: Pool, low: Array, high: Array) -> bool:
     assert got.fmt
+    # A row with the same codes as an earlier one of its pool's row needs no second look.
+    bits = np.ascontiguousarray(got.bits)
+    places = _rows_to_look_at(bits, pool.rows, len(low))
+    bits, rows = bits[places] if len(places) < len(bits) else bits, pool.rows[places]
     if got.fmt == FP32:
-        return _values_inside(got.bits.view(np.float32), pool.rows, pool.cols, low, high)
-    return _codes_inside(got.bits, value_table(got.fmt), pool.rows, pool.cols, low, high)
+        return _values_inside(bits.view(np.float32), rows, pool.cols, low, high)
+    return _codes_inside(bits, value_table(got.fmt), rows, pool.cols, low, high)
+
+
+@kernel
+def _rows_to_look_at(codes: Array, rows: Array, pooled: int) -> Array:
+    first, is_new = np.full(pooled, -1), np.ones(len(rows), np.bool_)
+    for i in range(len(rows)):
+        if first[rows[i]] < 0:
+            first[rows[i]] = i
+            continue
+        ours, theirs, differing = codes[i], codes[first[rows[i]]], 0
+        for j in range(len(ours)):
+            differing |= ours[j] ^ theirs[j]
+        is_new[i] = differing != 0
+    return np.flatnonzero(is_new)
 
 
 @kernel
