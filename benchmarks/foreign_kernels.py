@@ -24,20 +24,22 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, HEADS, HEAD, WIDTH, INNER = 96, 3, 64, 576, 1536
-VLLM = Path(importlib.util.find_spec("vllm").origin).parent
+FOLDERS = {name: Path(spec.origin).parent for name in ("vllm", "sglang") if (spec := importlib.util.find_spec(name))}
 
 
-class _RestOfVllm(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """vLLM does not import without a GPU build. The kernels' files need little of it, so the rest is a mock."""
+class _TheRest(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """vLLM and SGLang do not import without a GPU. The kernels' files need little of them, so the rest is a mock."""
 
     def find_spec(self, name, path, target=None):
-        return importlib.util.spec_from_loader(name, self, is_package=True) if name.split(".")[0] == "vllm" else None
+        return importlib.util.spec_from_loader(name, self, is_package=True) if name.split(".")[0] in FOLDERS else None
 
     def create_module(self, spec):
         platform = mock.MagicMock(
             **{f"is_{each}.return_value": False for each in ("cuda", "rocm", "xpu", "cuda_alike")}
         )
         known = {"tl": tl, "triton": triton, "current_platform": platform, "RCP_LN2": 1.4426950408889634}
+        known |= dict.fromkeys(("is_hip", "is_arch_support_pdl", "is_batch_invariant_mode_enabled"), lambda: False)
+        known["unpack_aux_tensors"] = lambda *_: (None, 0, 0, 0)
         return mock.MagicMock(__path__=[], __spec__=spec, register_op=_as_it_is, **known)
 
     def exec_module(self, module):
@@ -48,15 +50,19 @@ def _as_it_is(function=None, **options):
     return mock.MagicMock(plain=function) if function else _as_it_is
 
 
-sys.meta_path.insert(0, _RestOfVllm())
+sys.meta_path.insert(0, _TheRest())
 
 
 @cache
-def vllm(path):
-    spec = importlib.util.spec_from_file_location("vllm." + path.removesuffix(".py").replace("/", "."), VLLM / path)
+def source_file(project, path):
+    name = ".".join([project, *Path(path).with_suffix("").parts])
+    spec = importlib.util.spec_from_file_location(name, FOLDERS[project] / path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+vllm, sglang = partial(source_file, "vllm"), partial(source_file, "sglang")
 
 
 def liger(name):
@@ -155,10 +161,14 @@ def liger_moe(block, x):
 
 
 def vllm_moe(block, x):
-    """vLLM's kernel does both matmuls. Its own launcher sorts the tokens with a CUDA kernel, so that is done here."""
     _, weights, chosen = block.gate(x)
+    return vllm_experts(x[0], block.experts.gate_up_proj, block.experts.down_proj, weights, chosen)[None]
+
+
+def vllm_experts(x, gate_up, down, weights, chosen):
+    """vLLM's kernel does both matmuls. Its own launcher sorts the tokens with a CUDA kernel, so that is done here."""
     count, tile = chosen.numel(), 16
-    slots = [torch.where(chosen.flatten() == expert)[0] for expert in range(len(block.gate.weight))]
+    slots = [torch.where(chosen.flatten() == expert)[0] for expert in range(len(down))]
     slots = [F.pad(each, (0, -len(each) % tile), value=count) for each in slots]
     owners, order = torch.cat([torch.full((len(each) // tile,), i) for i, each in enumerate(slots)]), torch.cat(slots)
 
@@ -175,8 +185,8 @@ def vllm_moe(block, x):
         kernel[len(owners) * triton.cdiv(n, 128),](**given)
         return out
 
-    gate, up = grouped(x[0], block.experts.gate_up_proj, 2, False).chunk(2, -1)
-    return grouped(F.silu(gate) * up, block.experts.down_proj, 1, True).view(1, -1, 2, x.shape[-1]).sum(2)
+    gate, up = grouped(x, gate_up, 2, False).chunk(2, -1)
+    return grouped(F.silu(gate) * up, down, 1, True).view(-1, 2, x.shape[-1]).sum(1)
 
 
 def eager(reference, *inputs):

@@ -107,9 +107,7 @@ def side_by_side(step: int, commit: str) -> None:
         figures = [list(map(float, run.communicate()[0].split())) for run in runs]
     print(f"{len(CASES[1:-1:step])} of {len(CASES)} cases")
     for name, (seconds, values, clean, excused) in zip((commit, "now"), figures, strict=True):
-        print(
-            f"{name}: {seconds:.1f} s for {values:,.0f} values; an excused fault takes {excused / clean:.2f} times as long"
-        )
+        print(f"{name}: {seconds:.1f} s for {values:,.0f} values; excused fault to clean case {excused / clean:.2f}")
     print(f"ratio {figures[1][0] / figures[0][0]:.2f}")
 
 

@@ -1,6 +1,8 @@
 """Counts the random faults that each public check catches, and the corrected twins that it flags.
 
-Usage: python -m benchmarks.triggered_faults [FIRST_SEED] [FAULTS] [TWINS]
+Usage: python -m benchmarks.triggered_faults [any-kernel] [FIRST_SEED] [FAULTS] [TWINS]
+
+With `any-kernel`, the faults are in norms, RoPE and attention, and it also counts the triggers that are named.
 """
 
 import sys
@@ -10,6 +12,7 @@ from multiprocessing import get_context
 from unittest import mock
 
 from conformance.engine.diagnose.explainer import Explainer
+from tests.kernels import swept_faults
 from tests.kernels.triggered_faults import judged
 
 
@@ -40,5 +43,19 @@ def main(first: int = 1_000_000, faults: int = 300, twins: int = 300) -> None:
     print(f"{sum(not result[2] for result in corrected)} of {twins} corrected twins were flagged.")
 
 
+def any_kernel(first: int = 1_000_000, faults: int = 60, twins: int = 20) -> None:
+    with get_context("spawn").Pool() as pool:
+        results = pool.map(swept_faults.outcome, range(first, first + faults), 1)
+        corrected = pool.map(swept_faults.twin_passes, range(first, first + twins), 1)
+    print("| Trigger | Faults | Caught | Trigger named |\n|---|---|---|---|")
+    for kind in [*sorted({result[0] for result in results}), "All"]:
+        chosen = [result for result in results if kind in (result[0], "All")]
+        print(f"| {kind} | {len(chosen)} | {sum(each[1] for each in chosen)} | {sum(each[2] for each in chosen)} |")
+    print(f"{corrected.count(False)} of {twins} corrected twins were flagged.")
+
+
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    if sys.argv[1:2] == ["any-kernel"]:
+        any_kernel(*map(int, sys.argv[2:]))
+    else:
+        main(*map(int, sys.argv[1:]))

@@ -6,7 +6,10 @@ from tests.helpers import ROOT, only_report, outcomes_of, python
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(("name", "tests"), [("triton-gemms", 4), ("fused-quantisers", 2), ("any-kernel", 3)])
+@pytest.mark.parametrize(
+    ("name", "tests"),
+    [("triton-gemms", 4), ("fused-quantisers", 2), ("any-kernel", 3), ("serving", 4), ("training", 3)],
+)
 def test_an_example_passes(name, tests, tmp_path):
     if "triton" in name:
         pytest.importorskip("triton")

@@ -238,8 +238,8 @@ def test_no_call_starts_after_the_time_limit(check, monkeypatch):
         calls.append(1)
         return product(*inputs) * 2 if inputs[1:] else quantize(*inputs, lambda x: x.abs().amax(), scaled=torch.mul)
 
-    verdict = check(kernel, time_limit=20, raises=False)
-    assert len(calls) == 21 and not verdict and "time limit ran out" in verdict.diagnosis
+    verdict = check(kernel, time_limit=40, raises=False)
+    assert len(calls) == 41 and not verdict and "time limit ran out" in verdict.diagnosis
 
 
 def test_a_cpu_that_flushes_subnormal_products_passes():

@@ -196,6 +196,9 @@ class Rule:
         must_show = (has_nan & (call.policies.get("nan") == "block")) | (
             call.in_inf_block & (call.policies.get("inf") == "block")
         )
+        if self.narrow and call.scaling.is_mx and call.policies.get("nan") != "dropped":
+            # As under the exact MX rule, a scale that is too small for the block's other elements loses them.
+            must_show = must_show | (has_nan & (self.scale < low))
         return np.where(np.isfinite(call.amax), right, shows | ~must_show)
 
     @cached_property
