@@ -96,14 +96,18 @@ class Comparison:
         return np.asarray(np.abs((self.expected if self.inputs is None else self.inputs).values))
 
     def error_shares(self, data: Data) -> Array:
-        """Each error as a share of the largest right value. It is NaN for an error with no size, such as an Inf."""
+        """Each error as a share of its right value in a cast or a quantiser, and otherwise of the largest of them.
+
+        It is NaN for an error with no size, such as an Inf.
+        """
         got, expected = (each.values.astype(np.float64) for each in (self.got, self.expected))
         is_sized = np.isfinite(got) & np.isfinite(expected) & (not self.problem)
-        if got.size < _ENOUGH_FOR_A_SIZE and data is not Data.GIVEN:
+        if self.inputs is None and got.size < _ENOUGH_FOR_A_SIZE and data is not Data.GIVEN:
             return np.where(is_sized, 0.0, np.nan)
         with np.errstate(all="ignore"):
-            largest = np.abs(expected).max(initial=np.finfo(np.float64).tiny, where=np.isfinite(expected))
-            return np.where(is_sized, np.abs(got - expected) / largest, np.nan)
+            sizes = np.maximum(np.abs(expected), np.finfo(np.float64).tiny)
+            sizes = sizes.max(initial=0, where=np.isfinite(expected)) if self.inputs is None else sizes
+            return np.where(is_sized, np.abs(got - expected) / sizes, np.nan)
 
     @property
     def count(self) -> int:

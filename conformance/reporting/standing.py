@@ -7,7 +7,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path, PurePosixPath
@@ -92,6 +92,19 @@ def standing(steps: Sequence[Step]) -> dict[Step, Standing]:
             later.append(step)
             of_the_job.append(step)
     return {step: found[step] for step in ordered}
+
+
+def dispensable(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps of which nothing counts, and without which no replaced result would count again."""
+    stands = standing(steps)
+    for step in [each for each in stands if not stands[each]]:
+        without = standing([each for each in stands if each is not step])
+        if all(
+            (now.tests, now.is_unfinished) == (stands[each].tests, stands[each].is_unfinished)
+            for each, now in without.items()
+        ):
+            del stands[step]
+            yield step
 
 
 def _what_stands(step: Step, later: Sequence[Step], beside: Sequence[Step], retries: Sequence[Step]) -> Standing:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from conformance.core.errors import InputError
 from conformance.core.records import REPORT_FORMAT, REPORT_VERSION, CaseRecord, Environment, Report
-from conformance.reporting.standing import Step, standing
+from conformance.reporting.standing import Step, dispensable
 from conformance.reporting.store import Stored, read_report
 
 _END = b"\n]}\n"
@@ -129,11 +129,11 @@ class ReportWriter:
         for path in folder.glob(f"{name}*.json"):
             with suppress(InputError):
                 steps.append(Step.of(Stored(path, read_report(path))))
-        for step, stands in standing(steps).items():
+        for step in dispensable(steps):
             # The steps of this CI run are its evidence, and may be shards that others wait for.
             is_of_this_run = bool(self.head.ci_run) and step.head.ci_run == self.head.ci_run
             with ExitStack() as lock:
-                if not stands and not is_of_this_run and _locked(step.path, lock):
+                if not is_of_this_run and _locked(step.path, lock):
                     step.path.unlink(missing_ok=True)
         if _is_taken_now(plain := folder / f"{name}.json", held):
             self.path = self.path.rename(plain)

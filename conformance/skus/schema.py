@@ -245,7 +245,7 @@ class Skip(ReviewedRule):
 
 
 class ExpectedFailure(ReviewedRule):
-    """With `max_error` it excuses only finite errors, up to that share of the result's largest right value."""
+    """With `max_error` it excuses only finite errors, up to that share of the right values."""
 
     region: AnyRegion = ""
     max_error: Annotated[float, Field(gt=0)] | None = None

@@ -50,7 +50,7 @@ skips:
   whole-file: {{tests: [test_broken.py], when: {{skus: [cpu]}}, {ENTRY}}}
   elsewhere: {{tests: ["test_it.py::test_b"], when: {{skus: [h100]}}, {ENTRY}}}
 overrides:
-  idle: {{tests: ["test_it.py::test_b"], atol: 1, rtol: 1, reason: none}}
+  idle: {{tests: ["test_it.py::test_b"], atol: 1, rtol: 1, reason: noisy}}
 """,
     )
     run = project.run()

@@ -262,6 +262,7 @@ def test_junit_xml_of_a_real_pytest_run(cli, tmp_path):
         ("skipped-everywhere", "test_foreign.test_nowhere"),
         ("skipped-everywhere", "test_never"),
         ("xfail-differs", "test_foreign.test_differs"),
+        ("uncovered-failure", "test_foreign.test_differs"),
         ("missing-reason", "test_foreign.test_strict"),
         ("missing-reason", "test_foreign.test_everywhere"),
         ("unexpected-pass", "test_foreign.test_strict"),

@@ -73,7 +73,7 @@ def test_a_job_beside_a_running_one_gets_its_own_file_which_the_next_run_takes_o
     with ExitStack() as locks:
         running = claim(tmp_path, gpu(), locks)
         shard(tmp_path, {"a": "failed"})
-        write_report(running, gpu(), [{"id": "user/b", "outcome": "passed"}])
+        write_report(running, gpu(), [{"id": "user/b", "node": "test_it.py::b", "outcome": "passed"}])
     assert len(list(tmp_path.glob("*.json"))) == 2 and kinds(cli, tmp_path) == (1, ["uncovered-failure"])
     shard(tmp_path, {"a": "passed", "b": "passed"})
     assert len(list(tmp_path.glob("*.json"))) == 1 and kinds(cli, tmp_path) == (0, [])
@@ -83,7 +83,7 @@ def test_a_required_run_must_be_recent_with_all_that_it_carried_over(cli, tmp_pa
     reports, old = tmp_path / "r", "2026-12-24T23:00:00+00:00"
     shard(reports, {"a": "passed", "b": "passed"}, created=old)
     assert kinds(cli, reports) == (0, []) and kinds(cli, reports, "--require=h100") == (1, ["old-run"])
-    shard(reports, {"a": "passed"}, left="b")
+    shard(reports, {"a": "passed"}, left="b", created="2026-12-25T01:00:00+00:00")
     assert kinds(cli, reports, "--require=h100") == (1, ["old-run"])
     (policy := tmp_path / "policy.yaml").write_text("audit_policy: {max_age_days: 8}")
     assert kinds(cli, reports, "--require=h100", "--skus", policy) == (0, [])
@@ -96,7 +96,7 @@ def test_a_required_run_must_be_recent_with_all_that_it_carried_over(cli, tmp_pa
     [
         ("", "2026-12-31T10:00:00", []),
         ("", "2026-11-30T10:00:00+01:00", ["old-run"]),
-        ('<error message="failed on setup"/>', "2026-12-31T10:00:00", ["missing-sku"]),
+        ('<error message="failed on setup"/>', "2026-12-31T10:00:00", ["missing-sku", "uncovered-failure"]),
         ('<error message="collection failure"/>', "2026-12-31T10:00:00", ["incomplete-run", "missing-sku"]),
         (SKIPPED, "2026-12-31T10:00:00", ["missing-sku", "skipped-everywhere"]),
     ],

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
@@ -112,7 +112,9 @@ class Folder(RuleBasedStateMachine):
 
 
 TestFolder = Folder.TestCase
-TestFolder.settings = settings(max_examples=120, stateful_step_count=12, derandomize=True, deadline=None, database=None)
+TestFolder.settings = settings(
+    max_examples=120, stateful_step_count=12, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+)
 
 
 def test_a_developer_s_folder_stays_small_and_keeps_the_plain_name(tmp_path):
