@@ -39,6 +39,7 @@ class _TheRest(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         )
         known = {"tl": tl, "triton": triton, "current_platform": platform, "RCP_LN2": 1.4426950408889634}
         known |= dict.fromkeys(("is_hip", "is_arch_support_pdl", "is_batch_invariant_mode_enabled"), lambda: False)
+        known["triton_kernel_dispatcher_with_warmup"] = _launching
         known["unpack_aux_tensors"] = lambda *_: (None, 0, 0, 0)
         return mock.MagicMock(__path__=[], __spec__=spec, register_op=_as_it_is, **known)
 
@@ -48,6 +49,19 @@ class _TheRest(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def _as_it_is(function=None, **options):
     return mock.MagicMock(plain=function) if function else _as_it_is
+
+
+def _launching(kernel, **options):
+    """vLLM's decorator for a function that returns the grid and the arguments of a kernel."""
+
+    def decorator(function):
+        def launch(*args, **kwargs):
+            grid, arguments = function(*args, **kwargs)
+            kernel[grid](**arguments)
+
+        return launch
+
+    return decorator
 
 
 sys.meta_path.insert(0, _TheRest())

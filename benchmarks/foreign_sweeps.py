@@ -20,13 +20,13 @@ from tests.kernels.swept import Swept
 PAGE, HEADS, WIDTH, SPLITS, GROUP = 16, 2, 32, 2, 32
 
 
-def paged_inputs(sequences, longest):
+def paged_inputs(sequences, longest, dtype=torch.float16):
     pages = -(-longest // PAGE)
-    keys, values = torch.randn(2, sequences * pages, PAGE, HEADS, WIDTH).half()
+    keys, values = torch.randn(2, sequences * pages, PAGE, HEADS, WIDTH).to(dtype)
     lengths = torch.randint(1, longest + 1, (sequences,), dtype=torch.int32)
     lengths[0] = longest
     table = torch.randperm(sequences * pages, dtype=torch.int32).view(sequences, pages)
-    return torch.randn(sequences, HEADS, WIDTH).half(), keys, values, table, lengths
+    return torch.randn(sequences, HEADS, WIDTH).to(dtype), keys, values, table, lengths
 
 
 def paged_attention(q, keys, values, table, lengths):
@@ -140,8 +140,11 @@ DECODING, SMALL = {"sequences": [1, 2], "longest": range(1, 150)}, {"tokens": [1
 LINEAR = {"m": range(1, 2049), "n": range(16, 4097, 16), "k": range(32, 8193, 32)}
 PACKED = {"contiguous_only": True}
 KERNELS = {
-    "vLLM paged attention": Swept(paged_inputs, paged_attention, vllm_decode, DECODING, PACKED),
-    "SGLang paged attention": Swept(paged_inputs, paged_attention, sglang_decode, DECODING, PACKED),
+    **{
+        f"{name} paged attention, {dtype}": Swept(partial(paged_inputs, dtype=dtype), paged_attention, kernel, DECODING, PACKED)
+        for name, kernel in (("vLLM", vllm_decode), ("SGLang", sglang_decode))
+        for dtype in (torch.float16, torch.float32)
+    },
     "Liger add and norm": Swept(
         lambda tokens, hidden: (torch.randn(tokens, hidden).half(), *swept.norm_inputs(tokens, hidden, torch.float16)),
         swept.add_and_norm,

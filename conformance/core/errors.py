@@ -21,7 +21,7 @@ class BrokenLibrary(Exception):
 
 
 class ConformanceWarning(UserWarning):
-    """A check passed, but did less than usual or needed an exception. The message is also in `verdict.warnings`."""
+    """A check passed, but was cut short or needed an exception. The message is also in `verdict.warnings`."""
 
 
 class DeviceLost(BaseException):

@@ -97,6 +97,16 @@ def test_an_error_that_fades_has_no_upper_edge():
 
 
 @pytest.mark.whole_sweep
+def test_a_fault_that_starts_slight_at_a_power_of_two_is_named():
+    def kernel(x, weight):
+        squares = x[:, :1024].float().square().sum(-1, keepdim=True)
+        return (weight * x.float() * torch.rsqrt(squares / x.shape[1] + 1e-6)).to(x.dtype)
+
+    verdict = SWEPT["RMSNorm"].verdict(kernel, sizes={"tokens": [1], "hidden": range(1, 2049)})
+    assert "only when hidden > 1,024." in verdict.diagnosis
+
+
+@pytest.mark.whole_sweep
 def test_a_trigger_may_compare_two_sizes_or_be_a_listed_value():
     def kernel(q, k, v):
         return swept.attention(q, k, v) * (2 if q.shape[2] > k.shape[2] else 1)

@@ -205,7 +205,7 @@ class _Sizes:
             above = None
             self.lab.fading.add(self.axis)
         if below and self.seen[low] < CLEARLY_WRONG and not self._is_a_tile_s_edge(below, low):
-            below = None
+            below = self._start_of_a_steep_rise(low)
             self.lab.fading.add(self.axis)
         if low == high and above:
             return f"=={low}"
@@ -217,6 +217,15 @@ class _Sizes:
             edge = _roundest(high, above)
             clauses.append(f"<{edge}" if edge == above else f"<={edge}")
         return ",".join(filter(None, [*clauses, residue]))
+
+    def _start_of_a_steep_rise(self, low: int) -> int | None:
+        """The power of two just below the first failure, if it passed and the error is gross within its octave.
+
+        An error that grows with the size from the start would only double there.
+        """
+        edge = 1 << (low - 1).bit_length() - 1
+        is_steep = any(size <= 2 * edge for size in self.failing(CLEARLY_WRONG**2))
+        return edge if is_steep and edge >= _ROOMY and self.seen.get(edge) == 0 and low <= 1.25 * edge else None
 
     def _is_a_tile_s_edge(self, below: int, low: int) -> bool:
         """A fault that starts just past a power of two is slight at first, since few terms lie beyond that."""
