@@ -116,6 +116,10 @@ def layer_norm(x, weight, bias):
     return F.layer_norm(x.float(), x.shape[-1:], weight.float(), bias.float(), 1e-6).to(x.dtype)
 
 
+def liger_swiglu(gate, up):
+    return liger("swiglu").LigerFusedGateUpSiLUMulFunction.apply(torch.cat([gate, up], -1))
+
+
 def training_kernels(dtype):
     """Liger's kernels work in place, on the incoming gradient or on what they saved."""
     sizes, options = {"tokens": [1, 5], "hidden": [24, 64, 200]}, {"may_overwrite": True}
@@ -126,7 +130,7 @@ def training_kernels(dtype):
             layer_norm,
             lambda *x: liger("layer_norm").LigerLayerNormFunction.apply(*x, 1e-6),
         ),
-        "SwiGLU": (("th", "th"), lambda a, b: F.silu(a) * b, lambda *x: liger("swiglu").LigerSiLUMulFunction.apply(*x)),
+        "SwiGLU": (("th", "th"), lambda a, b: F.silu(a) * b, liger_swiglu),
     }
     for name, (shapes, reference, kernel) in kernels.items():
         yield (
@@ -141,7 +145,9 @@ LINEAR = {"m": range(1, 2049), "n": range(16, 4097, 16), "k": range(32, 8193, 32
 PACKED = {"contiguous_only": True}
 KERNELS = {
     **{
-        f"{name} paged attention, {dtype}": Swept(partial(paged_inputs, dtype=dtype), paged_attention, kernel, DECODING, PACKED)
+        f"{name} paged attention, {dtype}": Swept(
+            partial(paged_inputs, dtype=dtype), paged_attention, kernel, DECODING, PACKED
+        )
         for name, kernel in (("vLLM", vllm_decode), ("SGLang", sglang_decode))
         for dtype in (torch.float16, torch.float32)
     },

@@ -167,7 +167,9 @@ class Caller:
             torch.autograd.graph.increment_version(guarded.tensor)  # as any in-place update does
         outputs = self._run(sample, replace(arguments, inputs=earlier.inputs))
         for spec, output, copy in zip(arguments.expected, first_outputs, copies, strict=False):
-            if not torch.equal(output, copy):
+            # A result in an input's own memory was overwritten by us, when we filled that input again.
+            is_in_place = any(guarded.holds(output) for guarded in earlier.inputs.values())
+            if not is_in_place and not torch.equal(output, copy):
                 raise CallFault(sample, f"overwrote {spec.name} that its previous call had returned")
         return outputs
 

@@ -65,6 +65,9 @@ class Guarded:
         memory = torch.full((size,), filler, dtype=torch.uint8, device=device)
         return Guarded.inside(memory, filler, dtype, shape, strides)
 
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return 0 <= tensor.data_ptr() - self.memory.data_ptr() < len(self.memory)
+
     def stray_writes(self) -> str:
         """Says where the guards were written, such as "up to 2 bytes past the end of". Empty if they were not."""
         guards = torch.stack([self.memory[:_GUARD_BYTES], self.memory[-_GUARD_BYTES:]])

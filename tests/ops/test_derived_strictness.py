@@ -311,3 +311,10 @@ def test_a_slice_of_torch_s_operations_passes_against_itself(dtype):
     found = [(op.name, outcome) for op in OPERATIONS[dtype.itemsize :: 5] for outcome in outcomes(op, dtype, 1)]
     assert [pair for pair in found if pair[1].kind in ("false alarm", "unclear")] == []
     assert sum(outcome.kind == "pass" for _, outcome in found) > 0.75 * len(found) > 50
+
+
+def test_the_largest_int8_code_does_not_widen_the_tolerance():
+    """A row's maximum is the code 127. If an added error wrapped it around to -128, an error of 14% would pass."""
+    problem = any_kernel.PROBLEMS["int8 MLP"]
+    inputs = problem.inputs(any_kernel.drawn("normal", 1001), torch.bfloat16)
+    assert not cf.assert_matches(problem.faults["a stuck scale"](*inputs), problem.reference, *inputs, raises=False)

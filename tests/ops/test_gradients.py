@@ -236,4 +236,6 @@ def test_check_kernel_sweeps_the_gradients_too():
         raises=False,
     )
     assert (verdict := check(RMS.with_fault(None))), verdict
+    in_place = RMS.with_fault("the incoming gradient overwritten")
+    assert (verdict := check(in_place, sizes={"tokens": [1, 5], "hidden": [64]}, may_overwrite=True)), verdict
     assert re.search("the gradient of x is wrong.* only when tokens > 32", check(kernel).diagnosis)

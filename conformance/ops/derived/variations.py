@@ -32,6 +32,8 @@ class Findings:
     partials_formats: set[Format | None] = field(default_factory=set)
     allocates_empty: bool = False
     multiplies_codes: bool = False
+    # Whether the exact run casts a value to an integer type that cannot hold it.
+    wraps_around: bool = False
     # The kernel's own choices, where its forward result has shown them.
     known_choices: list[torch.Tensor | None] = field(default_factory=list)
     # For gradients: values at certain steps, which the noisy runs take from one another.
@@ -50,6 +52,16 @@ class Variation:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self._choices, self._quantisations = count(), count()
+
+    def within_range(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Before a cast to an integer type. An error that we added must not turn the code 127 into -128."""
+        if self.findings.wraps_around or not values.is_floating_point():
+            return values
+        limited = values.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        if not self.tracks_provenance:
+            return limited
+        self.findings.wraps_around = bool(((values - limited).abs() >= 1).any())
+        return values
 
     def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
         """The indices that an operation such as `topk` picks."""

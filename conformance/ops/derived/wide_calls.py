@@ -102,7 +102,8 @@ class WideCall:
             place = _CASTS.index(self.name)
             dtype = self.args[0].dtype if place else self.dtype
             if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
-                call.args[place] = call.before_quantising(call.args[place], self.sources[0], to_nearest=False)
+                values = call.before_quantising(call.args[place], self.sources[0], to_nearest=False)
+                call.args[place] = self.run.variation.within_range(values, dtype)
         return call
 
     def _without_widening(self) -> Wide | None:
