@@ -14,9 +14,9 @@ from conformance.reporting.torch_flags import REFERENCE, setting
 _TOLERANCE_NOTE = (
     f"For a {STATED_SIDE} x {STATED_SIDE} x {STATED_SIDE} product of standard normal values, quantised where the type "
     f"needs it. {REFERENCE} Each pair comes from the model of that GPU, and passes every way of summing that the "
-    "setting allows. An atol of 1 or more looks large because such outputs are large: a typical one is 64, and a GPU "
-    "that keeps few bits of each partial sum can be off by a fifth of that. atol grows with the outputs, so do not "
-    "copy it to other shapes or data. Use assert_gemm_close, which needs no atol, or the tolerance command."
+    "setting allows. An atol such as 14 is so large because a typical output is 64, the setting lets partial sums keep "
+    "few bits, and atol has to cover the worst of 16 million outputs with room to spare. It would hide real faults, "
+    "so use assert_gemm_close instead, which needs no atol. The tolerance command gives a pair for other shapes."
 )
 _ERROR_NOTE = f"The root mean square error of each run at K = {STATED_SIDE}, as a share of a typical output."
 _OWN_NOTE = (

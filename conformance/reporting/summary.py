@@ -13,6 +13,7 @@ from conformance.reporting.store import Stored
 from conformance.skus.expectations import covers
 from conformance.skus.loading import shipped_registry
 from conformance.skus.registry import Registry
+from conformance.skus.schema import ExpectedFailure
 
 _WORST_FIRST = ("crashed", "failed", "xpassed", "xfailed", "passed", "unsupported")
 _NEAREST, _SUMMARY_LENGTH = 8, 160
@@ -156,8 +157,9 @@ class Device:
     @property
     def totals(self) -> str:
         outcomes = Counter(each.outcome for each in self.records)
-        covered = sum(bool(self.covering(each)) for each in self.failures)
-        red = f"{len(self.failures)} red" + (f" ({covered} of them expected by today's registry)" if covered else "")
+        red = f"{len(self.failures)} red"
+        if newer := sum(bool(self.newer_entries(each)) for each in self.failures):
+            red += f" (the registry has since gained entries for {newer} of them)"
         parts = [f"{outcomes['passed']} passed"]
         parts += [f"{outcomes['xfailed']} with an expected failure"] if outcomes["xfailed"] else []
         totals = f"{counted(len(self.records) - outcomes['unsupported'], 'case')} ran: {', '.join([*parts, red])}."
@@ -167,13 +169,17 @@ class Device:
             totals += f" This is only a selection of the tests: {selection}"
         return totals
 
-    def covering(self, record: CaseRecord) -> list[str]:
-        """The entries that expect this red result today, although the run did not have them."""
+    def newer_entries(self, record: CaseRecord) -> dict[str, ExpectedFailure]:
+        """The expected failures that apply to this case today, and that its run did not have."""
         if self.registry is None or self.environment.origin == "emulated":
-            return []
+            return {}
         entries = self.registry.applying("expected_failures", self.environment, record.id, record.node)
         had = {each.id for each in record.expectations}
-        return [name for name, entry in entries.items() if name not in had and covers(entry, record)]
+        return {name: entry for name, entry in entries.items() if name not in had}
+
+    def is_covered(self, record: CaseRecord) -> bool:
+        """A report names only the regions that its release knew, so False does not rule it out."""
+        return any(covers(entry, record) for entry in self.newer_entries(record).values())
 
     @cached_property
     def _unreached(self) -> list[str]:
@@ -308,12 +314,13 @@ class Cause:
     @property
     def cover(self) -> str:
         """A sentence, if today's registry expects any of these."""
-        names = [device.covering(record) for device, record in self.found]
-        if not (covered := sum(map(bool, names))):
-            return ""
-        which = "this failure" if len(names) == 1 else f"{covered} of these {len(names)} failures"
-        entries = ", ".join(dict.fromkeys(name for each in names for name in each))
-        return f"Today's registry expects {which}, under {entries}. Run again to confirm that."
+        names = ", ".join(dict.fromkeys(name for device, record in self.found for name in device.newer_entries(record)))
+        if all(device.is_covered(record) for device, record in self.found):
+            return f"Today's registry expects this failure, under {names}."
+        return (
+            names
+            and f"Since this run, the registry has gained {names} for such cases. Run again to see if that covers it."
+        )
 
     @property
     def listing(self) -> str:
@@ -355,8 +362,8 @@ class Fleet:
         cases, runs = sum(len(each.failures) for each in red), sum(bool(each.gaps) for each in red)
         parts = [f"{counted(cases, 'case')} went wrong"] if cases else []
         parts += [f"{counted(runs, 'run')} with results missing"] if runs else []
-        covered = sum(bool(each.covering(record)) for each in red for record in each.failures)
-        since = f" Today's registry expects {'all' if covered == cases else covered} of those cases." if covered else ""
+        newer = sum(bool(each.newer_entries(record)) for each in red for record in each.failures)
+        since = f" The registry has since gained entries for {newer} of those cases." if newer else ""
         return f"RED: {' and '.join(parts)}, on {skus}.{since}"
 
     @property
@@ -386,7 +393,7 @@ class Fleet:
     @property
     def entries(self) -> str:
         """The registry entries that the failures suggest, as one text. Each starts with a comment and a heading."""
-        found = [record for cause in self.causes for device, record in cause.found if not device.covering(record)]
+        found = [record for cause in self.causes for device, record in cause.found if not device.is_covered(record)]
         texts = [record.failure.entry for record in found if record.failure]
         bodies = [text.partition(_ENTRIES_HEADING)[2] for text in texts]
         by_name = {body.partition("\n")[0]: body for body in bodies if body}

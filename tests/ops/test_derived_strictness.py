@@ -315,6 +315,6 @@ def test_a_slice_of_torch_s_operations_passes_against_itself(dtype):
 
 def test_the_largest_int8_code_does_not_widen_the_tolerance():
     """A row's maximum is the code 127. If an added error wrapped it around to -128, an error of 14% would pass."""
-    problem = any_kernel.PROBLEMS["int8 MLP"]
-    inputs = problem.inputs(any_kernel.drawn("normal", 1001), torch.bfloat16)
+    problem = PROBLEMS["int8 MLP"]
+    inputs = problem.inputs(drawn("normal", 1001), torch.bfloat16)
     assert not cf.assert_matches(problem.faults["a stuck scale"](*inputs), problem.reference, *inputs, raises=False)

@@ -17,6 +17,7 @@ Choose = Callable[[torch.Tensor], torch.Tensor]
 _REACH_OF_A_CHOICE = 4
 # Kernels divide by a scale in different ways, which moves the quotient by about this share.
 _ERROR_OF_A_QUOTIENT = 2.0**-21
+_LARGEST_CODE = 255
 
 
 @dataclass
@@ -176,7 +177,11 @@ class Leaning(Variation):
         reach = step.sigma
         if self._random:
             reach *= self._random.normal(values.shape, values.device).sign()
-        return step.exact.add(reach, alpha=self._sigmas)
+        moved = step.exact.add(reach, alpha=self._sigmas)
+        # A quantiser's largest code comes from a clamp or from its scale. One past it would wrap around when packed.
+        top = float(step.exact.nan_to_num(0, 0, 0).abs().max()) if to_nearest and moved.numel() else 0.0
+        is_a_code = 1 <= top <= _LARGEST_CODE and abs(top - round(top)) < top * _ERROR_OF_A_QUOTIENT
+        return moved.clamp_(-top, top) if is_a_code else moved
 
 
 class OtherJunk(Variation):
