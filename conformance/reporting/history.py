@@ -13,7 +13,7 @@ from conformance.reporting.summary import some
 
 @dataclass
 class Onset:
-    """`last_good` is empty for a case that was red in its first run, and `fixed` while it is still bad."""
+    """`last_good` is empty for a case that was red in its first run, and `mended` while it is still bad."""
 
     device: str
     case: str
@@ -21,7 +21,7 @@ class Onset:
     last_good: str
     versions: dict[str, tuple[str, str]]
     what: str
-    fixed: str = ""
+    mended: str = ""
 
 
 def onsets(reports: Sequence[Stored]) -> list[Onset]:
@@ -47,7 +47,7 @@ def _of_one_device(device: str, nights: Sequence[Stored]) -> Iterator[Onset]:
             before, last_run[record.id] = last_run.get(record.id), night
             if record.id in still_red:
                 if record.outcome not in RED:
-                    still_red.pop(record.id).fixed = night.report.created
+                    still_red.pop(record.id).mended = night.report.created
                 continue
             if before and id(before) not in worse:
                 changes = diff_reports(before, night).changes
@@ -78,7 +78,7 @@ def blocks(found: Sequence[Onset], reports: int) -> Iterator[Block]:
     for each in found:
         versions = "; ".join(f"{name} {old} -> {new}" for name, (old, new) in each.versions.items())
         groups[
-            each.device, each.first_bad, each.last_good or "never", versions or "no version", each.fixed or "no"
+            each.device, each.first_bad, each.last_good or "never", versions or "no version", each.mended or "no"
         ].append(each)
     if groups:
         rows = [(*key, some([each.case for each in same], 8), same[0].what) for key, same in groups.items()]

@@ -75,7 +75,7 @@ def test_a_job_beside_a_running_one_gets_its_own_file_which_the_next_run_takes_o
         shard(tmp_path, {"a": "failed"})
         write_report(running, gpu(), [{"id": "user/b", "node": "test_it.py::b", "outcome": "passed"}])
     assert len(list(tmp_path.glob("*.json"))) == 2 and kinds(cli, tmp_path) == (1, ["uncovered-failure"])
-    shard(tmp_path, {"a": "passed", "b": "passed"})
+    shard(tmp_path, {"a": "passed", "b": "passed"}, created="2099-01-01T00:00:00+00:00")
     assert len(list(tmp_path.glob("*.json"))) == 1 and kinds(cli, tmp_path) == (0, [])
 
 

@@ -173,3 +173,28 @@ def test_the_page_sets_devices_side_by_side(cli, tmp_path):
     assert "measured" not in above_tolerances and "float64" in above_tolerances
     assert len(set(headings)) == 3 and "torchao 0.19.0" in headings[1] and "EMULATED, H100" in headings[2]
     assert "user/red" in summary and "Nearest" not in summary
+
+
+@pytest.mark.parametrize(
+    ("entry", "kind"),
+    [
+        ('overrides: {o: {tests: ["*"], rtol: 0.5, reason: noisy}}', "blanket-entry"),
+        ('overrides: {o: {tests: ["test_a.py"], rtol: 0.5, reason: TODO}}', "unexplained-override"),
+        (
+            'expected_failures: {e: {cases: ["user/*"], region: {magnitude: ">=0"}, evidence: reported}}',
+            "blanket-entry",
+        ),
+        ('expected_failures: {e: {cases: ["*"], region: {shape: {m: ">0"}}, evidence: reported}}', "blanket-entry"),
+        ('expected_failures: {e: {cases: ["user/*"], region: {layer: bound}, evidence: reported}}', "blanket-entry"),
+    ],
+)
+def test_an_entry_that_excuses_everything_fails_the_audit(cli, tmp_path, entry, kind):
+    (path := tmp_path / "mine.yaml").write_text(entry)
+    assert kind in kinds(cli, "--skus", path)[1]
+
+
+def test_a_large_file_of_another_kind_is_refused_without_being_parsed(cli, tmp_path, monkeypatch):
+    (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": [{"name": "aten::mm"}] * 50_000}))
+    monkeypatch.setattr("conformance.core.records.Report.model_validate_json", None)
+    status, _, error = cli("report", tmp_path)
+    assert status == 2 and "not an fp8-conformance report" in error

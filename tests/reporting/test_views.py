@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import jsonschema
@@ -104,7 +105,8 @@ def test_html_in_a_real_browser(cli, fleet, tmp_path):
         assert len(inks) == 2 and len(requests) == 1
         assert page.locator("img, script, a[href^=javascript]").count() == 0
         assert "<img src=x onerror=alert(1)>" in page.inner_text("body")
-        assert page.locator(".fleet thead .badge:not(.failed)").all_inner_texts() == 2 * [
+        assert set(page.locator(".fleet.emulated thead .badge").all_inner_texts()) == {"EMULATED"}
+        assert page.locator(".fleet:not(.emulated) thead .badge:not(.failed)").all_inner_texts() == 2 * [
             "measured",
             "measured",
             "EMULATED",

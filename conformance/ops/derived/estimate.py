@@ -183,7 +183,8 @@ class _Totals:
             z = self.early.errors_in_sigmas(result).nan_to_num_(0, 0, 0)
             self.spreads = list(map(max, self.spreads, (float(now.max()) for now in self.early.spreads_of(z))))
             self.peak = max(self.peak, float(z.abs().max()))
-            self.gains += gain_of(z, self.early.in_sigmas) ** 2
+            # An output that the first runs left exact can give any figure at all.
+            self.gains += min(abs(gain_of(z, self.early.in_sigmas)), 1) ** 2
 
     def estimate(self, leaning: Sequence[Output], multiplies_codes: bool) -> Estimate:
         """`leaning` has the results under the rarest codes that a quantisation may give."""
