@@ -38,7 +38,7 @@ SCENARIOS = {
     },
     "lost": {"gpus": H100 + RTX, "error": "nvmlDeviceGetHandleByIndex_v2:15:0"},
     "wsl": {"gpus": "\xf8\x95\xa0|9|0|0;", "cuda": [CUDA_H100]},
-    "future": {"gpus": "NVIDIA Graphics Device|10|7|0;", "cuda": [["NVIDIA Graphics Device", 10, 7, 212, "0"]]},
+    "future": {"gpus": "NVIDIA Graphics Device|10|9|0;", "cuda": [["NVIDIA Graphics Device", 10, 9, 212, "0"]]},
     "no kernels": {
         "gpus": RTX,
         "cuda": [["NVIDIA GeForce RTX 5090", 12, 0, 170, "0"]],
@@ -132,7 +132,7 @@ def test_an_unknown_gpu_gets_a_notice_and_no_neighbour_s_sku(seen, name):
 
 
 def test_a_rocm_device_has_no_capability_to_match_nvidia_s_ranges(seen):
-    assert seen["rocm"]["run"]["capability"] is None and seen["future"]["run"]["capability"] == "10.7"
+    assert seen["rocm"]["run"]["capability"] is None and seen["future"]["run"]["capability"] == "10.9"
 
 
 def test_a_gpu_that_the_wheel_has_no_kernels_for_is_listed_and_refused_with_the_reason(seen):
