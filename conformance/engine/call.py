@@ -33,6 +33,8 @@ _RECOMPILES = 1 << 20
 # These errors come from a kernel that was already running, so they are never a refusal of the input.
 _DEVICE_FAULTS = re.compile("misaligned address|illegal (memory access|address|instruction)|device-side assert")
 _WRAPPED_BUGS = re.compile(r"\b(Name|Type|Index|Key|Attribute|ZeroDivision|UnboundLocal)Error\b")
+# torch refuses the maximum of no values on purpose, but with an IndexError.
+_NOTHING_TO_REDUCE = re.compile(r"Expected reduction dim -?\d+ to have non-zero size")
 # People raise these on purpose, and so do `assert`, `TORCH_CHECK` and Triton's `static_assert`.
 REFUSALS = ("AssertionError", "ValueError", "NotImplementedError", "RuntimeError", "CompileTimeAssertionFailure")
 
@@ -53,6 +55,8 @@ def is_refusal(fault: CallFault) -> bool:
     # torch.compile wraps the errors of the code that it traces in a RuntimeError of its own.
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")) and _WRAPPED_BUGS.search(str(error)):
         return False
+    if isinstance(error, IndexError) and _NOTHING_TO_REDUCE.search(str(error)):
+        return True
     return any(kind.__name__ in REFUSALS for kind in type(error).__mro__) and not _DEVICE_FAULTS.search(str(error))
 
 

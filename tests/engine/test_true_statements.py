@@ -67,6 +67,12 @@ def test_a_lone_scale_of_an_empty_input_passes():
     assert cf.check_quantize(partial(quantize, maximum=lambda x: x.abs().amax()), block=(None, None))
 
 
+def test_torch_may_refuse_the_maximum_of_no_rows():
+    kernel = partial(quantize, maximum=lambda x: x.abs().amax(0, keepdim=True))
+    verdict = cf.check_quantize(lambda x: (x.amax(0), kernel(x))[1], block=(None, 1), multiple_of=(1, 1))
+    assert "refuses some empty inputs" in verdict.coverage
+
+
 def test_a_later_crash_does_not_hide_wrong_values():
     def kernel(x):
         return (x.float() * (2 if x.numel() else 1 // 0)).clamp(-448, 448).to(FP8)
