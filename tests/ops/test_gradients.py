@@ -102,6 +102,13 @@ def test_a_failure_names_the_gradient_and_has_a_witness(fault, words):
     assert not cf.replay(verdict.witness.path, RMS.with_fault(fault), raises=False)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cross entropy", "attention"])
+def test_a_saved_log_sum_exp_of_large_scores_passes(name):
+    case, inputs = TRAINING[name], TRAINING[name].leaves(lambda *shape, **_: draw(*shape) * 512, torch.float32)
+    assert (verdict := verdict_on(case.with_fault(None), case.reference, *inputs, allow_zeros=True)), verdict.diagnosis
+
+
 def test_the_forward_result_is_judged_first():
     assert verdict_on(
         lambda x, weight: RMS.reference(x, weight) * 2, RMS.reference, *small_inputs()

@@ -29,6 +29,8 @@ _RARE_CODES = 4
 INTEGER_SIGMAS = 4.5
 # A later noisy run that is this many of the first runs' sigmas off shows errors with no usual size.
 _ERRATIC = 60
+# A result that cancels to nearly zero can have any gain. A larger one than this would overflow when squared.
+_LARGEST_GAIN = 1e150
 
 
 def sigmas_allowed(outputs: int) -> float:
@@ -183,8 +185,7 @@ class _Totals:
             z = self.early.errors_in_sigmas(result).nan_to_num_(0, 0, 0)
             self.spreads = list(map(max, self.spreads, (float(now.max()) for now in self.early.spreads_of(z))))
             self.peak = max(self.peak, float(z.abs().max()))
-            # An output that the first runs left exact can give any figure at all.
-            self.gains += min(abs(gain_of(z, self.early.in_sigmas)), 1) ** 2
+            self.gains += min(abs(gain_of(z, self.early.in_sigmas)), _LARGEST_GAIN) ** 2
 
     def estimate(self, leaning: Sequence[Output], multiplies_codes: bool) -> Estimate:
         """`leaning` has the results under the rarest codes that a quantisation may give."""

@@ -41,6 +41,8 @@ class Rule(Enum):
 RULES = frozenset(Rule)
 # Sixteen runs would miss the rare values that cross a kink, so the side is chosen with this many times the noise.
 _REACH_OF_A_KINK = 8
+# A larger maximum is that of a row which a mask hides altogether.
+_LARGEST_SCORE = 1e5
 # The argument that decides the side, for each operation of a backward pass that has a kink.
 _KINKS = dict.fromkeys(("gt", "ge", "lt", "le", "sgn", "sign"), 0) | {"hardtanh_backward": 1, "leaky_relu_backward": 1}
 # These are single operations to torch, but they hold a difference that cancels.
@@ -101,6 +103,8 @@ class GradientRun(Run):
         self._working: Format = reference.precision.working
         # The values of this run that a later one may need, in order.
         self._kept: list[torch.Tensor] = []
+        # The maxima that a softmax has subtracted, until it has summed its exponentials.
+        self._maxima: torch.Tensor | None = None
 
     @property
     def _in_backward(self) -> bool:
@@ -159,7 +163,17 @@ class GradientRun(Run):
             elif self.noise and self._applies(Rule.SAVED_STATISTICS) and kind is Kind.REDUCE and values.numel() > 1:
                 # A kernel saves a reciprocal or a logarithm, so the type's range is no limit.
                 self.noise.round_(values, replace(self._working, exponent_bits=FP32.exponent_bits))
+        if is_statistic and isinstance(result, torch.Tensor):
+            self._round_a_log_sum_exp(call, result)
         return result, error
+
+    def _round_a_log_sum_exp(self, call: Call, result: torch.Tensor) -> None:
+        """A kernel saves max + log(sum) as one float32. Rounding that scales the sum, the more the larger the max."""
+        maxima, self._maxima = self._maxima, result.clone() if call.name == "amax" else None
+        is_its_sum = maxima is not None and call.name == "sum" and maxima.numel() == result.numel()
+        if maxima is not None and is_its_sum and self.noise and self._applies(Rule.SAVED_STATISTICS):
+            maxima = maxima.nan_to_num_(0, 0, 0).clamp_(-_LARGEST_SCORE, _LARGEST_SCORE).reshape(result.shape)
+            result.mul_((self.noise.jittered(maxima.clone(), rounding_error(FP32)) - maxima).exp_())
 
     def _of_the_backward_pass(self, call: Call, kind: Kind) -> tuple[Any, float]:
         if call.name in _KINKS:
