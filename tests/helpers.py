@@ -21,7 +21,7 @@ from conformance.subjects.fbgemm_ops import EmbeddingKernels
 
 ROOT = Path(__file__).resolve().parents[1]
 CAPABILITIES = {"hopper": "9.0", "blackwell-datacenter": "10.0", "blackwell-rtx": "12.0", "thor": "11.0", "ada": "8.9"}
-CAPABILITIES["ampere"] = "8.0"
+CAPABILITIES |= {"ampere": "8.0", "rubin": "10.7"}
 
 
 def child_environment(**variables):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import conformance as cf
 from conformance import catalogue
@@ -106,4 +107,4 @@ def test_each_one_line_check_gets_as_far_as_the_kernel(line):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        eval(line, {"cf": cf, "fn": kernel})
+        eval(line, {"cf": cf, "fn": kernel, "reference": torch.tanh, "make": torch.ones(1).clone, "sizes": {}})

@@ -38,10 +38,10 @@ class Gathered(Operand):
         return self.pool.code_type
 
     def turned(self) -> Operand:
-        return Gathered(self.pool.turned(), *self.indices[::-1])
+        return super().turned() if self._is_built else Gathered(self.pool.turned(), *self.indices[::-1])
 
     def write_into(self, memory: Array) -> None:
-        if self.layout.step > 1 or self.layout.broadcast or self.layout.given:
+        if self._is_built or self.layout.step > 1 or self.layout.broadcast or self.layout.given:
             super().write_into(memory)
             return
         bits, (rows, cols) = self._in_memory_order()
@@ -51,6 +51,11 @@ class Gathered(Operand):
             return
         bits = bits if cols is None else bits.take(cols, 1)
         _gather_rows(bits, np.arange(len(bits)) if rows is None else rows.astype(np.int64), memory, stride)
+
+    @property
+    def _is_built(self) -> bool:
+        """Whoever asked for `bits` may have changed them, so they count from then on."""
+        return "bits" in vars(self)
 
     def _in_memory_order(self) -> tuple[Array, tuple[Array | None, ...]]:
         return self.pool.in_memory_order, self.indices[::-1] if self.layout.transposed else self.indices

@@ -257,7 +257,9 @@ class ExpectedFailure(ReviewedRule):
     @model_validator(mode="after")
     def _one_form(self) -> "ExpectedFailure":
         if self.tests and (self.region or self.witness or self.max_error):
-            raise ValueError("with `tests` there is no `region` or `witness`, or `max_error`: the test is the witness")
+            raise ValueError(
+                "with `tests` there is no `region`, `max_error` or `witness`: the test itself is the witness"
+            )
         if self.cases and not self.region:
             raise ValueError("with `cases` an entry needs the key 'region'")
         is_built_in = not any(pattern.startswith(("user", "*")) for pattern in self.cases)

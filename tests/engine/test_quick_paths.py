@@ -27,6 +27,12 @@ def test_a_gathered_operand_fills_memory_as_its_plain_copy_does(layout, rows, co
     assert quick.shape == plain.shape and np.array_equal(quick.bits, plain.bits)
 
 
+def test_a_change_to_a_gathered_operand_reaches_the_kernel():
+    operand = Gathered(Operand(np.ones((2, 2), np.uint16), BF16), np.array([0, 1, 1]), None)
+    operand.bits[2] = 0
+    assert not guards.guarded_input(operand.turned(), "cpu", True).tensor[:, 2].any()
+
+
 @pytest.mark.parametrize("sizes", [(3,), (0, 100_001), (50_000, 7, 262_144)])
 def test_the_fingerprints_of_one_transfer_are_those_of_the_host(sizes):
     codes = np.random.default_rng(0).integers(0, 1 << 16, max(sizes), np.uint16)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import conformance as cf
-from tests.kernels import all_kernels
+from tests.kernels import all_kernels, mx
 
 FP8 = torch.float8_e4m3fn
 SMALL = {"shapes": [(16, 24, 64)], "raises": False}
@@ -114,6 +114,11 @@ def test_computes_in_is_offered_and_accepted(what):
 )
 def test_computes_in_allows_no_other_error_of_that_size(options):
     assert not cf.check_quantize(partial(quantize, **options), block=(1, None), computes_in="bfloat16", raises=False)
+
+
+@pytest.mark.slow
+def test_computes_in_takes_a_right_mx_cast():
+    assert cf.check_mx_cast(mx.quantize, computes_in="bfloat16")
 
 
 def with_a_bias(a, b, *, bias, parts=1, cast=torch.Tensor.bfloat16):

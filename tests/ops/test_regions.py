@@ -48,11 +48,23 @@ BY_VALUE = [
         "below-first-e8m0-tie",
         "cast/float32/e8m0fnu",
         0,
-        [2**-127 + 2**-149, -1.49 * 2**-127],
-        [2**-127, 1.5 * 2**-127, 1],
+        [(2**-127 + 2**-149, 2**-126), (-1.49 * 2**-127, 2**-126)],
+        [(2**-127, 2**-126), (1.5 * 2**-127, 2**-126), (1.25 * 2**-127, 2**-125), 1],
     ),
-    ("just-above-rceil-threshold", MX, 0, [1.75 + ULP, 4 * (1.75 + 128 * ULP)], [1.75, 1.75 + 129 * ULP]),
-    ("maximum-rounds-up-in-bf16", MX, 0, [2 - 2**-8, -(4 - 2 * ULP)], [2 - 2**-8 - ULP, 2.0]),
+    (
+        "just-above-rceil-threshold",
+        MX,
+        0,
+        [(1.75 + ULP, 1, 2**-8), (4 * (1.75 + 128 * ULP), 1, 2**-6)],
+        [(1.75, 1, 2**-8), (1.75 + 129 * ULP, 1, 2**-8), (1.75 + ULP, 1, 2**-10)],
+    ),
+    (
+        "maximum-rounds-up-in-bf16",
+        MX,
+        0,
+        [(2 - 2**-8, 1, 2**-7), (-(4 - 2 * ULP), 1, 2**-6)],
+        [(2 - 2**-8 - ULP, 1, 2**-7), (2.0, 1, 2**-7), (2 - 2**-8, 1, 2**-5)],
+    ),
     (
         "maximum-rounds-past-float32",
         MX,
@@ -63,7 +75,7 @@ BY_VALUE = [
     ("nan-block", MX, 0, [np.nan], [np.inf, 1.0]),
     ("nan-block", MX, 1, [np.nan], [np.inf, 1.0]),
     ("scale-code-0", MX, 1, [(1.0, 1, E8M0.min_normal)], [(1.0, 1, 2 * E8M0.min_normal)]),
-    ("clipped-element", MX, 1, [(-897.0, 1, 2)], [(896.0, 1, 2)]),
+    ("clipped-element", MX, 1, [(-897.0, np.nan, 2)], [(896.0, np.nan, 2), (897.0, 1, 2)]),
     ("scale-outside-output-range", "mx-dequantize/e4m3fn/float16", 0, [2.0**24, 2.0**-17], [2.0**23, 2.0**-16]),
     (
         "scale-just-below-power-of-two",
@@ -129,7 +141,7 @@ def test_a_product_rounded_before_its_addend(region, own_rank, other_rank, got, 
 
 @pytest.mark.parametrize(
     ("k", "got", "inside"),
-    [(584, 576, True), (584, 577, False), (584, 512, False), (520, 512, False), (576, 512, False)],
+    [(8648, 8640, True), (8648, 8632, False), (8648, 8576, False), (584, 576, False), (8704, 8640, False)],
 )
 def test_lost_tail(k, got, inside):
     values = {"c": np.zeros((1, 1)), "a": np.ones((1, k)), "b": np.ones((k, 1))}
@@ -183,20 +195,39 @@ def test_fixed_tolerance_never_excuses_the_derived_one(layer, inside):
 def test_empty_group(offs, inside):
     def sample_of(check):
         operands = {"a": Operand.of(np.ones((8, 16)), BF16), "b": Operand.of(np.ones((16, 8)), BF16)}
-        return Sample("two groups", operands | {"offs": Operand(np.array(offs, np.int32), None)})
+        return Sample(
+            "two groups", operands | {"offs": Operand(np.array(offs, np.int32), None)}, axes={"m": 8, "n": 8, "k": 16}
+        )
 
     assert holds("empty-group", "grouped-mm/bfloat16/k", sample_of) == inside
 
 
 @pytest.mark.parametrize(
-    ("layout", "inside"), [(Layout(pad=16), True), (Layout(broadcast=True), True), (Layout(offset=256), False)]
+    ("layout", "got", "inside"),
+    [
+        (Layout(pad=16), 16, True),
+        (Layout(broadcast=True), 16, True),
+        (Layout(pad=16), 20, False),
+        (Layout(offset=256), 16, False),
+    ],
 )
-def test_strided_rows(layout, inside):
+def test_strided_rows(layout, got, inside):
+    """The first row is read rightly whatever the stride."""
+
     def sample_of(check):
         sample = ones()(check)
         return sample.with_operands(a=sample["a"].laid_out(layout))
 
-    assert holds("strided-rows", "scaled-mm/row/e4m3fn-e4m3fn/bfloat16/slow", sample_of) == inside
+    assert holds("strided-rows", "scaled-mm/row/e4m3fn-e4m3fn/bfloat16/slow", sample_of, outputs=[got]) == inside
+
+
+@pytest.mark.parametrize(("k", "inside"), [(128, True), (127, False)])
+def test_split_k_bias(k, inside):
+    """The product is 257, which bf16 rounds to 256 before the bias takes it away."""
+    values = {"c": np.full(1, -256), "a": np.pad([[256, 1]], ((0, 0), (0, k - 2))), "b": np.ones((k, 1))}
+    operands = {name: Operand.of(each, BF16) for name, each in values.items()}
+    sample = Sample("cancelling", operands, {"alpha": 1.0, "beta": 1.0}, axes={"m": 1, "n": 1, "k": k})
+    assert holds("split-k-bias", "addmm/bfloat16/blas/full", lambda check: sample, outputs=[0]) == inside
 
 
 def test_every_region_is_tested_here():

@@ -136,7 +136,7 @@ def test_the_upstream_story(audit):
     ]
     status, found = audit(ENTRY, reports)
     assert status == 1 and list(found) == ["too-broad", "red-outcome"]
-    assert found["too-broad"]["fix"] == "when: {skus: [blackwell-datacenter, thor]}"
+    assert found["too-broad"]["fix"] == "when: {skus: [blackwell-datacenter, rubin, thor]}"
     edited = ENTRY.replace('when: {capability: ">=10.0"}', found["too-broad"]["fix"])
     assert list(audit(edited, reports)[1]) == ["red-outcome"]
     assert audit(edited, [reports[0], (reports[1][0], PASSED)]) == (0, {})
@@ -165,7 +165,7 @@ def test_narrowing_by_case(audit):
 
 
 def test_stale_is_not_the_same_as_no_data(audit):
-    passing = [(gpu(sku), record(False)) for sku in ("blackwell-datacenter", "blackwell-rtx", "thor")]
+    passing = [(gpu(sku), record(False)) for sku in ("blackwell-datacenter", "blackwell-rtx", "thor", "rubin")]
     assert list(audit(ENTRY, passing)[1]) == ["stale", "red-outcome"]
     assert audit(ENTRY, passing[1:])[1]["too-broad"]["fix"] == "when: {skus: [blackwell-datacenter]}"
     status, found = audit(ENTRY, [(gpu("hopper"), {"id": CASE, "outcome": "passed"})])

@@ -13,6 +13,12 @@ pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("no_diagnosis")]
 ENTRIES = shipped_registry().file.expected_failures
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """A built-in case on a CPU has only a brief sweep."""
+    monkeypatch.setattr("conformance.skus.context.Context.sweep_depth", lambda self, depth: depth)
+
+
 def addmm(rounds_first=lambda c, k: False, kept=lambda k: k):
     def kernel(c, a, b, *, beta, alpha):
         product = alpha * (a[:, : kept(len(b))].float() @ b[: kept(len(b))].float())
@@ -36,6 +42,7 @@ COUSINS = {
 
 
 @pytest.mark.whole_sweep
+@pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("name", COUSINS)
 def test_a_wider_fault_of_cublas_is_red(name, monkeypatch):
     case, sku, kernel = COUSINS[name]
@@ -43,7 +50,6 @@ def test_a_wider_fault_of_cublas_is_red(name, monkeypatch):
     assert run_case(case, environment=faked(sku)).outcome == "failed"
 
 
-@pytest.mark.whole_sweep
 def test_an_entry_gets_no_credit_for_another_s_fault(monkeypatch):
     kernel = addmm(kept=lambda k: 11_520 if k == 11_528 else k)
     monkeypatch.setattr(torch_ops, "addmm", lambda *args, **kwargs: kernel)
@@ -51,6 +57,7 @@ def test_an_entry_gets_no_credit_for_another_s_fault(monkeypatch):
 
 
 @pytest.mark.whole_sweep
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_the_quick_look_at_an_excused_rounding_lets_nothing_larger_through(monkeypatch):
     def kernel(c, a, b, **scalars):
         out = addmm(lambda c, k: c.ndim == 1 and k >= 256)(c, a, b, **scalars)

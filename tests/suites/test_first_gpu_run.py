@@ -122,7 +122,7 @@ def test_bmm_runs_on_cublaslt_and_leaves_out_k_1_without_a_compiler(without_comp
     case, suite = catalogue.cases()["bmm/bfloat16"], "suites.test_functional_and_grouped"
     with (
         running(case.id),
-        mock.patch(f"{suite}.trials.feature", return_value=without_compiler),
+        mock.patch(f"{suite}.trials.lacks_bmm_of_one_term", return_value=bool(without_compiler)),
         mock.patch(f"{suite}.blas_backend") as backend,
         mock.patch(f"{suite}.cf.check_matmul") as check,
     ):

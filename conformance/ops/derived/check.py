@@ -75,7 +75,7 @@ class DerivedCheck(Check):
             for judged in results:
                 label = f" of {_as_an_object(judged.name)}" if len(sample.about["results"]) > 1 else ""
                 for comparison in self._compared(judged, results, sample, terms):
-                    if isinstance(task, Task) and task.is_harder and comparison.tolerance:
+                    if isinstance(task, Task) and (task.is_harder or task.is_expanded) and comparison.tolerance:
                         # The sizes of these errors say nothing about the user's own values.
                         comparison.tolerance = Tolerance(rule=judged.rule, used=comparison.tolerance.used)
                     yield replace(comparison, ends_if_wrong=True, label=label)

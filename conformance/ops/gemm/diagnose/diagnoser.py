@@ -50,10 +50,10 @@ class GemmDiagnoser(Diagnoser):
             found = [self._product(observe(sample)) for sample in samples]
             return [replace(each, wrong=each.got != round_output(each.gemm.exact, self.spec.out)) for each in found]
 
-        if any(one.misses and one.partly_excused for one in observations):
-            return None  # two faults in one output
         if all(one.misses_only_in(BFLOAT16_CODES) for one in observations):
             return "writes bfloat16 codes into a float16 result"
+        if any(one.misses and one.partly_excused for one in observations):
+            return None  # two faults in one output
         products = [self._product(one) for one in observations if one.comparisons[0].facts and not one.partly_excused]
         if not any(product.wrong.any() for product in products):
             return None

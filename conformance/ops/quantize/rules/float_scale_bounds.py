@@ -151,7 +151,9 @@ class Rule:
 
     @property
     def _is_tiny(self) -> Array:
-        return np.asarray((self._magnitude > 0) & (self._magnitude < limits.SMALLEST_MAXIMUM))
+        # Division by an MX scale is exact at any size, so `computes_in` gives it no such freedom.
+        smallest = 0 if self.narrow and self.call.scaling.is_mx else limits.SMALLEST_MAXIMUM
+        return np.asarray((self._magnitude > 0) & (self._magnitude < smallest))
 
     @property
     def _magnitude(self) -> Array:
