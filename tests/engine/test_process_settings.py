@@ -46,7 +46,7 @@ def test_a_damaged_emptied_or_huge_witness(tmp_path, monkeypatch):
         except cf.InputError:
             refused += 1
     assert refused > len(raw) // 14
-    np.savez(path, **dict(np.load(good)) | {"x": np.zeros(0, np.uint32)})
+    np.savez(path, **dict(np.load(good)) | {"input x": np.zeros(0, np.uint32)})
     with pytest.raises(cf.InputError, match="damaged"):
         cf.Witness.load(path)
     monkeypatch.setattr(witness, "MAX_WITNESS_BYTES", 100)
