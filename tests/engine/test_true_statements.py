@@ -9,6 +9,7 @@ import torch
 
 import conformance as cf
 from tests.kernels import all_kernels, mx
+from tests.ops.test_kernels import FREEDOMS
 
 FP8 = torch.float8_e4m3fn
 SMALL = {"shapes": [(16, 24, 64)], "raises": False}
@@ -152,30 +153,6 @@ def test_bf16_operands_are_not_put_down_to_split_k():
     assert "pass" not in cf.assert_gemm_close(a.bfloat16() @ b.bfloat16(), a, b, raises=False).diagnosis
 
 
-# The words of a fault that each keyword is meant for.
-FREEDOMS = {
-    "late_bias": "rounds the product",
-    "reduced_reduction": "split-K partial sums",
-    "fp16_accumulation": "accumulates in fp16",
-    "fast_accum": "fast accumulation",
-    "tf32": "TF32",
-    "computes_in": "f?p?b?f?16",
-    "contiguous_only": "views",
-    "padding": "padding",
-}
-
-
-@pytest.mark.integration
-@pytest.mark.usefixtures("known_causes_only")
-@pytest.mark.parametrize(
-    "kernel", [each for each in all_kernels() if each.cause and "sizes" not in each.options], ids=lambda each: each.name
-)
-def test_a_keyword_is_offered_only_for_the_kernel_s_own_fault(kernel):
-    diagnosis = kernel.verdict().diagnosis
-    for keyword in re.findall(r"(\w+)=", diagnosis.partition(", pass ")[2]):
-        assert re.search(FREEDOMS.get(keyword, keyword), kernel.cause) or kernel.cause in diagnosis.partition(". ")[0]
-
-
 @pytest.mark.integration
 @pytest.mark.usefixtures("no_diagnosis")
 @pytest.mark.parametrize("keyword", [{"late_bias": True}, {"computes_in": "bfloat16"}], ids=str)
@@ -185,9 +162,9 @@ def test_a_narrow_keyword_lets_no_other_fault_through(keyword):
     for kernel in (
         each for each in all_kernels() if each.cause and each.check in checks and "sizes" not in each.options
     ):
-        # An exact tie may go either way once the quotient is inexact.
+        # A rounding to bf16 moves a value further than the rule for a tie or a float32 log2 does.
         if (
-            not re.search(FREEDOMS[name] + "|ties away", kernel.cause)
+            not re.search(FREEDOMS[name] + "|ties |float32 log2", kernel.cause)
             and not {"nonfinite", "inf_element"} & kernel.options.keys()
         ):
             tried += 1

@@ -1,5 +1,7 @@
 """Every faulty kernel is caught and rightly named, and no correct one is flagged."""
 
+import re
+
 import pytest
 import torch
 
@@ -9,6 +11,17 @@ from tests.kernels.sources import LEFT_OUT, REPORTS
 
 KERNELS = all_kernels()
 pytestmark = pytest.mark.integration
+# The words of a fault that each keyword is meant for.
+FREEDOMS = {
+    "late_bias": "rounds the product",
+    "reduced_reduction": "split-K partial sums",
+    "fp16_accumulation": "accumulates in fp16",
+    "fast_accum": "fast accumulation",
+    "tf32": "TF32",
+    "computes_in": "f?p?b?f?16",
+    "contiguous_only": "views",
+    "padding": "padding",
+}
 
 
 def where(faulty):
@@ -30,6 +43,10 @@ def test_a_faulty_kernel_is_caught_and_named(kernel):
         pytest.skip(str(reason))
     assert not verdict.passed
     assert kernel.cause in verdict.diagnosis
+    # A keyword is offered only for the kernel's own fault.
+    for keyword in re.findall(r"(\w+)=", verdict.diagnosis.partition(", pass ")[2]):
+        is_the_cause = kernel.cause in verdict.diagnosis.partition(". ")[0]
+        assert is_the_cause or re.search(FREEDOMS.get(keyword, keyword), kernel.cause)
     if "index" not in kernel.options.get("sizes", ()):
         assert not cf.replay(verdict.witness.path, kernel.fn, raises=False).passed
 
