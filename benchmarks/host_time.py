@@ -90,7 +90,7 @@ def measure(step: int) -> None:
     for warm_up in (CASES[0], CASES[-1]):  # numba compiles on the first use of a fresh checkout
         host_seconds(warm_up)
     seconds, values = map(sum, zip(*map(host_seconds, CASES[1:-1:step]), strict=True))
-    clean, excused = [with_a_bias_rounded_from(k) for k in (128, torch.inf, 128)][1:]
+    clean, excused = [with_a_bias_rounded_from(k) for k in (torch.inf, torch.inf, 128)][1:]
     print(seconds, values, clean, excused)
 
 
