@@ -318,3 +318,12 @@ def test_the_largest_int8_code_does_not_widen_the_tolerance():
     problem = PROBLEMS["int8 MLP"]
     inputs = problem.inputs(drawn("normal", 1001), torch.bfloat16)
     assert not cf.assert_matches(problem.faults["a stuck scale"](*inputs), problem.reference, *inputs, raises=False)
+
+
+@pytest.mark.parametrize("limit", [1.0004, 4.0019, 2.5009])
+def test_a_result_that_is_one_rounded_constant_passes(limit):
+    def reference(x):
+        return torch._foreach_clamp_min([x], limit)
+
+    x = torch.zeros(20, 20, dtype=torch.float16)
+    assert cf.assert_matches(reference(x), reference, x)

@@ -8,6 +8,7 @@ import torch
 
 from conformance.core.formats import FP32
 from conformance.ops.derived.estimate import Estimate, dot, gain_of, groups_of, sigmas_allowed
+from conformance.ops.derived.wide import rounded_to
 
 # A kernel may round at more places than its reference. Its errors may be this many times the noisy runs', and
 # in a group of n outputs more by the second number over the root of n.
@@ -126,7 +127,13 @@ class Judgement:
     def statistics_share(self) -> float:
         if self.estimate.bounds:
             return 0.0
-        gain_share = abs(gain_of(self.z, self.estimate.in_sigmas)) / self.gain_limit
+        estimate = self.estimate
+        gain = gain_of(self.z, estimate.in_sigmas)
+        if abs(gain) > self.gain_limit and estimate.fmt:
+            # Where most outputs are one value, as after a clamp, rounding them rightly is itself a gain.
+            z = estimate.errors_in_sigmas(rounded_to(estimate.exact, estimate.fmt)).nan_to_num_(0, 0, 0)
+            gain = min(abs(gain), abs(gain - gain_of(z, estimate.in_sigmas)))
+        gain_share = abs(gain) / self.gain_limit
         return max([gain_share, *(float(shares.max()) for shares in self.group_shares)])
 
     @cached_property
