@@ -327,3 +327,10 @@ def test_a_result_that_is_one_rounded_constant_passes(limit):
 
     x = torch.zeros(20, 20, dtype=torch.float16)
     assert cf.assert_matches(reference(x), reference, x)
+
+
+def test_float32_attention_on_keys_with_an_offset_passes():
+    q, k, v = torch.randn(3, 1, 2, 160, 64, generator=torch.Generator().manual_seed(0))
+    out = F.scaled_dot_product_attention(q, k - 128, v, is_causal=True)
+    assert cf.assert_matches(out, kernels.attention, q, k - 128, v)
+    assert not cf.assert_matches(out * 1.001, kernels.attention, q, k - 128, v, raises=False)

@@ -130,6 +130,9 @@ class Adders:
         if not scatter and all(map(is_whole, operands)):
             return product.apply(*operands), 0.0
         error = max(noise.error_of_a_sum(product.terms), scatter)
+        if fmt.bits >= 32:
+            # No rounding of the operands hides this error. If it were the same along a row, a softmax would cancel it.
+            return product.apply(*(noise.jittered(each.contiguous(), error / math.sqrt(2)) for each in operands)), error
         smaller = int(operands[0].numel() > operands[1].numel())
         operands[smaller] = noise.terms(operands[smaller], product.summed[smaller], error)
         return product.apply(*operands), error
