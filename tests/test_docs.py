@@ -31,7 +31,7 @@ def pages_with(language):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pages_with("python")
 def test_programs(page):
     exec("\n".join(blocks(page, "python")), {})

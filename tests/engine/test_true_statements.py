@@ -95,7 +95,7 @@ IN_BF16 = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("what", IN_BF16)
 def test_computes_in_is_offered_and_accepted(what):
     assert 'pass computes_in="bfloat16"' in cf.check_quantize(IN_BF16[what], block=(1, None), raises=False).diagnosis
@@ -117,7 +117,7 @@ def test_computes_in_allows_no_other_error_of_that_size(options):
     assert not cf.check_quantize(partial(quantize, **options), block=(1, None), computes_in="bfloat16", raises=False)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_computes_in_takes_a_right_mx_cast():
     assert cf.check_mx_cast(mx.quantize, computes_in="bfloat16")
 
@@ -127,7 +127,7 @@ def with_a_bias(a, b, *, bias, parts=1, cast=torch.Tensor.bfloat16):
     return total + bias
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.usefixtures("known_causes_only")
 def test_late_bias_is_offered_and_allows_nothing_more():
     check = partial(cf.check_matmul, bias=True, shapes=[(64, 64, 4096), (1, 4096, 512)], raises=False)

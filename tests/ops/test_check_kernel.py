@@ -51,7 +51,7 @@ def test_the_sizes_that_are_tried():
     assert max(map(space.work, space.landmarks)) <= space.most_work
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_full_depth_reaches_llm_sizes():
     assert any(m >= 2048 and n >= 8192 for m, n, _ in planned(swept.TOKENS_AND_HIDDEN, full=True).landmarks)
 
@@ -122,7 +122,7 @@ def test_a_trigger_may_compare_two_sizes_or_be_a_listed_value():
     assert "only when dtype is float16." in verdict.diagnosis and "is:float16" in now.records[0].failure.entry
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.usefixtures("known_causes_only")
 @pytest.mark.parametrize(
     ("kind", "reference", "kernel"),
@@ -145,7 +145,7 @@ def test_harder_values_show_these_faults(kind, reference, kernel):
     assert f"with {kind} values" in check().diagnosis and check(vary_values=False)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_values_on_which_the_reference_overflows_are_left_out():
     def reference(x, weight):
         return x * x / (1 + x * x)

@@ -217,7 +217,7 @@ def test_either_choice_passes_at_a_tie_and_only_there():
     assert "row 20" in cf.assert_matches(reference(logits, second), reference, logits, raises=False).diagnosis
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["normal", "offset"])
 def test_an_fp8_matmul_gets_the_error_of_the_sku_s_adder(kind):
     a, b, scale = drawn(kind, 0)(32, 4096).to(E4M3), drawn(kind, 1)(48, 4096).to(E4M3).T, torch.tensor(0.37)
@@ -243,7 +243,7 @@ def test_an_fp8_matmul_gets_the_error_of_the_sku_s_adder(kind):
     assert not cf.assert_matches(on["b200"] * 0.85, fused, a, b, sku="h100", fast_accum=True, raises=False)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_tf32_operands_have_to_be_named():
     a, b = drawn("normal", 0)(2, 64, 512)
     actual = emulate.addmm(a[:, :64], a, b.T, beta=0, sku="h100", tf32=True)
@@ -255,7 +255,7 @@ def test_tf32_operands_have_to_be_named():
     assert cf.assert_matches(actual, reference, a, b, sku="h100", matmul_operands="tf32")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("splits", "partials"), [(4, "output"), (16, "in-place")])
 def test_16_bit_partial_sums_have_to_be_named(splits, partials):
     a, b, bias = (drawn("normal", 0)(*shape).bfloat16() for shape in ((16, 4096), (64, 4096), (64,)))

@@ -214,7 +214,7 @@ def test_integer_inputs_are_left_as_they_were():
     assert torch.equal(slots, SLOTS) and counts == 1
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_torch_s_settings_are_never_changed():
     def flags():
         return torch.backends.cuda.flash_sdp_enabled(), torch.backends.mha.get_fastpath_enabled()
@@ -237,7 +237,7 @@ def test_torch_s_settings_are_never_changed():
         assert cf.assert_matches(actual, reference, q)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_memory_follows_what_the_reference_reads():
     cache = CACHE.repeat(256, 1)
 
@@ -259,7 +259,7 @@ def test_a_16_bit_accumulator_is_named(dtype, words):
     assert verdict_on(total, torch.matmul, a, b, fp16_accumulation=True).passed == (dtype == torch.float16)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("size", [0.005, 0.01, 0.03, 0.1])
 def test_no_keyword_is_offered_for_an_error_that_only_has_the_right_size(size):
     q, k, v = PROBLEMS["causal attention"].inputs(draw, torch.bfloat16)

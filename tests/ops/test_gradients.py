@@ -77,7 +77,7 @@ NEEDS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
 def test_a_right_kernel_fails_without_each_rule(rule, monkeypatch):
     kernel, reference, inputs = NEEDS[rule]()
@@ -103,7 +103,7 @@ def test_a_failure_names_the_gradient_and_has_a_witness(fault, words):
     assert not cf.replay(verdict.witness.path, RMS.with_fault(fault), raises=False)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["cross entropy", "attention"])
 def test_a_saved_log_sum_exp_of_large_scores_passes(name):
     case, inputs = TRAINING[name], TRAINING[name].leaves(lambda *shape, **_: draw(*shape) * 512, torch.float32)
