@@ -118,9 +118,12 @@ class Run(TorchDispatchMode):
         """A tensor that the reference stored somewhere becomes a plain one."""
         kept = [tensor for made in self._made if (tensor := made()) is not None]
         self._made.clear()
+        of_inputs = {id(memory) for _, memory in self._memories.values()}
         for tensor in reversed(kept):  # a view holds on to its base
+            # An input that was only read needs no copy, and may be a whole cache.
+            is_as_given = tensor.stored.dtype == tensor.dtype and id(tensor.memory) in of_inputs
             with suppress(RuntimeError):  # something else in torch holds it too, and it still acts as a plain tensor
-                torch.utils.swap_tensors(tensor, tensor.plain())
+                torch.utils.swap_tensors(tensor, tensor.stored.detach() if is_as_given else tensor.plain())
 
     def wrap(self, like: torch.Tensor, dtype: torch.dtype, memory: Memory) -> Wide:
         tensor = Wide(like, dtype, memory)
