@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import conformance as cf
 from conformance.ops.derived import gradients as method
 from conformance.ops.derived.gradients import Rule
+from conformance.ops.derived.values import drawing
 from tests.kernels import any_kernel, gradients
 from tests.kernels.any_kernel import drawn
 from tests.kernels.gradients import TRAINING, Norm
@@ -108,6 +109,15 @@ def test_a_failure_names_the_gradient_and_has_a_witness(fault, words):
 def test_a_saved_log_sum_exp_of_large_scores_passes(name):
     case, inputs = TRAINING[name], TRAINING[name].leaves(lambda *shape, **_: draw(*shape) * 512, torch.float32)
     assert (verdict := verdict_on(case.with_fault(None), case.reference, *inputs, allow_zeros=True)), verdict.diagnosis
+
+
+def test_terms_that_underflow_at_another_step_pass():
+    """The reference scales its scores' gradient before that becomes fp16. All of one key's terms then underflow."""
+    case = TRAINING["attention"]
+    with drawing("plus-8", None, 2000, "cpu"):
+        inputs = case.leaves(lambda *shape, **_: torch.randn(shape), torch.float16)
+    for kernel in case.right_kernels.values():
+        assert (verdict := verdict_on(kernel, case.reference, *inputs, contiguous_only=True)), verdict.diagnosis
 
 
 def test_the_forward_result_is_judged_first():

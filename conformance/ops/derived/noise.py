@@ -19,6 +19,9 @@ RMS_OF_ROUNDING = 0.21
 _GLANCE = 256
 # A run's factors repeat after this many values. It is a prime, so that no row's length lines up with it.
 _FACTORS = 8191
+# A value that underflows would become 0 in every run, so a sum of such errors could cancel in all of them. A kernel
+# that scales its values at another step loses others. So under a factor above this, the error has the other sign.
+_MIDDLE_FACTOR = 0.75
 
 
 def rounding_error(fmt: Format) -> float:
@@ -58,14 +61,16 @@ def _round_on_grid(source: Array, out: Array, factors: Array, inverses: Array, s
         for i in range(len(values)):
             value = values[i]
             rounded = bitcast((bitcast(value * factors[i]) + step // 2) & -step)
-            results[i] = (rounded + shifter - shifter) * inverses[i] if value == value else value
+            result = (rounded + shifter - shifter) * inverses[i] if value == value else value
+            results[i] = 2 * value if (result == 0) & (factors[i] > _MIDDLE_FACTOR) else result
 
 
 def round_on_grid(flat: torch.Tensor, factors: torch.Tensor, step: int, shifter: float) -> torch.Tensor:
     """The plain twin of `_round_on_grid`, which runs on any device."""
     factors = factors.to(flat.device).repeat(ceil_div(len(flat), len(factors)))[: len(flat)]
     rounded = (flat * factors).view(torch.int64).add_(step // 2).bitwise_and_(-step).view(torch.float64)
-    return torch.where(flat.isnan(), flat, rounded.add_(shifter).sub_(shifter).mul_(factors.reciprocal_()))
+    results = torch.where(flat.isnan(), flat, rounded.add_(shifter).sub_(shifter).mul_(factors.reciprocal()))
+    return torch.where((results == 0) & (factors > _MIDDLE_FACTOR), 2 * flat, results) if shifter else results
 
 
 @cache
