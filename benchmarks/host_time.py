@@ -1,6 +1,6 @@
 """The time that a GPU's quick run spends on the host in our own code, beside that of an earlier commit.
 
-The H100's addmm and scaled GEMM cases, which take most of it, run here on a CPU with a GPU's whole sweep. A float64
+The H100's addmm and scaled GEMM cases, which take most of it, run here on a CPU with a GPU's whole sweep. A plain
 product stands in for the kernel, and its time is taken out. Both commits run at once, each in a process of its own.
 Usage: python -m benchmarks.host_time [N [COMMIT]], to take only every Nth case.
 """
@@ -25,6 +25,8 @@ from tests.helpers import faked, run_case
 from tests.suites.test_cuda_calls import planned
 
 ROOT, EARLIER = Path(__file__).resolve().parents[1], "3469251"
+# Inputs at the ends of a type's range are no larger. They need a float64 product, which is slow.
+_LARGEST_DIRECTED = 1 << 19
 OPERATIONS = ("addmm", "scaled-mm", "functional-scaled-mm")
 CASES = [
     case
@@ -53,6 +55,21 @@ class Clock:
         return time.process_time() - self.start - self.in_kernel
 
 
+def in_float32(*args, alpha=1, beta=1, bias=None, scale_result=1, out_dtype=None, use_fast_accum=False):
+    """An addmm or a scaled GEMM of ordinary values."""
+    if len(args) == 3:
+        c, a, b = args
+        return torch.addmm(c.float(), a.float(), b.float(), beta=beta, alpha=alpha).to(c.dtype)
+    a, b, *scales = (each.float() for each in args)
+    for operand, scale in zip((a, b), map(torch.atleast_2d, scales), strict=True):
+        for axis, size in enumerate(operand.shape):
+            if 1 < scale.shape[axis] < size:
+                scale = scale.repeat_interleave(128, axis).narrow(axis, 0, size)
+        operand *= scale
+    product = a @ b if bias is None else a @ b + bias
+    return (product * scale_result).clamp(torch.finfo(out_dtype).min, torch.finfo(out_dtype).max).to(out_dtype)
+
+
 def host_seconds(case: Case) -> tuple[float, int]:
     options = {name: value for name, value in case.params.items() if name != "backend"}
     check, model = cf.check_addmm, emulate.addmm
@@ -61,6 +78,8 @@ def host_seconds(case: Case) -> tuple[float, int]:
         options |= torch_ops.scaled_mm_accepts(options["scaling"])
 
     def kernel(*args, **kwargs):
+        if sum(each.numel() for each in args) > _LARGEST_DIRECTED:
+            return in_float32(*args, **kwargs)
         with mock.patch.object(plans, "compute", lambda gemm, plan: plans.round_output(gemm.exact, gemm.out)):
             return model(*args, **kwargs, sku="b200")
 

@@ -153,12 +153,17 @@ class Operand:
 
     def laid_out(self, layout: Layout) -> "Operand":
         """The same values in another layout. A broadcast layout can hold only the first row, so it repeats that."""
-        bits = self.bits
-        if layout == self.layout and not layout.broadcast:
-            return self  # with what it has worked out already
-        if layout.broadcast and bits.size:
-            bits = np.broadcast_to(bits.take([0], layout.repeated_axis(bits.ndim)), bits.shape)
-        return Operand(bits, self.fmt, layout)
+        if layout.broadcast and self.bits.size:
+            first = self.bits.take([0], layout.repeated_axis(self.bits.ndim))
+            return Operand(np.broadcast_to(first, self.shape), self.fmt, layout)
+        if layout == self.layout:
+            return self
+        return self._in_other_layouts.setdefault(layout, Operand(self.bits, self.fmt, layout))
+
+    @cached_property
+    def _in_other_layouts(self) -> dict[Layout, "Operand"]:
+        """Checks share their pools, and with this also what each has worked out about them."""
+        return {}
 
     def turned(self) -> "Operand":
         """The same memory with its last two axes swapped."""

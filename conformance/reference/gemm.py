@@ -7,7 +7,8 @@ import numpy as np
 
 from conformance.core.formats import Format
 from conformance.core.scaling import ROW, Scaling
-from conformance.reference.compiled import Array
+from conformance.core.sizes import ceil_div
+from conformance.reference.compiled import Array, kernel
 from conformance.reference.rounding import values_of
 
 Index = Array | slice
@@ -19,6 +20,24 @@ def _matmul(a: Array, b: Array) -> Array:
     if a.size * b.shape[1] > _SMALL_PRODUCT:
         return np.asarray(a @ b)
     return np.asarray(np.einsum("mk,nk->mn", np.ascontiguousarray(a), np.ascontiguousarray(b.T)))
+
+
+def _scaled(rows: Array, scales: Array, block: int) -> Array:
+    """Each block of each row times its scale, without a copy of the scales that is as large as the rows."""
+    result, grid = np.empty(rows.shape), (len(rows), ceil_div(rows.shape[1], block))
+    scales = np.broadcast_to(scales[:, : grid[1]], grid)
+    _scale_blocks(np.require(rows, np.float64, "CW"), np.require(scales, np.float64, "CW"), block, result)
+    return result
+
+
+@kernel
+def _scale_blocks(rows: Array, scales: Array, block: int, result: Array) -> None:
+    for i in range(len(rows)):
+        for start in range(0, rows.shape[1], block):
+            source, target = rows[i, start : start + block], result[i, start : start + block]
+            scale = scales[i, start // block]
+            for j in range(len(source)):
+                target[j] = source[j] * scale
 
 
 def crossing(array: Array, rows: Index, cols: Index) -> Array:
@@ -66,9 +85,10 @@ class Gemm:
         """Arrays shaped like the operands, times the operands' scales."""
         if self.scale_a is None or self.scale_b is None:
             return a, b
-        block_of = np.arange(self.k) // self.scale_block if self.scale_block else slice(None)
-        with np.errstate(invalid="ignore"):
-            return a * self.scale_a[:, block_of], b * self.scale_b[block_of]
+        if not self.scale_block:
+            with np.errstate(invalid="ignore"):
+                return a * self.scale_a, b * self.scale_b
+        return _scaled(a, self.scale_a, self.scale_block), _scaled(b.T, self.scale_b.T, self.scale_block).T
 
     @cached_property
     def scaled_addend(self) -> Array:
@@ -144,6 +164,11 @@ class CodedGemm:
 
 def _aligned(x: Array, fmt: Format) -> Array:
     magnitude: Array = np.abs(x)
-    if not magnitude.min(initial=np.inf) >= fmt.min_normal:
-        magnitude[(magnitude < fmt.min_normal) & (x != 0)] = fmt.min_normal
+    _raise_to(magnitude.ravel("K"), fmt.min_normal)
     return magnitude
+
+
+@kernel
+def _raise_to(magnitudes: Array, least: float) -> None:
+    for i in range(len(magnitudes)):
+        magnitudes[i] = least if (magnitudes[i] > 0) & (magnitudes[i] < least) else magnitudes[i]

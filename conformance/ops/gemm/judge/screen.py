@@ -6,7 +6,7 @@ import numpy as np
 
 from conformance.core.formats import FP32
 from conformance.engine.comparison import Comparison, Terms
-from conformance.engine.samples import Data, Operand, Pool, Sample
+from conformance.engine.samples import TRANSPOSED, Data, Operand, Pool, Sample
 from conformance.ops.gemm.judge.envelope import Envelope
 from conformance.ops.gemm.spec import GemmSpec
 from conformance.reference.compiled import Array, kernel
@@ -45,7 +45,9 @@ def _surely_right(spec: GemmSpec, pool: Sample, allowance: Allowance) -> tuple[A
     key = *values, *pool.scalars.values(), spec.out, spec.blocks, None if pool.data.is_exact else allowance
     ends = _intervals.get(key)
     if ends is None:
-        gemm = spec.gemm(pool)
+        # Every pass over b is quicker along K, since a pool has few columns.
+        b = pool["b"].laid_out(TRANSPOSED)
+        gemm = spec.gemm(pool.with_operands(b=b.with_bits(b.in_memory_order.T)))
         allowed = 0.0 if pool.data.is_exact else Envelope(gemm, allowance, 1).started().allowed
         low, high = (np.ascontiguousarray(round_output(gemm.exact + side * allowed, gemm.out)) for side in (-1, 1))
         if len(_intervals) >= _MOST_KEPT:
