@@ -1,6 +1,6 @@
 """The check of any kernel against a reference function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -70,7 +70,12 @@ class DerivedCheck(Check):
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
         """The forward results come first, and then the gradients."""
         task = sample.source
-        groups = judged_in(task, outputs) if isinstance(task, Task) else [list(judged_again(sample, outputs))]
+        groups: Iterable[list[Judged]]
+        if isinstance(task, Task):
+            # An override scales the tolerance, so it needs the real one.
+            groups = judged_in(task, outputs, task.is_measured or terms.override is not None)
+        else:
+            groups = [list(judged_again(sample, outputs))]
         for results in groups:
             for judged in results:
                 label = f" of {_as_an_object(judged.name)}" if len(sample.about["results"]) > 1 else ""

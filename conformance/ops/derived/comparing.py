@@ -33,7 +33,8 @@ class Judged:
     """One result of the kernel, by its number, with its judgement. `name` is the subject of a sentence.
 
     `rule` names the tolerance. `wrong_form` ends a sentence if the result is missing, or has a wrong shape or dtype.
-    `beside` has all the results of its `problem`, which a witness lacks.
+    `beside` has all the results of its `problem`, which a witness lacks. If it passes, its figures are worked out only
+    if it `is_measured`.
     """
 
     number: int
@@ -44,6 +45,7 @@ class Judged:
     wrong_form: str = ""
     problem: Problem | None = None
     beside: Sequence[torch.Tensor] = ()
+    is_measured: bool = True
 
     @property
     def sentences(self) -> str:
@@ -101,6 +103,8 @@ def left_out(judged: Judged, reason: str) -> Comparison:
 
 def _tolerance(judged: Judged) -> Tolerance:
     judgement, estimate = judged.judgement, judged.judgement.estimate
+    if judgement.passed and not judged.is_measured:
+        return Tolerance(rule=judged.rule, used=0)
     tolerance = Tolerance(
         rule=judged.rule, used=figure(judgement.share), detects=figure(judgement.smallest_visible_error)
     )

@@ -124,7 +124,9 @@ def groups_of(shape: Sequence[int]) -> list[tuple[int, ...]]:
 
 def _norms(z: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
     """A few rows at a time, since torch's own norm is slow across rows, and a squared copy is large."""
-    parts = z.split(max(_part_size(z) * len(z) // max(z.numel(), 1), 1))
+    if z.numel() <= _part_size(z):
+        return z.square().sum(axes, keepdim=True).sqrt_()
+    parts = z.split(max(_part_size(z) * len(z) // z.numel(), 1))
     sums = [part.square().sum(axes, keepdim=True) for part in parts]
     return (torch.stack(sums).sum(0) if 0 in axes else torch.cat(sums)).sqrt_()
 
@@ -189,7 +191,7 @@ class _Totals:
 
     def estimate(self, leaning: Sequence[Output], multiplies_codes: bool) -> Estimate:
         """`leaning` has the results under the rarest codes that a quantisation may give."""
-        sigma = torch.div(self.squares, self.runs, out=empty_as(self.exact)).sqrt_()
+        sigma = torch.div(self.squares, max(self.runs, 1), out=empty_as(self.exact)).sqrt_()
         if is_code(self.fmt):
             return self._of_codes(sigma, [self.like_exact(output) for output in leaning])
         for part, exact in zip(*(x.view(-1).split(_part_size(sigma)) for x in (sigma, self.exact)), strict=True):
@@ -286,6 +288,11 @@ class Estimator:
         ]
 
     @cached_property
+    def least(self) -> list[Estimate]:
+        """From the exact run alone, with one rounding as the only error. No other estimate is tighter."""
+        return [totals.estimate([], False) for totals in self._totals]
+
+    @cached_property
     def rough(self) -> list[Estimate]:
         """From a few runs, which is enough for a result that uses little of its tolerance."""
         return self._run_up_to(_FEWEST_RUNS)
@@ -311,7 +318,9 @@ class Estimator:
     def completed(self, number: int, estimate: Estimate) -> Estimate:
         """The final estimate of a result, in place of one from fewer runs."""
         place = list(self.formats).index(number)
-        is_preliminary = estimate is self.rough[place] or estimate is self.early[place]
+        is_preliminary = any(
+            estimate is vars(self).get(name, self.final)[place] for name in ("least", "rough", "early")
+        )
         return self.final[place] if is_preliminary else estimate
 
     def under_other_choices(self, seed: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -147,7 +147,9 @@ class MadeInputs(TaskInputs, Sweep):
         pairs = zip(self.sizes, shape, strict=False)
         return ", ".join(f"{size.axis.name}={size.axis.named(number)}" for size, number in pairs)
 
-    def build(self, shape: Shape, draw: int | None = None, seed: int = 0, is_settled: bool = True) -> Sample:
+    def build(
+        self, shape: Shape, draw: int | None = None, seed: int = 0, is_settled: bool = True, is_measured: bool = False
+    ) -> Sample:
         """With harder values for which `make` or the reference breaks down, it falls back to the usual ones."""
         kind, name = VALUES.value(shape[-1]), self._spelled(shape) or "what make returns"
         if self._latest:
@@ -157,7 +159,9 @@ class MadeInputs(TaskInputs, Sweep):
             if kind != AS_DRAWN and (not draws or any(map(_has_broken_down, arguments.tensors.values()))):
                 raise InputError("these values are of no use")
             with_gradients = any(tensor.requires_grad for tensor in arguments.tensors.values())
-            task = Task(self.setup, arguments, with_gradients=with_gradients, is_settled=is_settled)
+            task = Task(
+                self.setup, arguments, with_gradients=with_gradients, is_settled=is_settled, is_measured=is_measured
+            )
             task.where = f" (at {name})"
             task.is_harder = kind != AS_DRAWN
             if kind != AS_DRAWN:
@@ -166,7 +170,7 @@ class MadeInputs(TaskInputs, Sweep):
             sample = self.sample_of(task, name, axes=axes, about={"draw": draw, "draws": draws, "seed": seed})
         except InputError as error:
             if kind != AS_DRAWN:
-                return self.build((*shape[:-1], 1), None, seed + 1)
+                return self.build((*shape[:-1], 1), None, seed + 1, is_measured=is_measured)
             raise InputError(f"{error} (at {name})") from error.__cause__
         self._latest = task
         return sample
@@ -196,7 +200,7 @@ class MadeInputs(TaskInputs, Sweep):
     @cached_property
     def _usual(self) -> Sample:
         """An input of moderate, ragged sizes."""
-        return self.build((*self._planner().largest(self._moderate_work, ragged=True), 1))
+        return self.build((*self._planner().largest(self._moderate_work, ragged=True), 1), is_measured=True)
 
     @cached_property
     def plain_layouts(self) -> Mapping[str, Layout]:
@@ -213,7 +217,7 @@ class MadeInputs(TaskInputs, Sweep):
         draws = usual.about["draws"]
         for kind in self._harder_kinds:
             for draw in (None, *range(draws if draws > 1 else 0)):
-                yield self.build((*usual.shape[:-1], kind), draw)
+                yield self.build((*usual.shape[:-1], kind), draw, is_measured=True)
 
     def generated(self) -> st.SearchStrategy[Sample]:
         """It draws only the sizes. `fitted` calls `make`, so that Hypothesis never sees an error of it."""

@@ -29,21 +29,21 @@ def _conformed(result: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -
     return result, ""
 
 
-def _judged(problem: Problem, results: Sequence[torch.Tensor]) -> list[Judged]:
+def _judged(problem: Problem, results: Sequence[torch.Tensor], is_measured: bool) -> list[Judged]:
     real = [torch.view_as_real(each) if each.is_complex() else each for each in problem.expected]
     pairs = [_conformed(result, like.shape, like.dtype) for result, like in zip(results, real, strict=True)]
     actual, judged = [result for result, _ in pairs], []
-    for number, judgement in problem.judge(actual).items():
+    for number, judgement in problem.judge(actual, is_measured).items():
         result = problem.decoded(actual, number)
         wrong_form = pairs[number][1] or problem.why_wrong_dtype(number, result.dtype)
         if stored.is_missing(results[number]) and not judgement.estimate.exact.any():
             wrong_form = ""  # nothing depends on that input
         name, rule = problem.names[number], problem.rule(actual)
-        judged.append(Judged(number, name, result, judgement, rule, wrong_form, problem, actual))
+        judged.append(Judged(number, name, result, judgement, rule, wrong_form, problem, actual, is_measured))
     return judged
 
 
-def judged_in(task: Task, outputs: Outputs) -> Iterator[list[Judged]]:
+def judged_in(task: Task, outputs: Outputs, is_measured: bool = True) -> Iterator[list[Judged]]:
     """The forward results, and then the gradients. The latest are kept, since a witness needs them again."""
     if task.latest[0] is not outputs:
         task.latest = outputs, []
@@ -51,7 +51,7 @@ def judged_in(task: Task, outputs: Outputs) -> Iterator[list[Judged]]:
     for place, problem in enumerate(task.problems):
         own, results = results[: len(problem.expected)], results[len(problem.expected) :]
         if place == len(groups):
-            groups.append(_judged(problem, own))
+            groups.append(_judged(problem, own, is_measured))
         yield groups[place]
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from random import Random
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ _FACTORS = 8191
 _MIDDLE_FACTOR = 0.75
 
 
+@cache
 def rounding_error(fmt: Format) -> float:
     """The root mean square relative error of one rounding."""
     return RMS_OF_ROUNDING * 2.0 ** -(fmt.mantissa_bits - (_APPROXIMATE_BITS if fmt in (FP32, FP64) else 0))
@@ -95,14 +97,16 @@ class Noise:
 
     def __init__(self, finest: Format, seed: int) -> None:
         self.finest, self.seed = finest, seed
-        self._random = np.random.default_rng(seed)
+        self._random = Random(seed)
 
     def normal(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
-        """A stretch of one fixed table, repeated if need be, since drawing millions of numbers is slow."""
+        """A stretch of one fixed table, repeated if need be, since drawing is slow. It must not be written to."""
         count, table = math.prod(shape), _normals()
-        start = int(self._random.integers(len(table) - _FACTORS))
+        start = self._random.randrange(len(table) - _FACTORS)
         stretch = torch.from_numpy(table[start : start + min(count, _FACTORS)]).to(device)
-        return stretch.repeat(ceil_div(count, _FACTORS))[:count].view(tuple(shape))
+        if count > _FACTORS:
+            stretch = stretch.repeat(ceil_div(count, _FACTORS))[:count]
+        return stretch.view(tuple(shape))
 
     def round_(self, x: torch.Tensor, fmt: Format, error: float = 0.0) -> torch.Tensor:
         """Rounds in place, to `fmt` or more coarsely if that is needed for a relative `error`. Nothing overflows."""
@@ -188,5 +192,7 @@ def scale_into(x: torch.Tensor, fmt: Format) -> float:
 
 
 def _fits(flat: torch.Tensor, fmt: Format) -> bool:
-    unused_bits, words = (1 << FP64.mantissa_bits - fmt.mantissa_bits) - 1, flat.view(torch.int64)
-    return not (_has_bits(words.numpy(), unused_bits) if flat.is_cpu else (words & unused_bits).any())
+    unused_bits = (1 << FP64.mantissa_bits - fmt.mantissa_bits) - 1
+    if flat.is_cpu:
+        return not _has_bits(flat.numpy().view(np.int64), unused_bits)
+    return not (flat.view(torch.int64) & unused_bits).any()

@@ -56,6 +56,7 @@ _NAMES = {
     Kind.CHOOSE: "topk sort argmax argmin",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_SEQUENCES = (list, tuple)
 # In float64 these would mean something else.
 _BOUND_TO_A_DTYPE = ("resize", "resize_as", "set", "nextafter")
 # These are single operations to torch, but a kernel rounds inside them, before a difference that cancels.
@@ -95,21 +96,31 @@ def written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
     """Of an operation's arguments or results, which hold at most one level of lists."""
-    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else (value,))]
-    return [item for item in flat if isinstance(item, torch.Tensor)]
+    found: list[torch.Tensor] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
 
 
 def mapped(function: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     """As `tree_map` on an operation's arguments, and several times quicker."""
 
     def one(value: Any) -> Any:
-        return [function(item) for item in value] if isinstance(value, list | tuple) else function(value)
+        return [function(item) for item in value] if isinstance(value, _SEQUENCES) else function(value)
 
     return [one(arg) for arg in args], {name: one(value) for name, value in kwargs.items()}
 
 
+@cache
+def _argument_names(func: Any) -> list[str]:
+    return [argument.name for argument in func._schema.arguments]
+
+
 def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    return {**dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)), **kwargs}
+    return {**dict(zip(_argument_names(func), args, strict=False)), **kwargs}
 
 
 def refusal(func: Any) -> InputError:

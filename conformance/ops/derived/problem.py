@@ -24,7 +24,7 @@ from conformance.skus.registry import Sku
 _RUNS_WITH_OTHER_CHOICES = 64
 # A fused quantiser may round its value to the inputs' type this many times more than its reference does.
 _EXTRA_ROUNDINGS = 2
-# A result that uses no more than these shares of the rough or the early tolerance needs no further runs.
+# A result needs no further runs if it uses at most the first share of the rough tolerance, or the second of another.
 _CLEAR_PASS, _NEARLY_CLEAR_PASS = 0.7, 0.9
 
 
@@ -33,6 +33,14 @@ def as_values(result: torch.Tensor) -> torch.Tensor:
     result = result.detach().resolve_conj()
     result = torch.atleast_1d(torch.view_as_real(result) if result.is_complex() else result)
     return empty(result.shape, result.device).copy_(result)
+
+
+def _all_within(judgements: Sequence[Judgement], share: float) -> bool:
+    """The cheapest test comes first."""
+    return all(
+        (each.estimate.bounds or each.output_share <= share) and each.passed and each.share <= share
+        for each in judgements
+    )
 
 
 @dataclass
@@ -142,13 +150,16 @@ class Problem:
     def completed(self, actual: Sequence[torch.Tensor], number: int, estimate: Estimate) -> Estimate:
         return self.estimator_of(actual, number).completed(number, estimate)
 
-    def judge(self, actual: Sequence[torch.Tensor]) -> dict[int, Judgement]:
-        """One judgement for each result that is not empty, by its number."""
+    def judge(self, actual: Sequence[torch.Tensor], is_measured: bool = True) -> dict[int, Judgement]:
+        """One judgement for each result that is not empty, by its number.
+
+        Unless `is_measured`, only the verdict counts, and a result that passes may do so under a tighter estimate.
+        """
         judgements: dict[int, Judgement] = {}
         for group in self.groups([result.dtype for result in actual]):
             estimator = self.estimator_for(group)
             got = [as_values(estimator.decoded(number, actual[number])) for number in group]
-            judgements |= zip(group, self._fitted(estimator, got), strict=True)
+            judgements |= zip(group, self._fitted(estimator, got, is_measured), strict=True)
         return dict(sorted(judgements.items()))
 
     def with_freedoms(self, freedoms: Freedoms) -> "Problem":
@@ -167,18 +178,20 @@ class Problem:
             extra += estimate.truncation.abs()
         return value, extra.add_(sigma, alpha=sigmas_allowed(value.numel())).masked_fill_(value == 0, 0)
 
-    def _fitted(self, estimator: Estimator, got: Sequence[torch.Tensor]) -> list[Judgement]:
+    def _fitted(self, estimator: Estimator, got: Sequence[torch.Tensor], is_measured: bool) -> list[Judgement]:
         """Where near ties could explain a failure, the kernel's choices are looked for."""
         got = [values.to(estimator.device) for values in got]
 
         def judged(estimates: Sequence[Estimate]) -> list[Judgement]:
             return list(map(Judgement, estimates, got))
 
-        judgements = judged(estimator.rough)
-        if all(judgement.passed and judgement.share <= _CLEAR_PASS for judgement in judgements):
+        # A matmul's error is more than one rounding of its result, wherever that is near zero.
+        may_round_once = not is_measured and not estimator.reference.findings.operand_formats
+        if may_round_once and _all_within(judgements := judged(estimator.least), _NEARLY_CLEAR_PASS):
             return judgements
-        judgements = judged(estimator.early)
-        if all(judgement.passed and judgement.share <= _NEARLY_CLEAR_PASS for judgement in judgements):
+        if _all_within(judgements := judged(estimator.rough), _CLEAR_PASS):
+            return judgements
+        if _all_within(judgements := judged(estimator.early), _NEARLY_CLEAR_PASS):
             return judgements
         judgements = judged(estimates := estimator.final)
         steps = estimator.reference.findings.choices.steps

@@ -56,6 +56,10 @@ class Rehearsal:
     differentiable: list[int]
     overflows: bool
 
+    @property
+    def has_products(self) -> bool:
+        return any(name_of(func) in _PRODUCTS for func, *_ in self.trace)
+
     def differs_from(self, other: "Rehearsal") -> bool:
         pairs = zip(self.results.values(), other.results.values(), strict=False)
         return self.results.keys() != other.results.keys() or not all(torch.equal(*map(_bits, pair)) for pair in pairs)

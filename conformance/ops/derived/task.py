@@ -24,6 +24,8 @@ from conformance.skus.registry import Sku
 INCOMING = "grad_outputs"
 # A backward pass does about twice the work of the forward one, and its runs repeat that too.
 _WORK_WITH_GRADIENTS = 4
+# A reference with a matmul always needs its noisy runs, so each of its operations costs this many times more.
+_OPERATIONS_WITH_PRODUCTS = 2
 _CHECKSUMMED = 4096
 
 
@@ -72,6 +74,8 @@ class Task:
     is_settled: bool = False
     # Whether only the gradients are judged, since the caller already has them.
     only_gradients: bool = False
+    # Whether a verdict gives its figures, as it does for the fixed inputs but not for a sweep.
+    is_measured: bool = True
     # Whether its values are harder than those that the user draws, and its sizes for the end of a message.
     is_harder: bool = False
     where: str = ""
@@ -111,7 +115,8 @@ class Task:
         """The elements that go into and come out of the reference's operations, and the number of those."""
         times = _WORK_WITH_GRADIENTS if self.with_gradients else 1
         elements = self.rehearsal.work + sum(tensor.numel() for tensor in self.arguments.tensors.values())
-        return times * elements, times * len(self.rehearsal.trace)
+        operations = len(self.rehearsal.trace) * (_OPERATIONS_WITH_PRODUCTS if self.rehearsal.has_products else 1)
+        return times * elements, times * operations
 
     @property
     def checksum(self) -> int:

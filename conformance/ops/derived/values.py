@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance.ops.derived.isolation import one_at_a_time
-from conformance.ops.derived.operations import name_of
+from conformance.ops.derived.operations import name_of, named_arguments
 
 AS_DRAWN = "as-drawn"
 _NORMAL_DRAWS = ("randn", "randn_like", "normal")
@@ -56,7 +56,7 @@ class _Drawing(TorchDispatchMode):
 
     def __init__(self, kind: str, draw: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._change, self._draw, self.draws = KINDS[kind], draw, 0
+        self._kind, self._draw, self.draws = kind, draw, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
@@ -68,14 +68,14 @@ class _Drawing(TorchDispatchMode):
         if name not in _NORMAL_DRAWS or not result.is_floating_point():
             return result
         self.draws += 1
-        if self._draw not in (None, self.draws - 1) or not result.numel():
+        if self._kind == AS_DRAWN or self._draw not in (None, self.draws - 1) or not result.numel():
             return result
         mean, deviation = _mean_and_deviation(func, args, kwargs)
-        return result.copy_(self._change((result.float() - mean) / deviation) * deviation + mean)
+        return result.copy_(KINDS[self._kind]((result.float() - mean) / deviation) * deviation + mean)
 
 
 def _mean_and_deviation(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    named = named_arguments(func, args, kwargs)
     deviation = named.get("std", 1)
     return named.get("mean", 0), deviation if isinstance(deviation, torch.Tensor) or deviation else 1
 

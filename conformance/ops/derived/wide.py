@@ -37,12 +37,16 @@ def least_precise(*formats: Format) -> Format:
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:
-    return values.to(torch.complex128 if values.is_complex() else torch.float64)
+    return values if values.dtype in WIDEST else values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
 def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     """A flat tensor over all the memory that `tensor` lies in. It shares no other state with `tensor`."""
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def storage_length(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
 @dataclass(frozen=True)
@@ -143,15 +147,15 @@ class Wide(torch.Tensor):
         memory = self.memory
         if memory.is_wide or memory.parts_read is None:
             return widened(self.stored)
-        parts, whole = memory.parts_read, whole_storage(memory.values)
+        parts = memory.parts_read
         key = self.shape, self.stride(), self.storage_offset(), self.dtype
         if key not in parts and None not in parts:
             # Parts that overlap, as the prefixes of a sequence do, could add up to far more than the whole.
-            if self.numel() + sum(part.numel() for part in parts.values()) < len(whole):
+            if self.numel() + sum(part.numel() for part in parts.values()) < storage_length(memory.values):
                 parts[key] = widened(self.stored)
             else:
                 parts.clear()
-                parts[None] = widened(whole)
+                parts[None] = widened(whole_storage(memory.values))
         return parts[key] if key in parts else self.part_of(parts[None])
 
     def plain(self) -> torch.Tensor:

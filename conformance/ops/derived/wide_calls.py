@@ -24,7 +24,7 @@ from conformance.ops.derived.wide import (
     is_float,
     is_within,
     rounded_to,
-    whole_storage,
+    storage_length,
     widened,
 )
 
@@ -228,7 +228,7 @@ def _widest(value: Any) -> Any:
 
 def _fills_its_memory(tensor: Wide) -> bool:
     """A copy that shares memory must be laid out as a real copy would be."""
-    return tensor.numel() == len(whole_storage(tensor.memory.values)) and 0 not in tensor.stride()
+    return tensor.numel() == storage_length(tensor.memory.values) and 0 not in tensor.stride()
 
 
 def _promoted(floats: list[Wide]) -> torch.dtype:
