@@ -379,13 +379,13 @@ expected_failures:
     link: https://github.com/pytorch/FBGEMM/blob/main/fbgemm_gpu/src/quantize_ops/quantize_ops_cpu.cpp
     cases: ["hfp8-encode/*", "hfp8-decode/*"]
     when: {fbgemm: ">=1.8"}
-    region: non-contiguous
+    region: read-as-contiguous
     evidence: measured
     measured_on: [cpu]
     witness: {sample: transposed view}
     review_by: 2027-06-30
   fbgemm-hfp8-signalling-nan:
-    reason: A signalling NaN escapes the clamp and encodes as a tiny value, where a quiet NaN gives max_pos.
+    reason: A signalling NaN escapes the clamp and encodes as its own lowest byte, where a quiet NaN gives max_pos.
     link: https://github.com/pytorch/FBGEMM/blob/main/fbgemm_gpu/src/quantize_ops/quantize_ops_cpu.cpp
     cases: ["hfp8-encode/*"]
     when: {fbgemm: ">=1.8"}
@@ -400,7 +400,7 @@ expected_failures:
     link: https://github.com/pytorch/pytorch/issues/190449
     cases: ["scaled-mm/*/scale-result"]
     when: {skus: [cpu], torch: ">=2.8"}
-    region: scale-result
+    region: inverted-scale-result
     evidence: measured
     measured_on: [cpu]
     witness: {sample: scale_result of one half}
@@ -410,7 +410,7 @@ expected_failures:
     link: https://github.com/pytorch/pytorch/issues/190449
     cases: ["scaled-mm/*/scale-result"]
     when: {gpu: true, torch: ">=2.10"}
-    region: scale-result
+    region: ignored-scale-result
     evidence: reported
     witness: {sample: scale_result of one half}
     review_by: 2027-06-30
@@ -455,7 +455,7 @@ expected_failures:
     link: https://github.com/pytorch/pytorch/issues/154807
     cases: ["scaled-mm/*/scale-result/compiled"]
     when: {torch: ">=2.8"}
-    region: scale-result
+    region: ignored-scale-result
     evidence: measured
     measured_on: [cpu]
     witness: {sample: scale_result of one half}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 from conformance.catalogue.terms import Case, Region, case_id
 from conformance.core.formats import BF16, E4M3, E5M2, E8M0, FP8, FP16, FP32, FP64, OCP_FP8, OVERFLOW_POLICIES, WIDE
@@ -47,14 +48,29 @@ OF_CASTS = (
     ),
     SUBNORMAL_RESULT,
 )
-# The facts of this one are the input operand.
+
+
+def _holds_a_payload(it: Any) -> Any:
+    x = it.x.bits
+    is_signalling = (it.x.values != it.x.values) & (x & _FLOAT32_QUIET_BIT == 0)
+    return is_signalling & (it.got.bits == x & 0xFF | x >> 24 & 0x80)
+
+
+# The facts of these are an `ops.cast.hfp8.Converted`.
 SIGNALLING_NAN = Region(
     "signalling-nan",
-    "a float32 NaN whose quiet bit is clear",
+    "the code of a float32 NaN whose quiet bit is clear, if it is that NaN's sign and lowest byte",
     ("hfp8-encode/*",),
-    lambda x: (x.values != x.values) & (x.bits & _FLOAT32_QUIET_BIT == 0),
+    lambda it: it.x.fmt == FP32 and _holds_a_payload(it),
 )
-REGIONS = (*OF_CASTS, SIGNALLING_NAN)
+READ_AS_CONTIGUOUS = Region(
+    "read-as-contiguous",
+    "a result for a view that is what the same memory gives when it is read as contiguous rows",
+    ("hfp8-*",),
+    lambda it: it.is_view and it.misread.is_right | SIGNALLING_NAN.holds(it.misread),
+)
+OF_HFP8 = (SIGNALLING_NAN, READ_AS_CONTIGUOUS)
+REGIONS = (*OF_CASTS, *OF_HFP8)
 
 _LARGE = ((BF16, E4M3), (FP32, E4M3), (FP16, E5M2), (E4M3, BF16), (BF16, E8M0))
 # (exponent bits, bias)

@@ -15,13 +15,15 @@ _LOST_FROM_K, _VECTOR_TERMS = 8192, 8
 _MOST_SPLITS = 148
 # A shorter K has no two tiles to split.
 _SPLIT_FROM_K = 2 * _CUBLAS_K_TILE
+_WITH_SCALE_RESULT = ("scaled-mm/*/scale-result*",)
 
 
-def _misuses_scale_result(it: Any) -> Any:
-    scale = it.gemm.scale_result
-    if scale in (0, 1):
-        return False
-    return it.right_for(scale_result=1.0) | it.right_for(scale_result=1 / scale)
+def _ignores_scale_result(it: Any) -> Any:
+    return it.gemm.scale_result not in (0, 1) and it.right_for(scale_result=1.0)
+
+
+def _divides_by_scale_result(it: Any) -> Any:
+    return it.gemm.scale_result not in (0, 1) and it.right_for(scale_result=1 / it.gemm.scale_result)
 
 
 def _loses_the_tail(it: Any) -> Any:
@@ -61,10 +63,22 @@ LOST_TAIL = Region(
 )
 OF_PRODUCTS = (
     Region(
+        "ignored-scale-result",
+        "an output that is right without scale_result",
+        _WITH_SCALE_RESULT,
+        _ignores_scale_result,
+    ),
+    Region(
+        "inverted-scale-result",
+        "an output that is right if scale_result divides instead of multiplying",
+        _WITH_SCALE_RESULT,
+        _divides_by_scale_result,
+    ),
+    Region(
         "scale-result",
-        "an output that is right if scale_result is ignored, or divides instead of multiplying",
-        ("scaled-mm/*/scale-result*",),
-        _misuses_scale_result,
+        "either of the last two",
+        _WITH_SCALE_RESULT,
+        lambda it: _ignores_scale_result(it) | _divides_by_scale_result(it),
     ),
     _rounded_first(
         "fused-bias",

@@ -95,16 +95,16 @@ JUST_BELOW_POWER_OF_TWO = Region(
 )
 VANISHING_ROW = Region(
     "vanishing-row",
-    "a row whose maximum, divided by the fp8 maximum, is 0 in the source type",
+    "NaN under a scale of 0, in a row whose maximum divided by the fp8 maximum is 0 in the source type",
     ("float8-tensor/*",),
-    lambda it: it.in_vanishing_block,
+    lambda it: it.in_vanishing_block & (it.scale_code == 0) & (it.got.values != it.got.values),
 )
 # Its facts are an `ops.quantize.dequantize.Dequantized`.
 SCALE_OUTSIDE_RANGE = Region(
     "scale-outside-output-range",
-    "a dequantised element whose scale the output type cannot hold",
+    "a dequantised element whose scale the output type cannot hold, if it is right for the scale rounded to that type",
     ("mx-dequantize/*",),
-    lambda it: (it.scale > it.target.max) | (it.scale < it.target.min_positive),
+    lambda it: ((it.scale > it.target.max) | (it.scale < it.target.min_positive)) & it.right_for_a_rounded_scale,
 )
 ZERO_TENSOR = Region(
     "zero-tensor",

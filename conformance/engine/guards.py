@@ -157,13 +157,12 @@ def guarded_input(operand: Operand, device: str, nan_guards: bool) -> Guarded:
     return Guarded.inside(memory if layout.on_host else memory.to(device), filler, dtype, shape, strides, layout.offset)
 
 
-def read_without_strides(operand: Operand, nan_guards: bool) -> Operand:
-    """What a kernel sees that takes a matrix to be dense, in rows or, if it is transposed, in columns."""
+def read_without_strides(operand: Operand, nan_guards: bool, assumed: Layout) -> Operand:
+    """What a kernel sees that takes an input to have the `assumed` layout."""
     if operand.fmt and operand.fmt.packed:
         return operand
     tensor = tensors.words_of(guarded_input(operand, "cpu", nan_guards).tensor)
-    dense = Layout(transposed=operand.layout.transposed).strides(operand.shape)
-    return operand.with_bits(tensors.bits_of(tensor.as_strided(operand.shape, dense)))
+    return operand.with_bits(tensors.bits_of(tensor.as_strided(operand.shape, assumed.strides(operand.shape))))
 
 
 def tiled_input(operand: Operand, device: str, repeats: int) -> Guarded:

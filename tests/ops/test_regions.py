@@ -76,7 +76,13 @@ BY_VALUE = [
     ("nan-block", MX, 1, [np.nan], [np.inf, 1.0]),
     ("scale-code-0", MX, 1, [(1.0, 1, E8M0.min_normal)], [(1.0, 1, 2 * E8M0.min_normal)]),
     ("clipped-element", MX, 1, [(-897.0, np.nan, 2)], [(896.0, np.nan, 2), (897.0, 1, 2)]),
-    ("scale-outside-output-range", "mx-dequantize/e4m3fn/float16", 0, [2.0**24, 2.0**-17], [2.0**23, 2.0**-16]),
+    (
+        "scale-outside-output-range",
+        "mx-dequantize/e4m3fn/float16",
+        0,
+        [(2.0**24, np.inf), (2.0**-17, 0)],
+        [(2.0**23, np.inf), (2.0**-16, 0), (2.0**24, 1), (2.0**-17, 1)],
+    ),
     (
         "scale-just-below-power-of-two",
         "float8-cast/float32/e4m3fn/rowwise/power-of-two",
@@ -85,7 +91,13 @@ BY_VALUE = [
         [1.75, 1.75 + 57 * ULP],
     ),
     ("zero-tensor", "nvfp4-cast/float32/one-level", 0, [(0.0, 0, np.nan)], [(0.0, 0, 1), (1.0, 0, np.nan)]),
-    ("vanishing-row", "float8-tensor/float16", 1, [0.0, 224 * FP16.min_positive], [225 * FP16.min_positive]),
+    (
+        "vanishing-row",
+        "float8-tensor/float16",
+        1,
+        [(0.0, np.nan, 0), (224 * FP16.min_positive, np.nan, 0)],
+        [(225 * FP16.min_positive, np.nan, 0), (0.0, 1, 0), (0.0, np.nan, 1)],
+    ),
 ]
 
 
@@ -107,12 +119,25 @@ def test_software_e5m2_is_only_for_e5m2():
     assert not comparison.inside(catalogue.REGIONS["software-e5m2"], sample)
 
 
-@pytest.mark.parametrize(("bits", "inside"), [(0x7FBF_FFFF, True), (0x7FC0_0000, False), (0x7F80_0000, False)])
-def test_signalling_nan(bits, inside):
+@pytest.mark.parametrize(
+    ("bits", "code", "inside"),
+    [(0xFFBF_FF01, 0x81, True), (0xFFBF_FF01, 0x82, False), (0x7FC0_0000, 0, False), (0x7F80_0000, 0, False)],
+)
+def test_signalling_nan(bits, code, inside):
     def sample_of(check):
         return check.inputs.from_values([0]).with_operands(x=Operand(np.array([[bits]], np.uint32), FP32))
 
-    assert holds("signalling-nan", "hfp8-encode/e4-bias7", sample_of) == inside
+    assert holds("signalling-nan", "hfp8-encode/e4-bias7", sample_of, outputs=[np.array(code)]) == inside
+
+
+@pytest.mark.parametrize(
+    ("layout", "got", "inside"), [(TRANSPOSED, 3, True), (TRANSPOSED, 4, False), (Layout(), 2, False)]
+)
+def test_read_as_contiguous(layout, got, inside):
+    check, _ = captured(catalogue.cases()["hfp8-decode/e4-bias7"])
+    sample = Sample("view", {"x": Operand(np.array([[0x38, 0x40], [0x44, 0x48]], np.uint8), check.fmt, layout)})
+    (comparison,) = check.compare(sample, [encode([[1, got], [2, 4]], FP32)], Terms())
+    assert np.broadcast_to(comparison.inside(catalogue.REGIONS["read-as-contiguous"], sample), (2, 2))[0, 1] == inside
 
 
 @pytest.mark.parametrize(("layout", "inside"), [(TRANSPOSED, True), (Layout(pad=1), True), (Layout(offset=1), False)])
@@ -173,10 +198,15 @@ def ones(scale_result=1.0):
     return sample_of
 
 
-@pytest.mark.parametrize(("scale", "got", "inside"), [(2, 16, True), (2, 8, True), (2, 18, False), (1, 16, False)])
-def test_scale_result(scale, got, inside):
+@pytest.mark.parametrize(
+    ("scale", "got", "region"),
+    [(2, 16, "ignored-scale-result"), (2, 8, "inverted-scale-result"), (2, 18, None), (1, 16, None)],
+)
+def test_scale_result(scale, got, region):
     case_id = "scaled-mm/tensor/e4m3fn-e4m3fn/e4m3fn/slow/scale-result"
-    assert holds("scale-result", case_id, ones(scale), outputs=[got]) == inside
+    names = ("ignored-scale-result", "inverted-scale-result", "scale-result")
+    found = [name for name in names if holds(name, case_id, ones(scale), outputs=[got])]
+    assert found == ([region, "scale-result"] if region else [])
 
 
 @pytest.mark.parametrize(("got", "fmt", "inside"), [(16, BF16, True), (16.25, BF16, False), (16, FP16, False)])

@@ -2,12 +2,14 @@
 
 import pytest
 
+import conformance as cf
 from conformance.catalogue.gemm import LOST_TAIL
 from conformance.engine.tally import Tally
 from conformance.skus.loading import shipped_registry
 from conformance.subjects import torch_ops
 from tests.helpers import faked, run_case
 from tests.suites.test_expectations import first_case
+from tests.suites.test_reported_faults import PREDICTIONS
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("no_diagnosis")]
 ENTRIES = shipped_registry().file.expected_failures
@@ -83,14 +85,21 @@ def test_other_wrong_values_on_strided_rows_are_red(monkeypatch):
     assert run_case("scaled-mm/row/e4m3fn-e4m3fn/bfloat16/slow", environment=faked("ada")).outcome == "failed"
 
 
-# These faults give values that follow no rule, such as stale memory, so their regions hold any value in their place.
-ANY_VALUE = ("non-contiguous", "signalling-nan", "vanishing-row", "scale-outside-output-range")
-
-
 @pytest.mark.parametrize(
-    "name", [name for name, entry in ENTRIES.items() if entry.evidence == "measured" and entry.region not in ANY_VALUE]
+    ("sku", "power", "outcome"),
+    [("cpu", -1, "xfailed"), ("cpu", 0, "failed"), ("hopper", 0, "xfailed"), ("hopper", -1, "failed")],
 )
-def test_a_larger_error_in_the_place_of_a_measured_fault_is_red(name, monkeypatch):
+def test_each_misuse_of_scale_result_is_excused_only_where_it_is_known(sku, power, outcome, monkeypatch):
+    def kernel(*args, scale_result, **options):
+        return cf.emulate.scaled_mm(*args, **options, scale_result=scale_result**power, sku="b200")
+
+    monkeypatch.setattr(torch_ops, "scaled_mm", lambda: kernel)
+    case = "scaled-mm/tensor/e4m3fn-e4m3fn/e4m3fn/slow/scale-result"
+    assert run_case(case, environment=None if sku == "cpu" else faked(sku)).outcome == outcome
+
+
+def plant_a_larger_error(name, monkeypatch):
+    """In each output that the entry excuses. Returns a list that will hold the names of the inputs."""
     judge, planted = Tally.judge, []
 
     def with_a_larger_error(self, sample, outputs, terms=None):
@@ -101,4 +110,26 @@ def test_a_larger_error_in_the_place_of_a_measured_fault_is_red(name, monkeypatc
         return judge(self, sample, outputs, terms) if planted else observation
 
     monkeypatch.setattr(Tally, "judge", with_a_larger_error)
-    assert run_case(first_case(name)).outcome == "failed" and planted
+    return planted
+
+
+@pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if entry.evidence == "measured"])
+def test_a_larger_error_in_the_place_of_a_measured_fault_is_red(name, monkeypatch):
+    case, planted = first_case(name), plant_a_larger_error(name, monkeypatch)
+    # Under a scale of 0 every finite code is right, so there the entry is red as an unexpected pass.
+    red = "xpassed" if ENTRIES[name].region == "vanishing-row" else "failed"
+    assert run_case(case).outcome == red and planted
+
+
+# Miscompiled code and a lost NaN give values that follow no known rule, so these hold any value in their place.
+ANY_VALUE = ("subnormal-result", "nan-block")
+IMITATED = {each.entry: each for each in PREDICTIONS if ENTRIES[each.entry].region not in ANY_VALUE}
+
+
+@pytest.mark.parametrize("name", IMITATED)
+def test_a_larger_error_in_the_place_of_a_reported_fault_is_red(name, monkeypatch):
+    predicted, planted = IMITATED[name], plant_a_larger_error(name, monkeypatch)
+    monkeypatch.setattr("conformance.plugin.suite.compiled", lambda subject: subject)
+    monkeypatch.setattr(*predicted.adapter, lambda *args, **kwargs: predicted.kernel)
+    assert run_case(predicted.case, environment=faked(predicted.sku, **predicted.versions)).outcome == "failed"
+    assert planted

@@ -53,7 +53,7 @@ def outputs_of(name):
 @pytest.mark.usefixtures("known_causes_only")
 def test_a_second_fault_beside_it_is_red(name, output, monkeypatch):
     case_id, observe, planted = first_case(name), Stages.observe, []
-    whole_sample = REGISTRY.file.expected_failures[name].region in ("non-contiguous", "zero-tensor")
+    whole_sample = REGISTRY.file.expected_failures[name].region == "zero-tensor"
 
     def with_bits_flipped(self, sample):
         """In a sample where the known fault shows, if that leaves any output that it does not excuse."""

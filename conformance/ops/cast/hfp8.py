@@ -1,20 +1,22 @@
 """FBGEMM's HFP8 casts, for any exponent bits and bias."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hypothesis import strategies as st
 
-from conformance.catalogue.cast import SIGNALLING_NAN
+from conformance.catalogue.cast import OF_HFP8
 from conformance.core.formats import FP32, Format, hfp8
+from conformance.engine import guards
 from conformance.engine.check import Call, Check
-from conformance.engine.comparison import Comparison, Outputs, Terms, exactly
+from conformance.engine.comparison import Comparison, Outputs, Terms, exactly, unequal
 from conformance.engine.parts import LargeInputs, Parts
 from conformance.engine.returned import Returned
-from conformance.engine.samples import Operand, Sample
+from conformance.engine.samples import PLAIN, Operand, Sample
 from conformance.ops.cast.inputs import CastInputs
 from conformance.ops.shared.arrays import ArrayDiagnoser
+from conformance.reference.compiled import Array
 from conformance.reference.hfp8 import hfp8_codes
 
 
@@ -39,6 +41,32 @@ class ClampedInputs(CastInputs):
 
     def from_values(self, values: Sequence[float]) -> Sample:
         return self._clamped(super().from_values(values))
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What a region may ask about one call. `convert` gives the right result for any input."""
+
+    x: Operand
+    got: Operand
+    convert: Callable[[Operand], Operand]
+    nan_guards: bool
+
+    @property
+    def is_view(self) -> bool:
+        return not self.x.layout.is_contiguous(self.x.shape)
+
+    @property
+    def is_right(self) -> Array:
+        return ~unequal(self.got, self.convert(self.x))
+
+    @cached_property
+    def misread(self) -> "Converted":
+        codes = guards.read_without_strides(replace(self.x, fmt=None), self.nan_guards, PLAIN)
+        return replace(self, x=self.x.with_bits(codes.bits))
+
+    def compared(self, layer: str) -> Comparison:
+        return exactly(layer, self.got, self.convert(self.x), self.x, regions=OF_HFP8, facts=self)
 
 
 @dataclass(kw_only=True)
@@ -77,9 +105,11 @@ class Hfp8EncodeCheck(Hfp8Check):
         return [Returned("codes", self.fmt, sample["x"].shape)]
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
-        x = sample["x"]
-        expected = Operand(hfp8_codes(x.values, self.fmt, sample.scalars["max_pos"]), self.fmt)
-        yield exactly("codes", Operand(outputs[0], self.fmt), expected, x, regions=[SIGNALLING_NAN], facts=x)
+        def encoded(x: Operand) -> Operand:
+            return Operand(hfp8_codes(x.values, self.fmt, sample.scalars["max_pos"]), self.fmt)
+
+        got = Operand(outputs[0], self.fmt)
+        yield Converted(sample["x"], got, encoded, sample.conditions.nan_guards).compared("codes")
 
 
 @dataclass(kw_only=True)
@@ -95,5 +125,8 @@ class Hfp8DecodeCheck(Hfp8Check):
         return [Returned("a result", FP32, sample["x"].shape)]
 
     def compare(self, sample: Sample, outputs: Outputs, terms: Terms) -> Iterator[Comparison]:
-        codes = Operand(sample["x"].bits, self.fmt)
-        yield exactly("values", Operand(outputs[0], FP32), Operand.of(codes.values, FP32), codes)
+        def decoded(codes: Operand) -> Operand:
+            return Operand.of(codes.values, FP32)
+
+        codes = Operand(sample["x"].bits, self.fmt, sample["x"].layout)
+        yield Converted(codes, Operand(outputs[0], FP32), decoded, sample.conditions.nan_guards).compared("values")

@@ -15,7 +15,7 @@ from conformance.engine.check import Call, Check
 from conformance.engine.comparison import Comparison, Observation, Outputs, Part, Terms
 from conformance.engine.parts import GRID_LIMIT, LargeInputs, Parts
 from conformance.engine.returned import Returned
-from conformance.engine.samples import Data, Operand, Sample
+from conformance.engine.samples import Data, Layout, Operand, Sample
 from conformance.ops.gemm.advice import usual_pair
 from conformance.ops.gemm.diagnose.diagnoser import GemmDiagnoser
 from conformance.ops.gemm.flags import flags_in_force
@@ -110,7 +110,10 @@ def _may_round_first(sample: Sample, rank: int, terms: Terms) -> bool:
 
 
 def _misread(sample: Sample, part: Part | None) -> tuple[Array, Array]:
-    a, b = (guards.read_without_strides(sample[name], sample.conditions.nan_guards) for name in "ab")
+    a, b = (
+        guards.read_without_strides(each, sample.conditions.nan_guards, Layout(transposed=each.layout.transposed))
+        for each in (sample["a"], sample["b"])
+    )
     if part:
         a, b = a.with_bits(a.bits[part.rows]), b.with_bits(b.bits[:, part.cols])
     return a.values, b.values

@@ -33,6 +33,12 @@ class Dequantized:
 
     scale: Array
     target: Format
+    codes: Operand
+    got: Operand
+
+    @property
+    def right_for_a_rounded_scale(self) -> Array:
+        return ~differ(self.got.values, rounded(self.codes.values * rounded(self.scale, self.target), self.target))
 
 
 @dataclass(kw_only=True)
@@ -89,7 +95,7 @@ class DequantizeCheck(Check):
             slack = np.where(is_power_of_two(scale[wrong]), 0, BAND * np.abs(exact[wrong]) + FP32.min_positive / 2)
             low, high = (rounded(exact[wrong] + side * slack, self.target) for side in (-1, 1))
             wrong[wrong] = ~((low <= values[wrong]) & (values[wrong] <= high))
-        facts = Dequantized(scale, self.target)
+        facts = Dequantized(scale, self.target, x, got)
 
         def aside(index: Shape) -> str:
             return f", under the scale {float(scale[index])!r}"
