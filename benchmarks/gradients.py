@@ -7,6 +7,7 @@ import sys
 from collections import Counter, defaultdict
 from functools import partial
 from itertools import product
+from unittest import mock
 
 import torch
 
@@ -85,6 +86,7 @@ def planted(seeds):
 
 
 def cost(seeds):
+    """In float64 passes forward and backward. The time of the kernel's own calls is taken out."""
     draw = any_kernel.drawn("normal", 0)
     shapes = {
         "RMSNorm": gradients.norm_inputs(draw, torch.bfloat16, 1024, 4096),
@@ -92,16 +94,21 @@ def cost(seeds):
         "SwiGLU": any_kernel.gated_inputs(draw, torch.bfloat16, 256, 14_336),
         "cross entropy": (draw(128, 32_000).bfloat16(), torch.arange(128) * 83),
     }
-    print("| Reference | Time, in float64 passes forward and backward |\n|---|---|")
+    print("| Reference | Gradients that are given | A kernel, with its views and a sum's gradient |\n|---|---|---|")
     for name, inputs in shapes.items():
         case, inputs = TRAINING[name], [x.requires_grad_() if x.is_floating_point() else x for x in inputs]
-        incoming = torch.randn_like(case.reference(*inputs)).double()
+        kernel, incoming = case.with_fault(None), incoming_gradient(case.reference(*inputs).detach(), 0)
+        given, calls = gradients_in(kernel, inputs, incoming), mock.Mock(wraps=kernel, spec=["__call__"])
         peers = {
             "float64": partial(in_float64, lambda *x, c=case, dy=incoming: gradients_in(c.reference, x, dy), inputs),
-            "ours": partial(cf.assert_gradients_match, case.with_fault(None), case.reference, *inputs),
+            "given": partial(cf.assert_gradients_match, given, case.reference, *inputs, grad_outputs=incoming),
+            "whole": partial(cf.assert_gradients_match, kernel, case.reference, *inputs),
+            "kernel": partial(gradients_in, kernel, inputs, incoming),
         }
-        seconds = median_seconds(peers, rounds=1)
-        print(f"| {name} | {seconds['ours'] / seconds['float64']:.0f} ({seconds['ours']:.1f} s) |", flush=True)
+        cf.assert_gradients_match(calls, case.reference, *inputs)
+        seconds = median_seconds(peers, rounds=3)
+        own = seconds["given"], seconds["whole"] - calls.call_count * seconds["kernel"]
+        print(f"| {name} |", *(f"{each / seconds['float64']:.0f} ({each:.1f} s) |" for each in own), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -47,6 +48,10 @@ class Judged:
     beside: Sequence[torch.Tensor] = ()
     is_measured: bool = True
 
+    @cached_property
+    def tolerance(self) -> Tolerance:
+        return _tolerance(self)
+
     @property
     def sentences(self) -> str:
         """What is wrong with it."""
@@ -63,9 +68,9 @@ def has_finite_values(estimate: Estimate) -> bool:
 def comparisons(judged: Judged, override: NamedOverride, allow_zeros: bool) -> Iterator[Comparison]:
     """The first is of each output, and the second of the statistics."""
     derived, estimate = judged.judgement, judged.judgement.estimate
-    got, tolerance = operand_of(judged.result), _tolerance(judged)
+    got, tolerance = operand_of(judged.result), judged.tolerance
     judgement: Judgement | None = derived
-    wrong, allowed = on_host(derived.wrong_outputs), None
+    wrong, allowed = np.zeros(got.shape, bool) if derived.passed else on_host(derived.wrong_outputs), None
     if override and estimate.fmt:
         judgement = replace(derived, factor=override[1].factor) if override[1].factor else None
         wrong, allowed, tolerance = _under_override(derived, judgement, override, tolerance)
@@ -104,7 +109,7 @@ def left_out(judged: Judged, reason: str) -> Comparison:
 def _tolerance(judged: Judged) -> Tolerance:
     judgement, estimate = judged.judgement, judged.judgement.estimate
     if judgement.passed and not judged.is_measured:
-        return Tolerance(rule=judged.rule, used=0)
+        return Tolerance(rule=judged.rule, used=figure(judgement.share))
     tolerance = Tolerance(
         rule=judged.rule, used=figure(judgement.share), detects=figure(judgement.smallest_visible_error)
     )

@@ -38,10 +38,14 @@ class Judgement:
     factor: float = 1.0
 
     @cached_property
+    def _is_all_finite(self) -> bool:
+        return self.estimate.is_finite and math.isfinite(float(self.got.sum()))
+
+    @cached_property
     def wrong_nonfinite(self) -> torch.Tensor:
         """Inf and NaN must match. A result that is within its tolerance of overflowing may be Inf."""
         estimate, got, exact = self.estimate, self.got, self.estimate.exact
-        if estimate.is_finite and math.isfinite(float(got.sum())):
+        if self._is_all_finite:
             return torch.zeros((), dtype=torch.bool, device=got.device).expand(got.shape)
         differs = (~exact.isfinite() | ~got.isfinite()) & (got != exact) & ~(got.isnan() & exact.isnan())
         if estimate.bounds:
@@ -155,7 +159,8 @@ class Judgement:
 
     @cached_property
     def passed(self) -> bool:
-        return self.output_share <= 1 and self.statistics_share <= 1 and not self.wrong_nonfinite.any()
+        is_within = self.output_share <= 1 and self.statistics_share <= 1
+        return is_within and (self._is_all_finite or not self.wrong_nonfinite.any())
 
     @cached_property
     def would_pass_zeros(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from conformance.arguments import tensors
@@ -43,9 +44,16 @@ def _judged(problem: Problem, results: Sequence[torch.Tensor], is_measured: bool
     return judged
 
 
+def _are_the_same(first: Outputs, second: Outputs) -> bool:
+    return len(first) == len(second) and all(map(np.array_equal, first, second))
+
+
 def judged_in(task: Task, outputs: Outputs, is_measured: bool = True) -> Iterator[list[Judged]]:
-    """The forward results, and then the gradients. The latest are kept, since a witness needs them again."""
-    if task.latest[0] is not outputs:
+    """The forward results, and then the gradients.
+
+    The latest are kept, since a witness needs them again, and since most kernels give the same bits for a view.
+    """
+    if not _are_the_same(task.latest[0], outputs):
         task.latest = outputs, []
     results, groups = stored.as_results(outputs), task.latest[1]
     for place, problem in enumerate(task.problems):

@@ -10,7 +10,7 @@ import torch
 
 from conformance.core.formats import FP32, FP64, Format
 from conformance.core.sizes import ceil_div
-from conformance.reference.compiled import Array, bitcast, in_parallel, kernel
+from conformance.reference.compiled import Array, bitcast, kernel
 
 # float32 counts as this many bits less precise, since kernels use approximate exp, rsqrt and division.
 _APPROXIMATE_BITS = 2
@@ -58,13 +58,17 @@ def _has_bits(words: Array, mask: int) -> bool:
 
 @kernel
 def _round_on_grid(source: Array, out: Array, factors: Array, inverses: Array, step: int, shifter: float) -> None:
+    # `out` may be `source`, which would keep the compiler from vectorising a loop that wrote to it.
+    results = np.empty(min(len(factors), len(source)))
     for start in range(0, len(source), len(factors)):
-        values, results = source[start : start + len(factors)], out[start : start + len(factors)]
+        values, target = source[start : start + len(factors)], out[start : start + len(factors)]
         for i in range(len(values)):
-            value = values[i]
-            rounded = bitcast((bitcast(value * factors[i]) + step // 2) & -step)
-            result = (rounded + shifter - shifter) * inverses[i] if value == value else value
-            results[i] = 2 * value if (result == 0) & (factors[i] > _MIDDLE_FACTOR) else result
+            value, factor, inverse = values[i], factors[i], inverses[i]
+            rounded = (bitcast((bitcast(value * factor) + step // 2) & -step) + shifter - shifter) * inverse
+            result = 2 * value if (rounded == 0) & (factor > _MIDDLE_FACTOR) else rounded
+            results[i] = result if value == value else value
+        for i in range(len(values)):
+            target[i] = results[i]
 
 
 def round_on_grid(flat: torch.Tensor, factors: torch.Tensor, step: int, shifter: float) -> torch.Tensor:
@@ -141,13 +145,8 @@ class Noise:
             if shifter or out is not source:
                 out.copy_(source + shifter - shifter if shifter else source)
         elif source.is_cpu:
-            values, results = source.numpy(), out.numpy()
-
-            def round_periods(periods: slice) -> None:
-                part = slice(periods.start * _FACTORS, periods.stop * _FACTORS)
-                _round_on_grid(values[part], results[part], factors, inverses, step, shifter)
-
-            in_parallel(round_periods, ceil_div(len(values), _FACTORS), len(values))
+            # In one thread, since torch's own keep the other cores busy for a while after each operation.
+            _round_on_grid(source.numpy(), out.numpy(), factors, inverses, step, shifter)
         else:
             out.copy_(round_on_grid(source, torch.from_numpy(factors), step, shifter))
 
@@ -168,7 +167,14 @@ class Noise:
 
     def jittered(self, x: torch.Tensor, error: float) -> torch.Tensor:
         """A copy in which each value has an independent relative error."""
-        return self.terms(x, range(x.ndim), error)
+        if x.numel() <= _FACTORS or x.is_complex() or not x.is_contiguous():
+            return self.terms(x, range(x.ndim), error)
+        factors, out = 1 + error * self.normal([_FACTORS], x.device), empty_as(x)
+        # The same as `terms`, without factors as many as the values.
+        flat, flat_out, whole = x.view(-1), out.view(-1), x.numel() // _FACTORS * _FACTORS
+        torch.mul(flat[:whole].view(-1, _FACTORS), factors, out=flat_out[:whole].view(-1, _FACTORS))
+        torch.mul(flat[whole:], factors[: len(flat) - whole], out=flat_out[whole:])
+        return out
 
 
 def empty(shape: Sequence[int], device: torch.device) -> torch.Tensor:

@@ -80,7 +80,7 @@ class Task:
     is_harder: bool = False
     where: str = ""
     # The outputs that were judged last, and their judgements.
-    latest: tuple[object, list[Any]] = field(default_factory=lambda: (None, []), init=False)
+    latest: tuple[Sequence[Any], list[Any]] = field(default_factory=lambda: ((), []), init=False)
 
     def _call(self, by_name: Mapping[str, torch.Tensor], objects: Mapping[str, Any]) -> Any:
         args, kwargs = assembled(self.arguments.structure, by_name, objects)
@@ -226,13 +226,13 @@ class Task:
 
     def expanded(self) -> "Task":
         """The same, with the incoming gradient that `y.sum()` sends."""
-        other = replace(self, is_expanded=True)
+        other = replace(self, is_expanded=True, is_measured=False)
         other.rehearsal, other.forward = self.rehearsal, self.forward
         return other
 
     def forget(self) -> None:
         """Frees the estimates, which are many times as large as the inputs."""
-        self.latest = None, []
+        self.latest = (), []
         for name in ("forward", "backward"):
             if name in vars(self):
                 getattr(self, name).forget()
