@@ -56,7 +56,7 @@ class Guarded:
     ) -> "Guarded":
         # The tensor's own storage starts after the first guard, so its storage offset is that of a plain tensor.
         storage = memory.untyped_storage()[_GUARD_BYTES:]
-        tensor = torch.empty(0, dtype=dtype, device=memory.device).set_(storage, offset, tuple(shape), strides)
+        tensor = memory.new_empty(0, dtype=dtype).set_(storage, offset, tuple(shape), strides)
         return Guarded(tensor, memory, filler)
 
     @staticmethod

@@ -219,11 +219,15 @@ class Data(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """A small sample, and which of its rows and columns a large one repeats. Its reference serves for both."""
+    """A small sample, and which of its rows and columns a large one repeats. Its reference serves for both.
+
+    `used` lists, in order, the only rows and the only columns that may be repeated. None stands for all.
+    """
 
     sample: "Sample"
     rows: Array
     cols: Array
+    used: tuple[Array | None, Array | None] = (None, None)
 
 
 @lru_cache(maxsize=2048)

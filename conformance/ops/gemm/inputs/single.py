@@ -25,6 +25,15 @@ _SWEPT_LAYOUTS = (AS_IN_A_LINEAR_LAYER, ROW_MAJOR, UNALIGNED)
 ODD_SIZES = "sizes that cuBLAS does not take"
 
 
+def _picked(count: int, pooled: int, group: int, in_a_group: int, salt: int) -> tuple[Array, Array | None]:
+    """Which of a pool's rows or columns each of `count` repeats, and which can be among those."""
+    picked = picks(count, pooled, group, salt)
+    if not 0 < in_a_group < group:
+        return picked, None
+    used = np.flatnonzero(np.arange(pooled) % group < in_a_group)
+    return picked // group * group + picks(count, in_a_group, salt=salt), used
+
+
 @dataclass(frozen=True)
 class GemmInputs(Inputs, Sweep):
     spec: GemmSpec
@@ -85,14 +94,19 @@ class GemmInputs(Inputs, Sweep):
             self._pools[key] = self.builder.sample(fill, (*sides, k), scalars, rank, layouts)
         return self._pools[key]
 
-    def repeated(self, pool: Sample, m: int, n: int, salt: int = 0) -> Sample:
-        """The pool's rows and columns, repeated up to these sizes. Each `salt` gives another order."""
-        spec, (pooled_rows, pooled_cols, _) = self.spec, pool.shape
-        rows = picks(m, pooled_rows, spec.rows_per_scale("scale_a"), salt)
-        cols = picks(n, pooled_cols, spec.rows_per_scale("scale_b"), salt)
+    def repeated(self, pool: Sample, m: int, n: int, salt: int = 0, in_a_group: Shape = (0, 0)) -> Sample:
+        """The pool's rows and columns, repeated up to these sizes. Each `salt` gives another order.
+
+        Rows or columns that share a scale repeat only as many of theirs as `in_a_group` says, unless that is 0.
+        """
+        spec = self.spec
+        rows, used_rows = _picked(m, pool.shape[0], spec.rows_per_scale("scale_a"), in_a_group[0], salt)
+        cols, used_cols = _picked(n, pool.shape[1], spec.rows_per_scale("scale_b"), in_a_group[1], salt)
         # Repeated rows are not independent, as the sharp statistics need.
         data = Data.GIVEN if pool.data.is_random else pool.data
-        return replace(spec.selected(pool, (rows, cols, None)), data=data, pool=Pool(pool, rows, cols))
+        return replace(
+            spec.selected(pool, (rows, cols, None)), data=data, pool=Pool(pool, rows, cols, (used_rows, used_cols))
+        )
 
     def fitted(self, sample: Sample) -> Iterator[Sample]:
         m, n, k = shape = self.accepts.nearest(sample.shape)
@@ -127,7 +141,7 @@ class GemmInputs(Inputs, Sweep):
             np.pad(picked, (0, whole - len(picked)), "edge")
             for picked, whole in zip((sample.pool.rows, sample.pool.cols), shape, strict=False)
         )
-        return replace(padded, pool=Pool(sample.pool.sample, rows, cols))
+        return replace(padded, pool=replace(sample.pool, rows=rows, cols=cols))
 
     def period(self, cols: int) -> Sample:
         """The rows that a large input repeats."""
@@ -143,7 +157,10 @@ class GemmInputs(Inputs, Sweep):
     def at_shape(self, shape: Shape, turn: int) -> Iterator[Sample]:
         m, n, k = shape
         for number, fill in enumerate(("normal", "sparse")):
-            sample = self.repeated(self.pool(fill, k, turn + number), m, n)
+            rows, cols, _ = sweep.pool_shape(k, False)
+            # The rows of a probe cover K between them, so all are used.
+            in_a_group = 0 if fill == "sparse" else rows, cols
+            sample = self.repeated(self.pool(fill, k, turn + number), m, n, in_a_group=in_a_group)
             yield replace(sample, name=f"{fill} {m}x{n}x{k}, from the sweep")
 
     @property

@@ -1,12 +1,12 @@
 """A quick way to see that a large result is right, where its rows and columns repeat those of a small pool."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from conformance.core.formats import FP32
+from conformance.core.formats import FP32, Format
 from conformance.engine.comparison import Comparison, Terms
-from conformance.engine.samples import TRANSPOSED, Data, Operand, Pool, Sample
+from conformance.engine.samples import TRANSPOSED, Data, Operand, Pool
 from conformance.ops.gemm.judge.envelope import Envelope
 from conformance.ops.gemm.spec import GemmSpec
 from conformance.reference.compiled import Array, kernel
@@ -14,9 +14,7 @@ from conformance.reference.rounding import value_table
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import round_output
 
-# Checks that differ only in a back end, or in a flag that changes nothing here, share their intervals.
-_intervals: dict[object, tuple[Array, Array]] = {}
-# Each takes up to 64 KiB.
+# Of the intervals below. Each takes up to 64 KiB for each type.
 _MOST_KEPT = 2048
 
 
@@ -28,43 +26,71 @@ def screened(spec: GemmSpec, pool: Pool, codes: Array, terms: Terms, rounds_firs
     for accumulation, allowance in spec.allowance.ladder().items():
         if data is Data.ROUNDED_ONCE and not allowance.sums_in_float32:
             break
-        if _inside(got, pool, *_surely_right(spec, pool.sample, allowance)):
+        if _inside(got, pool, *_surely_right(spec, pool, allowance)):
             return Comparison.all_right(
                 "probes" if data.is_exact else "bound", got, accumulation if data.is_random else ""
             )
     if rounds_first and data.is_random:
         allowance = replace(spec.allowance, rounds_product=True)
-        if _inside(got, pool, *_surely_right(spec, pool.sample, allowance)):
+        if _inside(got, pool, *_surely_right(spec, pool, allowance)):
             return Comparison.all_right("bound", got)
     return None
 
 
-def _surely_right(spec: GemmSpec, pool: Sample, allowance: Allowance) -> tuple[Array, Array]:
-    """The lowest and the highest value that is right for each output of a pool, whatever the plan."""
-    values = [(name, operand.shape, operand.fmt, operand.checksum) for name, operand in pool.operands.items()]
-    key = *values, *pool.scalars.values(), spec.out, spec.blocks, None if pool.data.is_exact else allowance
-    ends = _intervals.get(key)
-    if ends is None:
-        # Every pass over b is quicker along K, since a pool has few columns.
-        b = pool["b"].laid_out(TRANSPOSED)
-        gemm = spec.gemm(pool.with_operands(b=b.with_bits(b.in_memory_order.T)))
-        allowed = 0.0 if pool.data.is_exact else Envelope(gemm, allowance, 1).started().allowed
-        low, high = (np.ascontiguousarray(round_output(gemm.exact + side * allowed, gemm.out)) for side in (-1, 1))
+@dataclass(frozen=True)
+class _Interval:
+    """The lowest and the highest value that is right for each used output of a pool, whatever the plan."""
+
+    before_the_cast: tuple[Array, Array]
+    _rounded: dict[Format, tuple[Array, ...]] = field(default_factory=dict)
+
+    def rounded_to(self, out: Format) -> tuple[Array, ...]:
+        if out not in self._rounded:
+            self._rounded[out] = tuple(np.ascontiguousarray(round_output(end, out)) for end in self.before_the_cast)
+        return self._rounded[out]
+
+
+# Checks that differ only in a back end, the output type, or a flag that changes nothing here share their intervals.
+_intervals: dict[object, _Interval] = {}
+
+
+def _surely_right(spec: GemmSpec, pool: Pool, allowance: Allowance) -> tuple[Array, ...]:
+    sample = pool.sample
+    key: list[object] = [(name, each.shape, each.fmt, each.checksum) for name, each in sample.operands.items()]
+    key += [*sample.scalars.values(), spec.blocks, *(used is None for used in pool.used)]
+    if not sample.data.is_exact:
+        rounds_early = allowance.rounds_product or allowance.rounds_twice or not allowance.sums_in_float32
+        key += [allowance, spec.out if rounds_early else None]
+    interval = _intervals.get(tuple(key))
+    if interval is None:
         if len(_intervals) >= _MOST_KEPT:
             _intervals.clear()
-        ends = _intervals[key] = low, high
-    return ends
+        interval = _intervals[tuple(key)] = _interval(spec, pool, allowance)
+    return interval.rounded_to(spec.out)
+
+
+def _interval(spec: GemmSpec, pool: Pool, allowance: Allowance) -> _Interval:
+    # Every pass over b is quicker along K, since a pool has few columns.
+    b = pool.sample["b"].laid_out(TRANSPOSED)
+    coded = spec.coded(pool.sample.with_operands(b=b.with_bits(b.in_memory_order.T)))
+    gemm = coded.select(*(slice(None) if used is None else used for used in pool.used))
+    allowed = 0.0 if pool.sample.data.is_exact else Envelope(gemm, allowance, 1).started().allowed
+    return _Interval((gemm.exact - allowed, gemm.exact + allowed))
 
 
 def _inside(got: Operand, pool: Pool, low: Array, high: Array) -> bool:
     assert got.fmt
+    rows, cols = (
+        picked if used is None else np.searchsorted(used, picked)
+        for picked, used in zip((pool.rows, pool.cols), pool.used, strict=True)
+    )
     # A row with the same codes as an earlier one of its pool's row needs no second look.
     bits = np.ascontiguousarray(got.bits)
-    places = _rows_to_look_at(bits, pool.rows, len(low))
-    bits, rows = bits[places] if len(places) < len(bits) else bits, pool.rows[places]
+    places = _rows_to_look_at(bits, rows, len(low))
+    bits, rows = bits[places] if len(places) < len(bits) else bits, rows[places]
     if got.fmt == FP32:
-        return _values_inside(bits.view(np.float32), rows, pool.cols, low, high)
-    return _codes_inside(bits, value_table(got.fmt), rows, pool.cols, low, high)
+        return _values_inside(bits.view(np.float32), rows, cols, low, high)
+    return _codes_inside(bits, value_table(got.fmt), rows, cols, low, high)
 
 
 @kernel
