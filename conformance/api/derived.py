@@ -17,6 +17,7 @@ from conformance.engine.accepts import Accepts
 from conformance.ops.derived.arguments import Arguments
 from conformance.ops.derived.check import DerivedCheck, given
 from conformance.ops.derived.inputs import VALUES, GivenInputs, MadeInputs
+from conformance.ops.derived.overlaps import without_overlaps
 from conformance.ops.derived.precision import Freedoms
 from conformance.ops.derived.results import paired, results_in
 from conformance.ops.derived.sizes import Size
@@ -163,7 +164,7 @@ def assert_gradients_match(
         allow_zeros: Accepts a tolerance so wide that zeros would pass too.
     """
     __tracebackhide__ = True
-    arguments = Arguments.of(inputs, {}, reference)
+    arguments = without_overlaps(Arguments.of(inputs, {}, reference))
     devices = [tensor.device for tensor in (*arguments.tensors.values(), *parameters_of(reference, {}).values())]
     device = context.current().device_for(max(devices, key=lambda device: device.type == "cuda", default="cpu"))
     incoming = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs

@@ -26,7 +26,7 @@ def _scaled(rows: Array, scales: Array, block: int) -> Array:
     """Each block of each row times its scale, without a copy of the scales that is as large as the rows."""
     result, grid = np.empty(rows.shape), (len(rows), ceil_div(rows.shape[1], block))
     scales = np.broadcast_to(scales[:, : grid[1]], grid)
-    _scale_blocks(np.require(rows, np.float64, "CW"), np.require(scales, np.float64, "CW"), block, result)
+    _scale_blocks(np.require(rows, np.float64, ["C", "W"]), np.require(scales, np.float64, ["C", "W"]), block, result)
     return result
 
 

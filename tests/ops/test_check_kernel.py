@@ -300,3 +300,44 @@ def test_it_finds_that_torch_s_bf16_log_softmax_is_imprecise():
     witness = check_norm(kernel, reference=lambda x, weight: x.float().log_softmax(-1).to(x.dtype)).witness
     got, exact = kernel(*witness.args).double(), witness.args[0].double().log_softmax(-1)
     assert ((got - exact).abs() > 4 * torch.finfo(torch.bfloat16).eps * exact.abs()).any()
+
+
+def gate_into(out, x):
+    out.copy_(swept.gated(x.float()))
+
+
+def clears_its_output_first(out, x):
+    gate_into(out.zero_(), x)
+
+
+@pytest.mark.parametrize("part", [slice(0, 16), slice(16, 32)])
+def test_an_input_inside_another_still_shares_its_memory(part):
+    def make(tokens):
+        x = torch.randn(tokens, 32).bfloat16()
+        return x[:, part], x
+
+    check = partial(check_one_shape, reference=gate_into, make=make, sizes={"tokens": [5]})
+    assert check(gate_into)
+    verdict = check(clears_its_output_first)
+    assert "writes to x is wrong" in verdict.diagnosis and cf.replay(verdict.witness.path, gate_into)
+
+
+def test_inputs_that_overlap_in_part_are_apart_for_both_functions():
+    def make(tokens):
+        memory = torch.randn(tokens, 40).bfloat16()
+        return memory[:, 24:], memory[:, :32]
+
+    assert check_one_shape(gate_into, reference=gate_into, make=make, sizes={"tokens": [5]})
+
+
+def test_a_sweep_judges_as_one_result_does():
+    """It passes a result within one rounding without any noisy run, and that must let nothing more through."""
+
+    def kernel(x, weight, gain):
+        return (rms_norm(x.float(), weight.float()) * (gain if len(x) == 1 else 1)).to(x.dtype)
+
+    sizes, inputs = {"tokens": [1, 9], "hidden": [4096]}, norm_inputs(1, 4096)
+    for gain, passes in ((1.001, True), (1.006, False)):
+        scaled = partial(kernel, gain=gain)
+        assert bool(check_norm(scaled, sizes=sizes, vary_values=False)) == passes
+        assert bool(cf.assert_matches(scaled(*inputs), rms_norm, *inputs, raises=False)) == passes

@@ -16,7 +16,7 @@ from conformance.ops.derived.wide import format_for
 
 @dataclass(frozen=True)
 class Arguments:
-    """`structure` is JSON, in which `{"tensor": name}` stands for one of `tensors`.
+    """`structure` is JSON, in which `{"tensor": name}` stands for one of `tensors`, and `{"view": ...}` for a part.
 
     `objects` has the values that JSON cannot hold, such as a module. A witness goes without them.
     """
@@ -67,6 +67,9 @@ def assembled(
             return list(map(value, content)) if kind == "list" else tuple(map(value, content))
         if kind == "dict":
             return {key: value(item) for key, item in content.items()}
+        if kind == "view":
+            host, shape, strides, offset = content
+            return by_name[host].as_strided(shape, strides, by_name[host].storage_offset() + offset)
         if kind == "object" and content not in objects:
             raise InputError(f"the argument {content} is an object that a witness cannot store, so it has no call")
         return tensors.torch_dtype(content) if kind == "dtype" else (by_name if kind == "tensor" else objects)[content]

@@ -15,6 +15,7 @@ from conformance.engine.samples import PLAIN, Data, Layout, Sample
 from conformance.engine.shapes import Space
 from conformance.ops.derived.arguments import Arguments, operand_of, positional_names
 from conformance.ops.derived.judging import saved_sample
+from conformance.ops.derived.overlaps import without_overlaps
 from conformance.ops.derived.sizes import Planner, Size, work_model
 from conformance.ops.derived.task import INCOMING, Setup, Task
 from conformance.ops.derived.values import AS_DRAWN, KINDS, drawing
@@ -50,6 +51,8 @@ class TaskInputs(Inputs):
         return Sample(name, operands, data=Data.GIVEN, about=about, source=task, saving=saved_sample, **fields)
 
     def _takes_views(self, task: Task, name: str) -> bool:
+        if name in task.arguments.structure.get("hosts", ()):
+            return False  # another input is a view of it, and relies on its strides
         if isinstance(self.contiguous, bool):
             return not self.contiguous
         positional = positional_names(self.setup.reference, len(task.arguments.structure["args"]))
@@ -158,6 +161,7 @@ class MadeInputs(TaskInputs, Sweep):
             arguments, draws = self._drawn(shape, draw, seed)
             if kind != AS_DRAWN and (not draws or any(map(_has_broken_down, arguments.tensors.values()))):
                 raise InputError("these values are of no use")
+            arguments = without_overlaps(arguments)
             with_gradients = any(tensor.requires_grad for tensor in arguments.tensors.values())
             task = Task(
                 self.setup, arguments, with_gradients=with_gradients, is_settled=is_settled, is_measured=is_measured

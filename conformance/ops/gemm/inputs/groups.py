@@ -130,7 +130,7 @@ class GroupInputs(Inputs, Sweep):
         shape = self.accepts.nearest((m, n, k))
         if self.stacking.split == "k":
             # The sample was built with all the terms that the caller's shape has, so it is the only group.
-            return self.stacking.joined(sample.name, [self.one.repeated(sample, *shape[:2])]).named_for(shape)
+            return self.stacking.joined(sample.name, [self.one.repeated(sample, shape[0], shape[1])]).named_for(shape)
         sizes = self._sizes(shape[M], (1, 1))
         members = [
             self.one.repeated(sample, size or self._step, shape[1], salt) for salt, size in enumerate(sizes[::-1])
