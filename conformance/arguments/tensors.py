@@ -23,7 +23,8 @@ def words_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def bits_of(tensor: torch.Tensor) -> Array:
     """A C-ordered copy on the host, as unsigned integers."""
-    return words_of(tensor).cpu().numpy().copy().view(f"uint{8 * tensor.element_size()}")
+    bits = shared_bits(tensor)
+    return bits.copy() if tensor.is_cpu else np.asarray(bits, order="C")
 
 
 def shared_bits(tensor: torch.Tensor) -> Array:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic_core import core_schema
@@ -40,12 +41,12 @@ class Format:
     def short(self) -> str:
         return re.sub(r"^float[468]_", "", self.name)
 
-    @property
+    @cached_property
     def packed(self) -> bool:
         """Whether a tensor holds two codes in a byte, the even element in the low half."""
         return self.bits == 4
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         """The name of the torch dtype that carries its codes. torch has none for 6 bits."""
         if self.packed:
@@ -56,7 +57,7 @@ class Format:
     def signed(self) -> bool:
         return self.specials != "fnu"
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return self.signed + self.exponent_bits + self.mantissa_bits
 

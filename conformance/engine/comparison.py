@@ -84,7 +84,13 @@ class Comparison:
 
     @staticmethod
     def all_right(layer: str, got: Operand, accumulation: str = "") -> "Comparison":
-        return Comparison(layer, np.zeros(got.shape, bool), got, got, accumulation=accumulation)
+        return Comparison(layer, np.broadcast_to(False, got.shape), got, got, accumulation=accumulation)
+
+    @property
+    def has_misses(self) -> bool:
+        """A mask that repeats one entry, as that of `all_right` does, needs no pass over a large result."""
+        wrong = self.wrong
+        return bool(wrong.any() if any(wrong.strides) else wrong.size and wrong.flat[0])
 
     @property
     def whole(self) -> Operand:
@@ -112,7 +118,7 @@ class Comparison:
     @property
     def count(self) -> int:
         """Of the wrong outputs. Those outside a part are counted only where no expected failure is at work."""
-        inside = int(np.count_nonzero(self.wrong))
+        inside = int(np.count_nonzero(self.wrong)) if self.has_misses else 0
         return inside + self.part.more_wrong if inside and self.part and not np.any(self.excused) else inside
 
     def in_whole(self, index: Sequence[Any]) -> tuple[Any, ...]:
@@ -198,7 +204,7 @@ class Observation:
 
     @property
     def misses(self) -> list[Comparison]:
-        return [each for each in self.comparisons if not each.advisory and each.wrong.any()]
+        return [each for each in self.comparisons if not each.advisory and each.has_misses]
 
     @property
     def judged_anything(self) -> bool:

@@ -154,7 +154,8 @@ def guarded_input(operand: Operand, device: str, nan_guards: bool) -> Guarded:
         raw[:] = filler
     stored.write_into(start)
     dtype = tensors.torch_dtype(operand.dtype)
-    return Guarded.inside(memory if layout.on_host else memory.to(device), filler, dtype, shape, strides, layout.offset)
+    memory = memory if layout.on_host or device == "cpu" else memory.to(device)
+    return Guarded.inside(memory, filler, dtype, shape, strides, layout.offset)
 
 
 def read_without_strides(operand: Operand, nan_guards: bool, assumed: Layout) -> Operand:

@@ -94,9 +94,9 @@ class Tally:
         comparisons = []
         for each in self.check.compare(sample, outputs, terms or self.terms):
             comparisons.append(each)
-            if self.results and each.wrong.any():
+            if self.results and each.has_misses:
                 self._excuse(each, sample)
-            if (each.part or each.ends_if_wrong) and each.wrong.any():
+            if (each.part or each.ends_if_wrong) and each.has_misses:
                 break  # the other parts of a large result, or the other results, would only take time
         return Observation(sample, outputs, comparisons)
 

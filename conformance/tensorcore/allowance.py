@@ -101,6 +101,8 @@ class Allowance:
 
     def ladder(self) -> dict[str, "Allowance"]:
         """The kinds of accumulation that it allows, the tightest first. The last is the allowance itself."""
+        if self.sums_in_float32:
+            return {ACCUMULATIONS[0]: self}
         steps: dict[str, Allowance] = {ACCUMULATIONS[0]: replace(self, output_partials=False, fp16_accumulation=False)}
         if self.output_partials:
             steps[ACCUMULATIONS[1]] = replace(self, fp16_accumulation=False)

@@ -111,7 +111,10 @@ class GemmSpec:
             indices = []
             for size, span in self._axes(name, len(operand.shape)):
                 chosen = selection[size]
-                indices.append(None if chosen is None or span is None else chosen[::span] // span)
+                if chosen is None or span is None:
+                    indices.append(None)
+                else:
+                    indices.append(chosen if span == 1 else chosen[::span] // span)
             operands[name] = _taken(operand, indices)
         return sample.with_operands(**operands)
 

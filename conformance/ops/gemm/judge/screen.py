@@ -9,7 +9,7 @@ from conformance.engine.comparison import Comparison, Terms
 from conformance.engine.samples import TRANSPOSED, Data, Operand, Pool
 from conformance.ops.gemm.judge.envelope import Envelope
 from conformance.ops.gemm.spec import GemmSpec
-from conformance.reference.compiled import Array, kernel
+from conformance.reference.compiled import Array, inlined, kernel
 from conformance.reference.rounding import value_table
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import round_output
@@ -84,13 +84,13 @@ def _inside(got: Operand, pool: Pool, low: Array, high: Array) -> bool:
         picked if used is None else np.searchsorted(used, picked)
         for picked, used in zip((pool.rows, pool.cols), pool.used, strict=True)
     )
+    cols = cols.astype(np.uintp)  # Numba tests a signed index for a negative value
     # A row with the same codes as an earlier one of its pool's row needs no second look.
     bits = np.ascontiguousarray(got.bits)
     places = _rows_to_look_at(bits, rows, len(low))
-    bits, rows = bits[places] if len(places) < len(bits) else bits, rows[places]
     if got.fmt == FP32:
-        return _values_inside(bits.view(np.float32), rows, cols, low, high)
-    return _codes_inside(bits, value_table(got.fmt), rows, cols, low, high)
+        return _values_inside(bits.view(np.float32), places, rows, cols, low, high)
+    return _codes_inside(bits, value_table(got.fmt), places, rows, cols, low, high)
 
 
 @kernel
@@ -107,23 +107,26 @@ def _rows_to_look_at(codes: Array, rows: Array, pooled: int) -> Array:
     return np.flatnonzero(is_new)
 
 
-@kernel
-def _values_inside(values: Array, rows: Array, cols: Array, low: Array, high: Array) -> bool:
-    for i in range(len(rows)):
-        lows, highs = low[rows[i]], high[rows[i]]
-        for j in range(len(cols)):
-            value, lowest = values[i, j], lows[cols[j]]
-            if not (lowest <= value <= highs[cols[j]] or (value != value and lowest != lowest)):
-                return False
-    return True
+@inlined
+def _is_between(value: float, lowest: float, highest: float) -> bool:
+    return (lowest <= value) & (value <= highest) | (value != value) & (lowest != lowest)
 
 
 @kernel
-def _codes_inside(codes: Array, table: Array, rows: Array, cols: Array, low: Array, high: Array) -> bool:
-    values = np.empty((1, len(cols)))
-    for i in range(len(rows)):
+def _values_inside(values: Array, places: Array, rows: Array, cols: Array, low: Array, high: Array) -> bool:
+    inside = True
+    for i in places:
+        row, lows, highs = values[i], low[rows[i]], high[rows[i]]
         for j in range(len(cols)):
-            values[0, j] = table[codes[i, j]]
-        if not _values_inside(values, rows[i : i + 1], cols, low, high):
-            return False
-    return True
+            inside &= _is_between(row[j], lows[cols[j]], highs[cols[j]])
+    return inside
+
+
+@kernel
+def _codes_inside(codes: Array, table: Array, places: Array, rows: Array, cols: Array, low: Array, high: Array) -> bool:
+    inside = True
+    for i in places:
+        row, lows, highs = codes[i], low[rows[i]], high[rows[i]]
+        for j in range(len(cols)):
+            inside &= _is_between(table[row[j]], lows[cols[j]], highs[cols[j]])
+    return inside
