@@ -72,6 +72,8 @@ def main() -> bool:
     options = parser.parse_args()
     out, deadline = options.out.resolve(), time.monotonic() + options.seconds - 1.5 * GRACE_SECONDS
     out.mkdir(parents=True, exist_ok=True)
+    # In a shell's background Ctrl-C is ignored, and the steps would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def suites(depth: str) -> bool:
         command = ["-m", "conformance", "run", f"--depth={depth}", f"--report={out / depth}"]

@@ -107,9 +107,9 @@ class Registry:
         facts = environment.versions | {"capability": environment.capability, "sm_count": environment.sm_count}
         return all(in_range(facts.get(key), wanted) for key, wanted in ranges_of(scope).items())
 
-    def is_shipped(self, name: str) -> bool:
-        """Whether an expected failure comes from our own file, though an overlay may have changed some of its keys."""
-        return self.source.place("expected_failures", name).file == self.source.place("arithmetic").file
+    def is_shipped(self, name: str, *key: str) -> bool:
+        """Whether an expected failure, or one key of it, comes from our own file. An overlay may change other keys."""
+        return self.source.place("expected_failures", name, *key).file == self.source.place("arithmetic").file
 
     @cached_property
     def rules_by_test_pattern(self) -> dict[str, list[tuple[str, str]]]:

@@ -4,6 +4,7 @@ import copy
 import warnings
 from dataclasses import dataclass
 from itertools import islice
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_methods_invocations import foreach_binary_op_db, foreach_pointwise_op_db, op_db
@@ -74,7 +75,8 @@ def outcomes(op, dtype, most_samples):
     if dtype not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(0)
-    with warnings.catch_warnings():
+    # For each sample torch would search the whole stack for a test of its own, which takes longer than our check.
+    with warnings.catch_warnings(), mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None):
         warnings.simplefilter("ignore")
         samples = list(islice(op.sample_inputs("cpu", dtype), 10 * most_samples))
         chosen = samples[:: -max(len(samples) // most_samples, 1)][:most_samples]

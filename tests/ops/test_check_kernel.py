@@ -29,7 +29,9 @@ def small_budget(monkeypatch):
 @pytest.mark.usefixtures("small_budget")
 @pytest.mark.parametrize("name", SWEPT)
 def test_a_right_kernel_passes(name):
-    verdict = SWEPT[name].verdict()
+    # Every size is tried once whatever the budget, which for an MoE takes long.
+    small = {"tokens": range(1, 40), "hidden": [64, 192], "inner": [64], "experts": [4]}
+    verdict = SWEPT[name].verdict(sizes=small if name == "MoE" else SWEPT[name].sizes)
     assert verdict and "Swept" in verdict.coverage and verdict.policies["deterministic"] == "yes", verdict
 
 

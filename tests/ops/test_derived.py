@@ -295,6 +295,7 @@ def quantised(x, block):
 @pytest.mark.parametrize(
     ("rows", "block"), [(1, 128), (5, None), pytest.param(520, 128, marks=pytest.mark.integration)]
 )
+@pytest.mark.usefixtures("no_diagnosis")
 def test_a_fused_quantiser_needs_no_slack(rows, block):
     inputs = kernels.norm_inputs(drawn("normal", 3), torch.bfloat16, rows)
     blocks = {"block": (1, block) if block else (None, None), "raises": False}

@@ -56,6 +56,16 @@ def audit(cli, tmp_path):
     return run
 
 
+@pytest.mark.parametrize(("text", "is_red"), [("{}", False), ("{region: signalling-nan}", True)])
+def test_an_older_report_stays_green_when_a_release_narrows_a_region_but_not_when_a_user_does(audit, text, is_red):
+    name = "fbgemm-hfp8-ignores-strides"
+    result = ExpectationResult(id=name, region="non-contiguous", evidence="measured", strict=True)
+    result.witness, result.excused = "failed", 9
+    older = {"id": "hfp8-encode/e4-bias7", "outcome": "xfailed", "expectations": [result]}
+    found = audit(f"expected_failures:\n  {name}: {text}\n", [(gpu("cpu", fbgemm="1.8.0"), older)])[1]
+    assert ("uncovered-failure" in found) == is_red
+
+
 def test_the_shipped_registry_has_no_error(cli):
     status, out, _ = cli("audit", "--today", "2026-12-25")
     assert status == 0 and "errors: 0" in out and "reported" in out

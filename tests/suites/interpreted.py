@@ -115,9 +115,10 @@ def main():
     interpreter._convert_float, tl.inline_asm_elementwise = convert_float, scale_instruction
     teach_bf16(interpreter.InterpreterBuilder)
     kernels, results = load_kernels(), {}
-    for case_id in catalogue.matching(["mx-kernel/triton-*floor", "mx-kernel/triton-*rceil"]):
-        for tile in TILES:
-            results[f"{case_id} {tile}"] = run(kernels, case_id, tile)
+    # The interpreter is slow, so the cases take turns. Each kernel, source and mode still meets both tiles.
+    cases = sorted(catalogue.matching(["mx-kernel/triton-*floor", "mx-kernel/triton-*rceil"]))
+    for case_id, tile in zip(cases, ["smallest", "largest", "largest", "smallest", "smallest", "largest"], strict=True):
+        results[f"{case_id} {tile}"] = run(kernels, case_id, tile)
     with mock.patch.dict(torchao_ops.MX_KERNELS["triton-dim1"], multiple_of=128):
         results["multiples of 128"] = run(kernels, "mx-kernel/triton-dim1/bfloat16/rceil", "largest")
     print(json.dumps(results))

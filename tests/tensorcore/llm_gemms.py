@@ -7,6 +7,7 @@ test can rebuild them without the whole operands. To record a GPU, run `python -
 import json
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -17,6 +18,14 @@ LAYER_SHAPES = ((4096, 4096), (14_336, 4096), (4096, 14_336), (1024, 8192))
 # cuBLAS splits K for a few outputs, and takes other kernels where a size is not a multiple of 8.
 ODD_SHAPES = ((16, 256, 16_384), (1, 4096, 11_528), (33, 4097, 4099), (64, 1026, 14_338), (257, 514, 8194))
 SHAPES = (*((m, n, k) for m in (1, 16, 128, 2048) for n, k in LAYER_SHAPES), *ODD_SHAPES)
+
+
+@lru_cache(maxsize=1)
+def _drawn(shape, rows):
+    random, k = np.random.RandomState(shape), shape[2]  # NumPy never changes this generator's stream
+    a = random.standard_normal((rows, k))
+    b = random.standard_normal((k, KEPT_COLUMNS)) * 0.02
+    return [torch.from_numpy(values).float() for values in (a, b, random.standard_normal(KEPT_COLUMNS))]
 
 
 @dataclass(frozen=True)
@@ -41,12 +50,7 @@ class Gemm:
 
     def kept_operands(self):
         """The rows of a, the columns of b and the bias that the recorded outputs depend on."""
-        random = np.random.RandomState(self.shape)  # NumPy never changes this generator's stream
-        k, dtype = self.shape[2], getattr(torch, self.dtype)
-        a = random.standard_normal((len(self.rows), k))
-        b = random.standard_normal((k, KEPT_COLUMNS)) * 0.02
-        bias = random.standard_normal(KEPT_COLUMNS)
-        a, b, bias = (torch.from_numpy(values).float().to(dtype) for values in (a, b, bias))
+        a, b, bias = (values.to(getattr(torch, self.dtype)) for values in _drawn(self.shape, len(self.rows)))
         return a, b, bias if self.form == "linear" else None
 
     def run_on_the_gpu(self):

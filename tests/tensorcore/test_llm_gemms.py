@@ -25,7 +25,8 @@ def verdict(gemm, got, reduced_reduction):
 
 @pytest.mark.integration
 def test_every_recorded_gemm_passes_under_the_flag_that_it_ran_with():
-    failed = [str(gemm) for gemm in GEMMS if not verdict(gemm, outputs()[gemm], gemm.reduced_reduction).passed]
+    by_shape = sorted(GEMMS, key=lambda gemm: gemm.shape)  # those of one shape share their draws
+    failed = [str(gemm) for gemm in by_shape if not verdict(gemm, outputs()[gemm], gemm.reduced_reduction).passed]
     assert len(GEMMS) == 168 and failed == []
 
 

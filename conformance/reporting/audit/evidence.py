@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from conformance.core.records import RED, CaseRecord, Environment
+from conformance.core.records import RED, CaseRecord, Environment, ExpectationResult
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.audit.runs import Seen, audit_run
 from conformance.reporting.store import Stored
@@ -123,14 +123,17 @@ class Evidence:
                 (seen.unmeasured if is_past else seen.passed).add(sighting)
         # An xfail whose entry has since been removed or narrowed is a failure again.
         orphaned = record.outcome == "xfailed" and not all(
-            any(entries[name].excuses in (each.region, "everywhere") for name in applying)
-            for each in record.expectations
-            if each.confirmed
+            any(self._still_excuses(name, each) for name in applying) for each in record.expectations if each.confirmed
         )
         if orphaned or (record.outcome in ("crashed", "failed") and not covered):
             _add(self.uncovered, record, stored)
         elif record.outcome in RED:
             _add(self.red, record, stored)
+
+    def _still_excuses(self, name: str, result: ExpectationResult) -> bool:
+        """A release may give a built-in entry a narrower region for the same fault. Older reports must stay green."""
+        is_same_fault = result.id == name and self.registry.is_shipped(name, "region")
+        return is_same_fault or self.registry.file.expected_failures[name].excuses in (result.region, "everywhere")
 
     def _read_overrides(self, record: CaseRecord, applying: list[str]) -> None:
         if (tolerance := record.tolerance) and tolerance.override and tolerance.override_used is not None:

@@ -9,7 +9,7 @@ from conformance.ops.gemm.judge import envelope, large_results
 from tests.ops.gemm.llm_faults import BF16, FP8, ROWS, problem
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("row", ROWS, ids=str)
 def test_a_wrong_result_fails_and_the_right_one_passes_in_silence(row):
     right, wrong = map(row.verdict, row.results())

@@ -117,6 +117,7 @@ def test_a_batch_stride_fault():
     ],
     ids=str,
 )
+@pytest.mark.integration
 @pytest.mark.usefixtures("no_diagnosis")
 def test_scaled_groups(split, options):
     """The same call goes through `assert_gemm_close`, which reads it in its own way."""

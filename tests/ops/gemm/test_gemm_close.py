@@ -55,7 +55,7 @@ def test_the_tolerance_is_per_gpu(fast):
         assert verdict.passed == (sku in ("hopper", "ada", "unknown")), sku
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("sku", SKUS)
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
 def test_zeros_fail_under_every_sku_and_the_loosest_flags(sku, draw):

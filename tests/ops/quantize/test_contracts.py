@@ -25,7 +25,7 @@ def test_a_row_scale_may_be_one_ulp_from_the_rounded_quotient(ulps, passes):
     assert verdict.passed == passes and ("scales:" in str(verdict)) != passes
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("no_diagnosis")
 @pytest.mark.parametrize(("code", "passes"), [(0, True), (1, False)])
 def test_a_vanishing_row_must_decode_to_no_more_than_it_held(code, passes):
     def quantize(x):
