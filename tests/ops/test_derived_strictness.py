@@ -334,3 +334,31 @@ def test_float32_attention_on_keys_with_an_offset_passes():
     out = F.scaled_dot_product_attention(q, k - 128, v, is_causal=True)
     assert cf.assert_matches(out, kernels.attention, q, k - 128, v)
     assert not cf.assert_matches(out * 1.001, kernels.attention, q, k - 128, v, raises=False)
+
+
+def summed(x):
+    return x @ torch.ones(x.shape[-1], 16, dtype=x.dtype)
+
+
+WITH_A_CONSTANT = {
+    "a product with a mask": lambda x, c: x * (x > c),
+    "a choice": lambda x, c: torch.where(x >= c, x, -x),
+    "hardshrink": F.hardshrink,
+    "a clamp before a difference": lambda x, c: (x * 512).clamp(min=-c, max=c) - 0.29,
+    "a fill before a matmul": lambda x, c: summed(x.masked_fill(x < 2, c)),
+    "padding before a matmul": lambda x, c: summed(F.pad(x[:, :8], (0, 4088), value=c)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", WITH_A_CONSTANT)
+def test_a_constant_may_be_rounded_to_its_tensor_s_type_and_no_further(name, dtype):
+    function, x = WITH_A_CONSTANT[name], drawn("normal", 0)(1, 4096).to(dtype)
+    x[0, :40], x[0, 40:80] = 0.3, 0.305
+
+    def passes(result):
+        return bool(cf.assert_matches(result, function, x, 0.3, raises=False))
+
+    own = function(x, 0.3)
+    assert passes(own) and passes(function(x.float(), 0.3).to(own.dtype))
+    assert not passes(function(x, 0.32))

@@ -257,3 +257,17 @@ def test_check_kernel_sweeps_the_gradients_too():
     in_place = RMS.with_fault("the incoming gradient overwritten")
     assert (verdict := check(in_place, sizes={"tokens": [1, 5], "hidden": [64]}, may_overwrite=True)), verdict
     assert re.search("the gradient of x is wrong.* only when tokens > 32", check(kernel).diagnosis)
+
+
+def test_a_choice_that_the_forward_result_hides_may_go_either_way_and_no_other():
+    """Experts 1 and 2 tie, and give the same output. Only their gradients show which was picked."""
+    logits, experts = torch.tensor([[3.0, 2, 2, 0]] * 20), draw(4, 64).bfloat16()
+    experts[2] = experts[3] = experts[1]
+
+    def reference(experts, second=None):
+        chosen = logits.topk(2).indices if second is None else torch.stack([second * 0, second], 1)
+        return experts.float()[chosen].sum(1).bfloat16()
+
+    for second, passes in (([1] * 20, True), ([2] * 20, True), ([1, 2] * 10, True), ([3] * 20, False)):
+        kernel = partial(reference, second=torch.tensor(second))
+        assert bool(verdict_on(kernel, reference, experts.requires_grad_(), contiguous_only=True)) == passes, second

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
-from conformance.core.formats import FP16, FP32, FP64, Format
+from conformance.core.formats import BF16, FP16, FP32, FP64, Format
 from conformance.ops.derived.noise import Noise, is_whole, rounding_error
-from conformance.ops.derived.operations import Kind, name_of, named_arguments, refusal
+from conformance.ops.derived.operations import Kind, constants_of, name_of, named_arguments, refusal
 from conformance.ops.derived.precision import Precision
 from conformance.ops.derived.products import Product
 from conformance.ops.derived.variations import Variation
 from conformance.ops.derived.wide import Wide, format_for, is_within, least_precise
+from conformance.reference.rounding import rounded
 
 # The name of the argument that holds what a scatter adds.
 _SCATTERED = {"index_add": "source", "index_reduce": "source", "put": "source", "index_put": "values"}
@@ -57,6 +57,7 @@ class Call:
     def computed(self, kind: Kind) -> tuple[Any, float]:
         """The float64 result, and any relative error that it has beyond one rounding."""
         noise = self.variation.noise
+        self._round_constants()
         if self.name == "convolution_backward":
             return self._convolution_gradients()
         if kind is Kind.PRODUCT:
@@ -87,12 +88,28 @@ class Call:
         else:
             self.args[index] = values
 
+    def _round_constants(self) -> None:
+        """torch rounds the 0.7 of `x > 0.7` or `x.clamp(max=0.7)` to the type of x. A kernel may keep it in float32."""
+        noise = self.variation.noise
+        for place, name in constants_of(self.func) if self.floats else ():
+            fmt = format_for(self.floats[0].dtype)
+            if fmt in (BF16, FP16) and noise and noise.seed % 2:
+                fmt = FP32
+            if place < len(self.args):
+                self.args[place] = _as_constant(self.args[place], fmt)
+            elif name in self.kwargs:
+                self.kwargs[name] = _as_constant(self.kwargs[name], fmt)
+
     def _round_arguments(self, noise: Noise) -> None:
         """The places where a kernel rounds although its reference does not."""
         stored = self.precision.stored
         if noise.seed % 2 and noise.finest == FP32:
             # A Python number reaches a kernel as a float32.
-            self.args = [_as_float32(arg) if isinstance(arg, float) else arg for arg in self.args]
+            self.args = [_as_constant(arg, FP32) if isinstance(arg, float) else arg for arg in self.args]
+        elif self.name in ("add", "sub", "rsub") and self.floats:
+            # torch's CPU kernels and Triton round a number that is added to the tensor's own type.
+            fmt = format_for(self.floats[0].dtype)
+            self.args = [_as_constant(arg, fmt) for arg in self.args]
         # A kernel may store a value before it adds a bias or a residual. Before a product that adds little error,
         # except in fp16, where a small value loses bits as a subnormal.
         combining = ("add", "sub", "mul") if stored == FP16 else ("add", "sub")
@@ -242,8 +259,11 @@ class Call:
         return scores.gather(self.named.get("dim", -1), chosen), chosen
 
 
-def _as_float32(number: float) -> float:
-    return float(np.float32(number)) if FP32.min_normal < abs(number) < FP32.max else number
+def _as_constant(number: Any, fmt: Format) -> Any:
+    """Rounded to `fmt`. Anything but a number in the normal range of a 16- or 32-bit type stays as it is."""
+    if type(number) not in (int, float) or fmt not in (BF16, FP16, FP32) or not fmt.min_normal < abs(number) < fmt.max:
+        return number
+    return float(rounded(float(number), fmt))
 
 
 def running_total_error(steps: torch.Tensor, squares: torch.Tensor, total: torch.Tensor, fmt: Format) -> torch.Tensor:

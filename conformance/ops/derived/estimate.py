@@ -29,6 +29,8 @@ _RARE_CODES = 4
 INTEGER_SIGMAS = 4.5
 # A later noisy run that is this many of the first runs' sigmas off shows errors with no usual size.
 _ERRATIC = 60
+# A moved value that erred by this many roundings was another value in some run, as after a comparison at a tie.
+_ANOTHER_VALUE = 8
 # A result that cancels to nearly zero can have any gain. A larger one than this would overflow when squared.
 _LARGEST_GAIN = 1e150
 
@@ -203,7 +205,7 @@ class _Totals:
                 change.clamp_(min=change.square().mean(-1, keepdim=True).sqrt_())
             sigma.clamp_(min=change)
         if self.moved is not None:
-            sigma.masked_fill_(self.moved, 0)
+            sigma.masked_fill_(self.moved & (sigma <= _ANOTHER_VALUE * one_rounding(self.exact, self.fmt)), 0)
         gain = math.sqrt(self.gains / max(self.runs - FIRST_RUNS, 1))
         estimate = Estimate(
             self.exact, self._with_unwritten(sigma), self.fmt, list(self.spreads), gain + self.more_gain
@@ -337,6 +339,16 @@ def nearer_rows(estimate: Estimate, got: torch.Tensor, other: torch.Tensor) -> t
     """Where `other`, a result under other choices, is nearer to what the kernel gave."""
     distances = [_per_row((got - each).nan_to_num_(0).abs_()) for each in (other, estimate.exact)]
     return distances[0] < distances[1]
+
+
+def rows_within(allowed: torch.Tensor, got: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Where `other`, a result under other choices, would explain what the kernel gave too."""
+    return _per_row((got - other).nan_to_num_(0).abs_() - allowed) <= 0
+
+
+def reaching(estimate: Estimate, other: torch.Tensor) -> Estimate:
+    """With a sigma so large that `other` is right too."""
+    return replace(estimate, sigma=estimate.sigma.maximum((other - estimate.exact).nan_to_num_(0, 0, 0).abs_()))
 
 
 def with_nearer_rows(estimate: Estimate, got: torch.Tensor, other: torch.Tensor) -> Estimate:

@@ -56,6 +56,8 @@ _NAMES = {
     Kind.CHOOSE: "topk sort argmax argmin",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_COMPARING = ("gt", "ge", "lt", "le", "eq", "ne", "hardshrink", "threshold", "threshold_backward", "hardtanh_backward")
+_NUMBER_TYPES = ("number", "Optional[number]", "Optional[float]")
 _SEQUENCES = (list, tuple)
 # In float64 these would mean something else.
 _BOUND_TO_A_DTYPE = ("resize", "resize_as", "set", "nextafter")
@@ -117,6 +119,15 @@ def mapped(function: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[list
 @cache
 def _argument_names(func: Any) -> list[str]:
     return [argument.name for argument in func._schema.arguments]
+
+
+@cache
+def constants_of(func: Any) -> list[tuple[int, str]]:
+    """The place and the name of each argument that is a Python number, where the operation stores it or compares it."""
+    if _KINDS.get(name_of(func)) not in (Kind.MOVE, Kind.SELECT) and name_of(func) not in _COMPARING:
+        return []
+    arguments = enumerate(func._schema.arguments)
+    return [(place, each.name) for place, each in arguments if str(each.type) in _NUMBER_TYPES]
 
 
 def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -10,16 +10,27 @@ from torch.utils._pytree import tree_leaves
 
 from conformance.core.errors import InputError
 from conformance.core.formats import FP32, FP64, Format
-from conformance.ops.derived.estimate import Estimate, Estimator, nearer_rows, sigmas_allowed, with_nearer_rows
+from conformance.ops.derived.estimate import (
+    Estimate,
+    Estimator,
+    nearer_rows,
+    reaching,
+    rows_within,
+    sigmas_allowed,
+    with_nearer_rows,
+)
 from conformance.ops.derived.gradients import GradientRun
 from conformance.ops.derived.judge import GAINS, Judgement
 from conformance.ops.derived.noise import empty
 from conformance.ops.derived.precision import Freedoms, Precision
 from conformance.ops.derived.running import Reference
 from conformance.ops.derived.stored import dtype_name
+from conformance.ops.derived.variations import GivenChoices
 from conformance.ops.derived.wide import format_for, is_float, least_precise
 from conformance.skus.registry import Sku
 
+# The indices that each operation such as `topk` picks, or None where they are not kept.
+Choices = list[torch.Tensor | None]
 # A near tie falls the kernel's way in at least one run of six, so this many runs miss it once in 100,000.
 _RUNS_WITH_OTHER_CHOICES = 64
 # A fused quantiser may round its value to the inputs' type this many times more than its reference does.
@@ -61,11 +72,14 @@ class Problem:
     touched: Sequence[torch.Tensor]
     forward: "Problem | None" = None
     # The choices that the kernel was last seen to make at near ties, where they are not the reference's.
-    _choices: list[torch.Tensor | None] = field(default_factory=list, init=False)
+    _choices: Choices = field(default_factory=list, init=False)
+    # The first of the results that were judged last.
+    _latest: tuple[Estimator, Judgement] | None = field(default=None, init=False)
     _estimators: dict[object, Estimator] = field(default_factory=dict, init=False)
 
     def forget(self) -> None:
         self._estimators.clear()
+        self._latest = None
 
     @cached_property
     def _input_formats(self) -> list[Format]:
@@ -156,10 +170,12 @@ class Problem:
         Unless `is_measured`, only the verdict counts, and a result that passes may do so under a tighter estimate.
         """
         judgements: dict[int, Judgement] = {}
+        self._latest = None
         for group in self.groups([result.dtype for result in actual]):
             estimator = self.estimator_for(group)
             got = [as_values(estimator.decoded(number, actual[number])) for number in group]
             judgements |= zip(group, self._fitted(estimator, got, is_measured), strict=True)
+            self._latest = self._latest or (estimator, judgements[min(group)])
         return dict(sorted(judgements.items()))
 
     def with_freedoms(self, freedoms: Freedoms) -> "Problem":
@@ -195,29 +211,49 @@ class Problem:
             return judgements
         judgements = judged(estimates := estimator.final)
         steps = estimator.reference.findings.choices.steps
-        # A gradient mixes the rows, so it takes the choices that the forward result showed.
-        has_ties = not self.forward and any(steps)
-        for seed in range(_RUNS_WITH_OTHER_CHOICES if has_ties else 0):
+        for seed in range(_RUNS_WITH_OTHER_CHOICES if any(steps) else 0):
             if all(judgement.passed for judgement in judgements):
                 break
-            others, choices = estimator.under_other_choices(seed)
-            self._choices = self._choices or [step and step.outcome for step in steps]  # type: ignore[misc]
-            self._adopt(choices, nearer_rows(estimates[0], got[0], others[0]))
-            estimates = list(map(with_nearer_rows, estimates, got, others))
+            if self.forward is None:
+                others, choices = estimator.under_other_choices(seed)
+                is_nearer = nearer_rows(estimates[0], got[0], others[0])
+                self._choices = _taken_over(self._choices or _first_choices(estimator), choices, is_nearer)
+                estimates = list(map(with_nearer_rows, estimates, got, others))
+            elif undecided := self.forward._undecided_choices(seed):
+                # A gradient mixes the rows, so it cannot be fitted to each. It follows the forward result's choices.
+                others = estimator.results_under(GivenChoices(estimator.reference.findings, undecided))
+                estimates = list(map(reaching, estimates, others))
+            else:
+                continue
             judgements = judged(estimates)
         return judgements
 
-    def _adopt(self, choices: Sequence[torch.Tensor], is_nearer: torch.Tensor) -> None:
-        """Takes over the choices for the rows that they explain better, where choices and results share their rows."""
-        for number, (before, other) in enumerate(zip(self._choices, choices, strict=False)):
-            if (
-                before is not None
-                and before.shape == other.shape
-                and is_nearer.numel() in (other.shape[:-1].numel(), other.numel())
-            ):
-                rows = (
-                    is_nearer.view(other.shape)
-                    if is_nearer.numel() == other.numel()
-                    else is_nearer.view(*other.shape[:-1], 1)
-                )
-                self._choices[number] = torch.where(rows, other, before)
+    def _undecided_choices(self, seed: int) -> Choices:
+        """Others that explain the kernel's latest result as well, as where an expert's weight is nearly 0. Or none."""
+        if self._latest is None:
+            return []
+        estimator, judgement = self._latest
+        others, choices = estimator.under_other_choices(seed)
+        known = self._choices or _first_choices(estimator)
+        found = _taken_over(known, choices, rows_within(judgement.allowed, judgement.got, others[0]))
+        is_same = all(
+            old is None or new is None or torch.equal(old, new) for old, new in zip(known, found, strict=True)
+        )
+        return [] if is_same else found
+
+
+def _first_choices(estimator: Estimator) -> Choices:
+    return [step.outcome if step else None for step in estimator.reference.findings.choices.steps]
+
+
+def _taken_over(known: Choices, others: Sequence[torch.Tensor], rows: torch.Tensor) -> Choices:
+    """With the other choices in these rows, where choices and results share their rows."""
+    merged = list(known)
+    for number, (before, other) in enumerate(zip(known, others, strict=False)):
+        if before is None or before.shape != other.shape:
+            continue
+        if rows.numel() == other.numel():
+            merged[number] = torch.where(rows.view(other.shape), other, before)
+        elif rows.numel() == other.shape[:-1].numel():
+            merged[number] = torch.where(rows.view(*other.shape[:-1], 1), other, before)
+    return merged

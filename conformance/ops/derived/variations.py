@@ -1,6 +1,6 @@
 """The kinds of run of a reference. Each departs from exact arithmetic in one way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -158,6 +158,18 @@ class OtherChoices(Variation):
         least = scores.nan_to_num(0, 0, 0).abs_() * FP32.unit_roundoff + FP32.min_normal
         normal = self._random.normal(scores.shape, scores.device)
         return choose(scores + _REACH_OF_A_CHOICE * step.sigma.maximum(least) * normal)
+
+
+class GivenChoices(Variation):
+    """An exact run that makes these choices, in order. For None it makes those of the first run."""
+
+    def __init__(self, findings: Findings, choices: Sequence[torch.Tensor | None]) -> None:
+        super().__init__(findings)
+        self._given = iter(choices)
+
+    def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
+        usual, given = super().choose(scores, choose), next(self._given, None)
+        return given.clone() if given is not None and given.shape == usual.shape else usual
 
 
 class Leaning(Variation):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -32,9 +32,11 @@ class Table:
     rtol: float = 0.0
 
     def agrees(self, values: Array) -> Array:
+        if not self.rtol:  # several times quicker
+            return np.asarray((self.got == values) | (np.isnan(self.got) & np.isnan(values)))
         return np.asarray(np.isclose(self.got, values, self.rtol, 0, equal_nan=True))
 
-    @property
+    @cached_property
     def wrong(self) -> Array:
         return ~self.agrees(self.right)
 
