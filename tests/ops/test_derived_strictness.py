@@ -362,3 +362,10 @@ def test_a_constant_may_be_rounded_to_its_tensor_s_type_and_no_further(name, dty
     own = function(x, 0.3)
     assert passes(own) and passes(function(x.float(), 0.3).to(own.dtype))
     assert not passes(function(x, 0.32))
+
+
+def test_small_complex_tensors_get_their_noise():
+    """torch needs complex numbers aligned to 16 bytes, which a stretch of the table of normal draws need not be."""
+    for seed in range(16):
+        values = noise.Noise(BF16, seed).round_(torch.ones(1, dtype=torch.complex128), BF16)
+        assert 0 < abs(values - 1) < 0.02

@@ -117,7 +117,7 @@ class Noise:
         if x.is_complex():
             # A complex product mixes the parts, so the error of each goes by the size of both.
             mixing = max(error, rounding_error(self.finest if fmt == FP64 else fmt))
-            return x.mul_(1 + mixing * torch.view_as_complex(self.normal((*x.shape, 2), x.device)))
+            return x.mul_(1 + torch.view_as_complex(mixing * self.normal((*x.shape, 2), x.device)))
         if (flat := flat_view(x)) is None:
             return x.copy_(self.rounded(x, fmt, error))
         self._round(flat, flat, fmt, error)
