@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
 from conformance.arguments import tensors
@@ -226,3 +227,11 @@ class GuardedAllocations(TorchFunctionMode):
                 dtype = str(guarded.tensor.dtype).removeprefix("torch.")
                 return f"{where} the {dtype} tensor of shape {list(shape)} that it allocated"
         return ""
+
+
+# Between the graphs of a compiled kernel, dynamo would compile this method too, and then mix up the functions that it
+# is called for. It may still trace the method as a part of the kernel.
+eval_frame.set_code_exec_strategy(
+    GuardedAllocations.__torch_function__.__code__,
+    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+)

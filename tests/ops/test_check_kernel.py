@@ -343,3 +343,17 @@ def test_a_sweep_judges_as_one_result_does():
         scaled = partial(kernel, gain=gain)
         assert bool(check_norm(scaled, sizes=sizes, vary_values=False)) == passes
         assert bool(cf.assert_matches(scaled(*inputs), rms_norm, *inputs, raises=False)) == passes
+
+
+@pytest.mark.integration
+def test_a_compiled_kernel_with_graph_breaks_runs_under_the_guards():
+    def by_sign(x):
+        out = torch.zeros(x.shape, device=x.device)
+        for sign in (-1, 1):
+            rows = torch.where(x[:, 0].sign() == sign)[0]
+            out.index_add_(0, rows, x[rows].float() * sign)
+        return out
+
+    compiled = torch.compile(by_sign, backend="eager")
+    verdict = cf.check_kernel(compiled, by_sign, lambda: torch.randn(9, 8), vary_values=False, raises=False)
+    assert verdict, verdict
