@@ -23,7 +23,8 @@ def spoiled(gradient, fault):
     elif fault == "the last row lost":
         rows[-1] = 0
     elif fault == "one output off":
-        rows[len(rows) // 2, 5] += rows[len(rows) // 2].square().mean().sqrt() / 2
+        row = rows[len(rows) * 2 // 3]  # not the middle one, which is a head's first query and has no gradient
+        row[5] += row.square().mean().sqrt() / 2
     elif fault == "a coarse gradient":
         fraction, exponent = torch.frexp(rows)
         rows = torch.ldexp((fraction * 32).round() / 32, exponent)

@@ -32,8 +32,7 @@ def test_right_kernels_pass_and_faults_fail(name):
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         for kernel in case.right_kernels.values():
             assert (verdict := verdict_on(kernel, case.reference, *case.leaves(draw, dtype))), verdict.diagnosis
-    # docs/evidence.md counts this one as a miss.
-    for fault in (each for each in case.faults if (name, each) != ("attention", "one output off")):
+    for fault in case.faults:
         assert not verdict_on(case.with_fault(fault), case.reference, *case.leaves(draw, torch.float16)), fault
 
 
