@@ -357,3 +357,12 @@ def test_a_compiled_kernel_with_graph_breaks_runs_under_the_guards():
     compiled = torch.compile(by_sign, backend="eager")
     verdict = cf.check_kernel(compiled, by_sign, lambda: torch.randn(9, 8), vary_values=False, raises=False)
     assert verdict, verdict
+
+
+def test_a_view_of_one_row_is_tried():
+    """torch's own `_int_mm` on a CPU has this fault."""
+
+    def kernel(x, weight):
+        return fused_rms_norm(x, weight) * (2 if x.stride() == (1, 1) else 1)
+
+    assert "views" in check_norm(kernel, vary_values=False).diagnosis

@@ -270,3 +270,15 @@ def test_a_choice_that_the_forward_result_hides_may_go_either_way_and_no_other()
     for second, passes in (([1] * 20, True), ([2] * 20, True), ([1, 2] * 10, True), ([3] * 20, False)):
         kernel = partial(reference, second=torch.tensor(second))
         assert bool(verdict_on(kernel, reference, experts.requires_grad_(), contiguous_only=True)) == passes, second
+
+
+def test_harder_values_on_which_the_reference_s_own_backward_pass_overflows_are_left_out():
+    def reference(x):
+        """The incoming gradient is multiplied by the size of x before it is divided again."""
+        return (x / 1024).float() * x.detach().float().abs().mean() * 128
+
+    def make():
+        return torch.randn(16, 64).half().requires_grad_()
+
+    verdict = cf.check_kernel(reference, reference, make, contiguous_only=True, raises=False)
+    assert verdict and "the reference overflows" in verdict.coverage, verdict

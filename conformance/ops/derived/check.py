@@ -91,7 +91,7 @@ class DerivedCheck(Check):
         task, judgement = sample.source, judged.judgement
         if judged.wrong_form:
             yield wholly_wrong(judged, f"{judged.wrong_form}{task.where if isinstance(task, Task) else ''}")
-        elif isinstance(task, Task) and task.is_harder and not judgement.passed and _is_ill_posed(task, judged):
+        elif isinstance(task, Task) and task.is_harder and not judgement.passed and _is_ill_posed(judged):
             yield left_out(judged, "the reference overflows on them or is too unsteady")
         elif self.allow_zeros or not judgement.passed:
             yield from comparisons(judged, terms.override, self.allow_zeros)
@@ -115,8 +115,8 @@ def _as_an_object(name: str) -> str:
     return name.replace("Result", "result").replace("The ", "the ")
 
 
-def _is_ill_posed(task: Task, judged: Judged) -> bool:
-    return judged.judgement.estimate.is_erratic or task.overflows
+def _is_ill_posed(judged: Judged) -> bool:
+    return judged.judgement.estimate.is_erratic or (judged.problem is not None and judged.problem.overflows)
 
 
 def _says_something(judged: Judged, results: Sequence[Judged]) -> bool:

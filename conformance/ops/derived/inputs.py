@@ -218,6 +218,10 @@ class MadeInputs(TaskInputs, Sweep):
         usual = self._usual
         yield usual
         yield from self.views_of(usual)
+        # torch gives an axis of length 1 any stride, which a kernel may take for its leading dimension.
+        for place, size in enumerate(self.sizes):
+            if not size.values and 1 in size.notable and usual.shape[place] > 1:
+                yield from self.views_of(self.build((*usual.shape[:place], 1, *usual.shape[place + 1 :])))
         draws = usual.about["draws"]
         for kind in self._harder_kinds:
             for draw in (None, *range(draws if draws > 1 else 0)):

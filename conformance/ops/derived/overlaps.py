@@ -39,7 +39,8 @@ def without_overlaps(arguments: Arguments) -> Arguments:
     One that overlaps another in any other way, or gets a gradient of its own, is copied. The reference then sees the
     two apart too.
     """
-    tensors, hosts = dict(arguments.tensors), {}
+    tensors = dict(arguments.tensors)
+    hosts: dict[str, str] = {}
     for name, other in permutations(arguments.tensors, 2):
         inner, outer = tensors.get(name), tensors.get(other)
         if inner is None or outer is None or not inner.numel() or address_of(inner) != address_of(outer):

@@ -23,6 +23,7 @@ from conformance.ops.derived.gradients import GradientRun
 from conformance.ops.derived.judge import GAINS, Judgement
 from conformance.ops.derived.noise import empty
 from conformance.ops.derived.precision import Freedoms, Precision
+from conformance.ops.derived.rehearsal import rehearse
 from conformance.ops.derived.running import Reference
 from conformance.ops.derived.stored import dtype_name
 from conformance.ops.derived.variations import GivenChoices
@@ -80,6 +81,11 @@ class Problem:
     def forget(self) -> None:
         self._estimators.clear()
         self._latest = None
+
+    @cached_property
+    def overflows(self) -> bool:
+        """Whether any step of the function, in its own dtypes, makes Inf or NaN of finite values."""
+        return rehearse(self.function, self.inputs, watches_overflow=True).overflows
 
     @cached_property
     def _input_formats(self) -> list[Format]:

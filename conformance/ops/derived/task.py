@@ -102,11 +102,6 @@ class Task:
     def rehearsal(self) -> Rehearsal:
         return (rehearse if self.is_settled else settled)(self._rehearsed, self._inputs)
 
-    @cached_property
-    def overflows(self) -> bool:
-        """Whether any step of the reference, in its own dtypes, makes Inf or NaN of finite values."""
-        return rehearse(self._rehearsed, self._inputs, watches_overflow=True).overflows
-
     def require_inputs_intact(self, actual: Sequence[torch.Tensor]) -> None:
         require_inputs_intact(actual, self._rehearsed, self._inputs, self.rehearsal)
 

@@ -108,7 +108,7 @@ class GemmSpec:
         """The product of these rows, columns and terms. Indices that share a scale must stay together."""
         operands = {}
         for name, operand in sample.operands.items():
-            indices = []
+            indices: list[Array | None] = []
             for size, span in self._axes(name, len(operand.shape)):
                 chosen = selection[size]
                 if chosen is None or span is None:
