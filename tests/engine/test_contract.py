@@ -69,7 +69,7 @@ def test_numpy_s_error_settings_do_not_stop_a_check():
         assert "through fp16" in cf.check_cast(lambda x: x.half().bfloat16(), target="bf16", raises=False).diagnosis
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_gemm_shrinks_and_its_witness_replays_in_a_new_process():
     verdict = cf.check_addmm(addmm.drops_alpha, raises=False)
     assert [each.numel() for each in verdict.witness.args] == [1, 1, 1]

@@ -57,7 +57,7 @@ def test_misplaced_scales_are_placed_by_shape():
     assert "only when the row count mod 256 = 128" in diagnosis and "right scales in the wrong places" in diagnosis
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_each_slice_of_k_starts_again_from_the_first_scale():
     """https://github.com/NVIDIA/cutlass/pull/3615"""
 

@@ -62,6 +62,7 @@ def in_float32_order(order):
     return kernel
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "order"),
     [

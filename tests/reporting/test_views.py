@@ -84,7 +84,7 @@ def test_markdown_keeps_text_as_text(cli, fleet):
     assert "h1" not in {token.tag for token in tokens}
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_html_in_a_real_browser(cli, fleet, tmp_path):
     if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
         pytest.skip("chromium is not on PATH")

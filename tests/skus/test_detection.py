@@ -153,7 +153,7 @@ def test_a_library_older_than_the_binding(tmp_path):
     assert result["old"]["run"]["sku"] == "hopper" and result["old"]["run"]["versions"]["driver"] == "580.126.09"
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_requiring_a_gpu_that_only_nvml_sees_fails(library, tmp_path):
     arguments = "run", "--require", "h100", "--report", tmp_path, "--", "-k", "cast/e5m2/float32"
     result = python("-m", "conformance", *arguments, env=library | {"FAKE_GPUS": H100})

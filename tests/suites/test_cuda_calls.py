@@ -112,7 +112,7 @@ def refusal(capability, cuda, a, b, scale_a, scale_b, *, out_dtype, bias=None, t
     return next((rule for rule, broken in rules.items() if broken), None)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "case", [each for each in GEMM_CASES if each.params.get("size", 0) < 10_000], ids=lambda case: case.id
 )

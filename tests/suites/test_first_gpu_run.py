@@ -66,6 +66,7 @@ def test_a_few_unsupported_shapes_are_a_named_gap(monkeypatch, shortest, outcome
     assert record.outcome == outcome and ("x16384" in record.coverage or outcome == "crashed")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("case_id", "adapter", "entry", "version"),
     [

@@ -30,6 +30,7 @@ def test_every_recorded_gemm_passes_under_the_flag_that_it_ran_with():
     assert len(GEMMS) == 168 and failed == []
 
 
+@pytest.mark.integration
 def test_real_partial_sums_in_bf16_need_their_flag():
     assert verdict(SPLIT_IN_BF16, outputs()[SPLIT_IN_BF16], reduced_reduction=True).passed
     assert "reduced_reduction=True" in str(verdict(SPLIT_IN_BF16, outputs()[SPLIT_IN_BF16], reduced_reduction=False))

@@ -56,7 +56,7 @@ def inputs(dtype):
     return upstream_sample(dtype, SIZE)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("log", [B200, A10G], ids=lambda log: log.sku)
 def test_the_model_gives_the_outputs_that_the_log_prints(log):
     gemm = log.gemm(*zip(*log.places, strict=True))

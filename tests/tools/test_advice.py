@@ -12,7 +12,7 @@ from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import compute
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("inputs", ["normal", "uniform"])
 @pytest.mark.parametrize(
     ("sku", "operand", "out", "k", "flags"),
@@ -39,7 +39,7 @@ def test_on_fresh_seeds_the_worst_plan_uses_a_tenth_to_all_of_the_pair(sku, oper
         )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_command_warns_where_the_legitimate_error_is_large(cli):
     arguments = "--dtype e4m3 --shape 64x64x16384 --inputs uniform --fast-accum --sku H100 --sku b200 --json"
     status, out, _ = cli("tolerance", *arguments.split())

@@ -60,7 +60,7 @@ def test_the_margin_grows_with_the_count_of_outputs():
     assert envelope.deviations(4096**2) == pytest.approx(20.6, abs=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("dtype", [BF16, torch.float32, FP8])
 @pytest.mark.parametrize("seed", range(6))
 def test_tiles_give_the_verdict_of_the_whole(dtype, seed, monkeypatch):

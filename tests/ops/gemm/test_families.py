@@ -71,6 +71,7 @@ def by_terms(a, b, offs, empty=0.0, overlap=0):
     return torch.stack([part + empty * (not part.any()) for part in parts]).to(a.dtype)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("kernel", "options", "cause"),
     [

@@ -50,6 +50,7 @@ FORMS = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("check", "kernel", "options"), FORMS.values(), ids=FORMS)
 def test_a_right_kernel_passes_and_one_that_shifts_its_scales_fails(check, kernel, options):
     def shifted(a, b, scale_a, scale_b, *args, **kwargs):

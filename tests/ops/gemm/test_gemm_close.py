@@ -23,7 +23,7 @@ def operands(dtype=torch.float8_e4m3fn, m=64, n=64, k=4096, draw=torch.randn):
     return draw(m, k, generator=generator).to(dtype), draw(k, n, generator=generator).to(dtype)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("draw_sample", [directed_sample, users_sample])
 def test_no_allowed_plan_is_flagged(draw_sample):
     results = [alarms(seed, draw_sample) for seed in range(200)]

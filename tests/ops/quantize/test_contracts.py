@@ -14,6 +14,7 @@ from tests.kernels.training import scale_of
 ROW_SCALE = QuantizeCheck(source=FP32, element=E4M3, scaling=FLOAT8_TENSOR, accepts=Accepts(finite_only=True))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("ulps", "passes"), [(1, True), (-1, True), (2, False), (-2, False)])
 def test_a_row_scale_may_be_one_ulp_from_the_rounded_quotient(ulps, passes):
     def quantize(x):

@@ -12,7 +12,7 @@ KERNELS = {each.name: each for each in q.shelf}
 SUB_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "policies"),
     [
@@ -89,7 +89,7 @@ def mx(x, element="e4m3", mode="rceil", floor=0.0):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("element", ["e4m3", "e2m1", "e2m3", "e3m2"])
 @pytest.mark.parametrize("mode", ["floor", "rceil", "ceil", "even", "from-1.75"])
 def test_an_mx_mode_is_found_under_a_floor(element, mode):
