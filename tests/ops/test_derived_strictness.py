@@ -369,3 +369,11 @@ def test_small_complex_tensors_get_their_noise():
     for seed in range(16):
         values = noise.Noise(BF16, seed).round_(torch.ones(1, dtype=torch.complex128), BF16)
         assert 0 < abs(values - 1) < 0.02
+
+
+def test_a_scale_factor_is_no_such_constant():
+    def reference(x):
+        return F.interpolate(x, scale_factor=1.7)
+
+    x = drawn("normal", 0)(1, 1, 4096).bfloat16()
+    assert cf.assert_matches(reference(x), reference, x)

@@ -57,7 +57,7 @@ _NAMES = {
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _COMPARING = ("gt", "ge", "lt", "le", "eq", "ne", "hardshrink", "threshold", "threshold_backward", "hardtanh_backward")
-_NUMBER_TYPES = ("number", "Optional[number]", "Optional[float]")
+_NUMBER_TYPES = ("number", "Optional[number]")
 _SEQUENCES = (list, tuple)
 # In float64 these would mean something else.
 _BOUND_TO_A_DTYPE = ("resize", "resize_as", "set", "nextafter")
