@@ -252,6 +252,10 @@ class Estimator:
     def device(self) -> torch.device:
         return self._totals[0].exact.device
 
+    @property
+    def has_noisy_runs(self) -> bool:
+        return self._runs > 0
+
     def _run(self, variation: Variation) -> list[Output]:
         outputs = self.reference.run(variation)
         return [outputs[number] for number in self.formats]
@@ -291,7 +295,7 @@ class Estimator:
 
     @cached_property
     def least(self) -> list[Estimate]:
-        """From the exact run alone, with one rounding as the only error. No other estimate is tighter."""
+        """From the exact run alone, with one rounding as the only error. It must come before any noisy run."""
         return [totals.estimate([], False) for totals in self._totals]
 
     @cached_property

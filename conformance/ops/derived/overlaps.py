@@ -9,6 +9,7 @@ import torch
 
 from conformance.ops.derived.arguments import Arguments
 from conformance.ops.derived.isolation import address_of
+from conformance.ops.derived.rehearsal import may_overlap
 from conformance.ops.derived.wide import storage_length, whole_storage
 
 
@@ -18,6 +19,8 @@ def _like(storage: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 def _shared(inner: torch.Tensor, outer: torch.Tensor) -> int:
     """How many elements of `inner` are also those of `outer`, which lies in the same storage and has the same dtype."""
+    if not may_overlap(inner, outer):
+        return 0
     marks = torch.zeros(storage_length(outer), dtype=torch.bool, device=outer.device)
     _like(marks, outer).fill_(True)
     return int(_like(marks, inner).sum())

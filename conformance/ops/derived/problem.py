@@ -208,7 +208,7 @@ class Problem:
             return list(map(Judgement, estimates, got))
 
         # A matmul's error is more than one rounding of its result, wherever that is near zero.
-        may_round_once = not is_measured and not estimator.reference.findings.operand_formats
+        may_round_once = not (is_measured or estimator.has_noisy_runs or estimator.reference.findings.operand_formats)
         if may_round_once and _all_within(judgements := judged(estimator.least), _NEARLY_CLEAR_PASS):
             return judgements
         if _all_within(judgements := judged(estimator.rough), _CLEAR_PASS):

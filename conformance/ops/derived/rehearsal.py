@@ -170,7 +170,7 @@ def require_inputs_intact(
 ) -> None:
     """Refuses a result that lies in an input's memory, unless the reference does not depend on what was there."""
     for result in actual:
-        is_shared = any(_may_overlap(result, tensor) for tensor in rehearsal.touched)
+        is_shared = any(may_overlap(result, tensor) for tensor in rehearsal.touched)
         if is_shared and rehearse(function, inputs, junk=result).differs_from(rehearsal):
             raise InputError(
                 "a result shares memory with an input of the reference, so the kernel has overwritten that input. "
@@ -178,7 +178,7 @@ def require_inputs_intact(
             )
 
 
-def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     def span(tensor: torch.Tensor) -> tuple[int, int]:
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
