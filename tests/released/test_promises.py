@@ -140,3 +140,30 @@ def test_a_baseline_accepts_every_finding_that_it_lists():
 def test_an_accept_file_opens(cli):
     report = SECOND / "report.json"
     assert cli("diff", report, report, "--accept", SECOND / "accept.yaml")[0] == 0
+
+
+FOURTH = HERE / "7643c85"
+
+
+def adds_and_doubles(x, total):
+    total += x.sum(0)
+    return {"out": (x * 2).bfloat16(), "top": x.argmax(-1)}
+
+
+MENDED = {
+    "writes": adds_and_doubles,
+    "crash": adds_and_doubles,
+    "missing-gradient": torch.mul,
+    "given": torch.tanh,
+    "cast": lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn),
+}
+
+
+@pytest.mark.parametrize(("kind", "released"), json.loads((FOURTH / "witnesses.json").read_text()).items())
+def test_a_witness_of_format_4_gives_the_same_verdict(kind, released, tmp_path):
+    cf.Witness.load(FOURTH / f"{kind}.npz").save(tmp_path / "again.npz")
+    for path in (FOURTH / f"{kind}.npz", tmp_path / "again.npz"):
+        assert cf.replay(path, MENDED[kind])
+        if kind != "crash":
+            verdict = cf.replay(path, raises=False)
+            assert not verdict and {name: getattr(verdict, name) for name in released} == released
