@@ -14,8 +14,8 @@ import torch
 import conformance as cf
 from benchmarks.any_kernel_cost import in_float64
 from benchmarks.timing import median_seconds
-from conformance.ops.derived.gradients import incoming_gradient
-from conformance.ops.derived.values import drawing
+from conformance.ops.derived.inputs.values import drawing
+from conformance.ops.derived.noise.backward_run import incoming_gradient
 from tests.kernels import any_kernel, gradients
 from tests.kernels.gradients import TRAINING
 

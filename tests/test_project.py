@@ -35,13 +35,29 @@ LAYERS = [
 ]
 
 
-def test_imports_run_one_way():
-    rank = {name: i for i, layer in enumerate(LAYERS) for name in layer.split()}
-    for path in (ROOT / "conformance").rglob("*.py"):
-        own = path.relative_to(ROOT / "conformance").parts[0].removesuffix(".py")
+DERIVED_LAYERS = [
+    "tracing",
+    "noise",
+    "arguments outputs",
+    "judge",
+    "task",
+    "compare kernel_call",
+    "witness",
+    "inputs",
+    "diagnose",
+    "check __init__",
+]
+
+
+@pytest.mark.parametrize(("package", "layers"), [("conformance", LAYERS), ("conformance.ops.derived", DERIVED_LAYERS)])
+def test_imports_run_one_way(package, layers):
+    rank = {name: i for i, layer in enumerate(layers) for name in layer.split()}
+    folder = ROOT.joinpath(*package.split("."))
+    for path in folder.rglob("*.py"):
+        own = path.relative_to(folder).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("conformance"):
-                for part in node.module.split(".")[1:2] or [each.name for each in node.names]:
+            if isinstance(node, ast.ImportFrom) and node.module.startswith(package):
+                for part in node.module.removeprefix(package).split(".")[1:2] or [each.name for each in node.names]:
                     assert rank[part] <= rank[own], f"{path} imports {part}"
 
 

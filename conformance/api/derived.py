@@ -14,15 +14,14 @@ from conformance.core.formats import BF16, FP16, GEMM_FLOATS, OCP_FP8, TF32, for
 from conformance.core.records import Verdict
 from conformance.engine import driver
 from conformance.engine.accepts import Accepts
-from conformance.ops.derived.arguments import Arguments
+from conformance.ops.derived.arguments import CallArguments, without_overlaps
 from conformance.ops.derived.check import DerivedCheck, given
-from conformance.ops.derived.inputs import VALUES, GivenInputs, MadeInputs
-from conformance.ops.derived.overlaps import without_overlaps
-from conformance.ops.derived.precision import Freedoms
-from conformance.ops.derived.results import paired, results_in
-from conformance.ops.derived.sizes import Size
-from conformance.ops.derived.stored import MISSING
+from conformance.ops.derived.inputs.builder import VALUES, GivenInputs, MadeInputs
+from conformance.ops.derived.inputs.sizes import Size
+from conformance.ops.derived.noise.precision import Freedoms
+from conformance.ops.derived.outputs import MISSING
 from conformance.ops.derived.task import Setup, Task, parameters_of
+from conformance.ops.derived.tracing.results import paired, results_in
 from conformance.skus import context
 
 
@@ -86,7 +85,7 @@ def _setup(reference: Any, device: object, keywords: Mapping[str, Any], kernel: 
 
 def task_of(reference: Any, inputs: Sequence[Any], device: object, keywords: Mapping[str, Any]) -> Task:
     """For a result that the caller already has."""
-    return Task(_setup(reference, device, keywords), Arguments.of(inputs, {}, reference), writes_are_results=False)
+    return Task(_setup(reference, device, keywords), CallArguments.of(inputs, {}, reference), writes_are_results=False)
 
 
 def _run_options(options: Mapping[str, Any], device: str) -> dict[str, Any]:
@@ -164,7 +163,7 @@ def assert_gradients_match(
         allow_zeros: Accepts a tolerance so wide that zeros would pass too.
     """
     __tracebackhide__ = True
-    arguments = without_overlaps(Arguments.of(inputs, {}, reference))
+    arguments = without_overlaps(CallArguments.of(inputs, {}, reference))
     devices = [tensor.device for tensor in (*arguments.tensors.values(), *parameters_of(reference, {}).values())]
     device = context.current().device_for(max(devices, key=lambda device: device.type == "cuda", default="cpu"))
     incoming = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs

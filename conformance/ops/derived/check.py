@@ -15,13 +15,13 @@ from conformance.engine.comparison import Comparison, Outputs, Terms
 from conformance.engine.parts import Inputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Sample
-from conformance.ops.derived import stored
-from conformance.ops.derived.comparing import Judged, comparisons, has_finite_values, left_out, wholly_wrong
-from conformance.ops.derived.diagnoser import ResultDiagnoser, SweepDiagnoser
-from conformance.ops.derived.harness import KernelHarness
-from conformance.ops.derived.inputs import MadeInputs
-from conformance.ops.derived.judging import judged_again, judged_in, saved_sample
+from conformance.ops.derived.compare import Judged, comparisons, has_finite_values, judged_in, left_out, wholly_wrong
+from conformance.ops.derived.diagnose.diagnoser import ResultDiagnoser, SweepDiagnoser
+from conformance.ops.derived.inputs.builder import MadeInputs
+from conformance.ops.derived.kernel_call import KernelHarness
+from conformance.ops.derived.outputs import as_words
 from conformance.ops.derived.task import Task
+from conformance.ops.derived.witness import judged_again, saved_sample
 from conformance.ops.shared.distance import NOTHING_FINITE
 
 
@@ -116,7 +116,7 @@ def _as_an_object(name: str) -> str:
 
 
 def _is_ill_posed(judged: Judged) -> bool:
-    return judged.judgement.estimate.is_erratic or (judged.problem is not None and judged.problem.overflows)
+    return judged.judgement.estimate.is_erratic or (judged.oracle is not None and judged.oracle.overflows)
 
 
 def _says_something(judged: Judged, results: Sequence[Judged]) -> bool:
@@ -131,4 +131,4 @@ def given(task: Task, actual: Sequence[torch.Tensor]) -> tuple[Sample, Outputs]:
     """Results that the caller already has, as a sample and its outputs. The inputs join it only in a witness."""
     about = {"results": task.about["results"], "checksum": task.checksum}
     sample = Sample("the given inputs", {}, data=Data.GIVEN, about=about, source=task, saving=saved_sample)
-    return sample, [tensors.shared_bits(words) for words in stored.as_words(actual)]
+    return sample, [tensors.shared_bits(words) for words in as_words(actual)]

@@ -10,14 +10,14 @@ import torch
 
 from conformance.arguments.tensors import bits_of
 from conformance.core.errors import InputError
-from conformance.ops.derived.arguments import Arguments, assembled
-from conformance.ops.derived.gradients import Backward, as_activation, incoming_gradient
-from conformance.ops.derived.isolation import address_of
-from conformance.ops.derived.precision import Freedoms
-from conformance.ops.derived.problem import Problem
-from conformance.ops.derived.rehearsal import Rehearsal, rehearse, require_inputs_intact, settled
-from conformance.ops.derived.results import names_of, results_in
-from conformance.ops.derived.stored import as_words
+from conformance.ops.derived.arguments import CallArguments, assembled
+from conformance.ops.derived.judge.oracle import Oracle
+from conformance.ops.derived.noise.backward_run import Backward, as_activation, incoming_gradient
+from conformance.ops.derived.noise.precision import Freedoms
+from conformance.ops.derived.outputs import as_words
+from conformance.ops.derived.tracing.isolation import address_of
+from conformance.ops.derived.tracing.plain_run import Rehearsal, rehearse, require_inputs_intact, settled
+from conformance.ops.derived.tracing.results import names_of, results_in
 from conformance.skus.registry import Sku
 
 # The name of the incoming gradients, among the inputs.
@@ -66,7 +66,7 @@ class Task:
     """
 
     setup: Setup
-    arguments: Arguments
+    arguments: CallArguments
     writes_are_results: bool = True
     with_gradients: bool = False
     given_gradients: Sequence[torch.Tensor] | None = None
@@ -131,14 +131,14 @@ class Task:
         return [*returned.values(), *(by_name[name] for name in self.written)]
 
     @cached_property
-    def forward(self) -> Problem:
+    def forward(self) -> Oracle:
         rehearsal, tensors = self.rehearsal, self.arguments.tensors
         expected = [*rehearsal.results.values(), *(tensors[name] for name in self.written)]
         if not expected:
             raise InputError("the reference returns no tensor and writes none, so there is nothing to check")
         names = [*names_of(list(rehearsal.results)), *(f"What your kernel writes to {name}" for name in self.written)]
         setup = self.setup
-        return Problem(self._results, self._inputs, setup.sku, setup.freedoms, expected, names, rehearsal.touched)
+        return Oracle(self._results, self._inputs, setup.sku, setup.freedoms, expected, names, rehearsal.touched)
 
     @cached_property
     def leaf_names(self) -> list[str]:
@@ -173,7 +173,7 @@ class Task:
         return [gradient.detach() for gradient in self.given_gradients]
 
     @cached_property
-    def backward(self) -> Problem:
+    def backward(self) -> Oracle:
         def leaves(inputs: Sequence[Any]) -> list[torch.Tensor]:
             return [*(inputs[0][name].requires_grad_() for name in self.leaf_names), *self.parameters.values()]
 
@@ -181,10 +181,10 @@ class Task:
         names = [f"The gradient of {name}" for name in wanted]
         function, inputs = Backward(self._differentiable, self.differentiated, leaves), [self._inputs, self.incoming]
         setup, touched = self.setup, self.rehearsal.touched
-        return Problem(function, inputs, setup.sku, setup.freedoms, list(wanted.values()), names, touched, self.forward)
+        return Oracle(function, inputs, setup.sku, setup.freedoms, list(wanted.values()), names, touched, self.forward)
 
     @property
-    def problems(self) -> list[Problem]:
+    def oracles(self) -> list[Oracle]:
         if not self.with_gradients:
             return [self.forward]
         return [self.backward] if self.only_gradients else [self.forward, self.backward]
@@ -206,7 +206,7 @@ class Task:
     def about(self) -> dict[str, Any]:
         """How to call a kernel and what it must return, as plain data."""
         places = {self.arguments.tensors[name].data_ptr(): name for name in self.written}
-        results = [pair for problem in self.problems for pair in zip(problem.names, problem.expected, strict=True)]
+        results = [pair for oracle in self.oracles for pair in zip(oracle.names, oracle.expected, strict=True)]
         return {
             "call": self.arguments.structure,
             "inputs": list(self.tensors),

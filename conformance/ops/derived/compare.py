@@ -1,0 +1,193 @@
+"""Judges a kernel's outputs, and turns each judgement into the engine's comparisons."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from conformance.core.formats import FP64
+from conformance.core.records import Tolerance
+from conformance.engine.comparison import Comparison, Outputs
+from conformance.engine.overrides import NamedOverride, figure, overridden
+from conformance.engine.samples import Operand
+from conformance.ops.derived.judge.estimate import Estimate
+from conformance.ops.derived.judge.limits import Judgement
+from conformance.ops.derived.judge.oracle import Oracle
+from conformance.ops.derived.outputs import as_results, is_missing, on_host, operand_of
+from conformance.ops.derived.task import Task
+from conformance.ops.shared.distance import needed_pair
+from conformance.reference.compiled import Array
+
+_ACCEPTS_ZEROS = (
+    "cannot be told from zeros: the rounding error that the reference allows is as large as the result itself. Use "
+    "inputs that cancel less, or a more precise reference. To accept it, pass allow_zeros=True."
+)
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One result of the kernel, by its number, with its judgement. `name` is the subject of a sentence.
+
+    `rule` names the tolerance. `wrong_form` ends a sentence if the result is missing, or has a wrong shape or dtype.
+    `beside` has all the results of its `oracle`, which a witness lacks. If it passes, its figures are worked out only
+    if it `is_measured`.
+    """
+
+    number: int
+    name: str
+    result: torch.Tensor
+    judgement: Judgement
+    rule: str
+    wrong_form: str = ""
+    oracle: Oracle | None = None
+    beside: Sequence[torch.Tensor] = ()
+    is_measured: bool = True
+
+    @cached_property
+    def tolerance(self) -> Tolerance:
+        return _tolerance(self)
+
+
+def has_finite_values(estimate: Estimate) -> bool:
+    if estimate.is_finite and estimate.unwritten is None:
+        return True
+    return bool((estimate.exact.isfinite() & estimate.sigma.isfinite()).any())
+
+
+def comparisons(judged: Judged, override: NamedOverride, allow_zeros: bool) -> Iterator[Comparison]:
+    """The first is of each output, and the second of the statistics."""
+    derived, estimate = judged.judgement, judged.judgement.estimate
+    got, tolerance = operand_of(judged.result), judged.tolerance
+    judgement: Judgement | None = derived
+    wrong, allowed = np.zeros(got.shape, bool) if derived.passed else on_host(derived.wrong_outputs), None
+    if override and estimate.fmt:
+        judgement = replace(derived, factor=override[1].factor) if override[1].factor else None
+        wrong, allowed, tolerance = _under_override(derived, judgement, override, tolerance)
+    in_groups = np.zeros(wrong.shape, bool)
+    if judgement and judgement.statistics_share > 1 and not wrong.any():
+        in_groups = on_host(judgement.wrong_groups)
+    problem = ""
+    tests_zeros = not (wrong.any() or in_groups.any() or allow_zeros)
+    if tests_zeros and (judgement.would_pass_zeros if judgement else _covers(allowed, estimate)):
+        wrong, problem = on_host(estimate.exact != 0), f"{judged.name} {_ACCEPTS_ZEROS}"
+    expected = got
+    if wrong.any() or in_groups.any():
+        expected = _expected(estimate, got)
+        allowed = on_host(derived.allowed) if allowed is None else allowed
+        # An output that is right to the last bit is no example of an error, unless all are.
+        in_groups = in_groups & differs if (differs := in_groups & (got.bits != expected.bits)).any() else in_groups
+    unwritten = 0 if estimate.unwritten is None else int(estimate.unwritten.sum())
+    # A comparison that passes may be kept for long, so it does not hold on to the estimate.
+    facts = None if expected is got else judged
+    each_output = Comparison("bound", wrong, got, expected, facts=facts, problem=problem)
+    unjudged = unwritten, "the reference never wrote them"
+    yield replace(each_output, allowed=allowed, tolerance=tolerance, unjudged=unjudged)
+    yield replace(each_output, layer="statistics", wrong=in_groups, counted=False)
+
+
+def wholly_wrong(judged: Judged, ending: str) -> Comparison:
+    got = operand_of(judged.result)
+    return Comparison("bound", np.ones(got.shape, bool), got, got, problem=f"{judged.name} {ending}")
+
+
+def left_out(judged: Judged, reason: str) -> Comparison:
+    got = operand_of(judged.result)
+    return replace(Comparison.all_right("bound", got), unjudged=(got.bits.size, reason))
+
+
+def _tolerance(judged: Judged) -> Tolerance:
+    judgement, estimate = judged.judgement, judged.judgement.estimate
+    if judgement.passed and not judged.is_measured:
+        return Tolerance(rule=judged.rule, used=figure(judgement.share))
+    tolerance = Tolerance(
+        rule=judged.rule, used=figure(judgement.share), detects=figure(judgement.smallest_visible_error)
+    )
+    if estimate.fmt and not estimate.bounds:
+        sigma = estimate.sigma if estimate.unwritten is None else estimate.sigma.nan_to_num(0, 0, 0)
+        tolerance.derived = figure(judgement.sigmas * float(sigma.max()))
+    if estimate.fmt and judged.result.is_floating_point():
+        tolerance.needed = needed_pair([(judged.result, _as_matched(judgement))])
+    return tolerance
+
+
+def _under_override(
+    derived: Judgement, scaled: Judgement | None, override: NamedOverride, tolerance: Tolerance
+) -> tuple[Array, Array, Tolerance]:
+    assert override
+    estimate = derived.estimate
+    is_written = estimate.sigma.isfinite()
+    errors = on_host((derived.got - estimate.exact).nan_to_num_(0, 0, 0).abs_().mul_(is_written))
+    exact = on_host(estimate.exact.nan_to_num(0, 0, 0))
+    allowed, tolerance = overridden(override, tolerance, errors, exact, on_host(derived.allowed), on_host(is_written))
+    if scaled:
+        tolerance.override_used = figure(scaled.share)
+        return on_host(scaled.wrong_outputs), allowed, tolerance
+    return (errors > allowed) | on_host(derived.wrong_nonfinite), allowed, tolerance
+
+
+def _expected(estimate: Estimate, got: Operand) -> Operand:
+    exact = on_host(estimate.exact)
+    if got.fmt:
+        return Operand.of(exact, got.fmt if estimate.fmt else FP64)
+    return Operand(np.nan_to_num(exact).astype(np.int64), None)
+
+
+def _covers(allowed: Array | None, estimate: Estimate) -> bool:
+    """Whether an override's own atol and rtol would pass zeros."""
+    sizes = on_host(estimate.exact.nan_to_num(0, 0, 0).abs_())
+    return bool(sizes.any() and allowed is not None and (sizes <= allowed).all())
+
+
+def _as_matched(judgement: Judgement) -> torch.Tensor:
+    """The exact result, with the kernel's own value where that is a right overflow or was never written."""
+    estimate = judgement.estimate
+    if estimate.unwritten is None and math.isfinite(float(judgement.got.sum())):
+        return estimate.exact
+    is_free = (judgement.got.isinf() & ~judgement.wrong_nonfinite) | estimate.sigma.isinf()
+    return torch.where(is_free, judgement.got, estimate.exact)
+
+
+def conformed(result: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, str]:
+    """The result and nothing to say, or else zeros in its place and what is wrong with its form."""
+    if is_missing(result):
+        return torch.zeros(tuple(shape), dtype=dtype, device="cpu"), "is missing."
+    if list(result.shape) != list(shape):
+        words = f"has the shape {list(result.shape)}, not {list(shape)}."
+        return torch.zeros(tuple(shape), dtype=dtype, device="cpu"), words
+    return result, ""
+
+
+def _judged(oracle: Oracle, results: Sequence[torch.Tensor], is_measured: bool) -> list[Judged]:
+    real = [torch.view_as_real(each) if each.is_complex() else each for each in oracle.expected]
+    pairs = [conformed(result, like.shape, like.dtype) for result, like in zip(results, real, strict=True)]
+    actual, judged = [result for result, _ in pairs], []
+    for number, judgement in oracle.judge(actual, is_measured).items():
+        result = oracle.decoded(actual, number)
+        wrong_form = pairs[number][1] or oracle.why_wrong_dtype(number, result.dtype)
+        if is_missing(results[number]) and not judgement.estimate.exact.any():
+            wrong_form = ""  # nothing depends on that input
+        name, rule = oracle.names[number], oracle.rule(actual)
+        judged.append(Judged(number, name, result, judgement, rule, wrong_form, oracle, actual, is_measured))
+    return judged
+
+
+def _are_the_same(first: Outputs, second: Outputs) -> bool:
+    return len(first) == len(second) and all(map(np.array_equal, first, second))
+
+
+def judged_in(task: Task, outputs: Outputs, is_measured: bool = True) -> Iterator[list[Judged]]:
+    """The forward results, and then the gradients.
+
+    The latest are kept, since a witness needs them again, and since most kernels give the same bits for a view.
+    """
+    if not _are_the_same(task.latest[0], outputs):
+        task.latest = outputs, []
+    results, groups = as_results(outputs), task.latest[1]
+    for place, oracle in enumerate(task.oracles):
+        own, results = results[: len(oracle.expected)], results[len(oracle.expected) :]
+        if place == len(groups):
+            groups.append(_judged(oracle, own, is_measured))
+        yield groups[place]

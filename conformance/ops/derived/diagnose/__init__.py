@@ -1,0 +1,1 @@
+"""Explains the failure of any kernel."""

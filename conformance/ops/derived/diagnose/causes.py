@@ -1,0 +1,183 @@
+"""Names a loss of precision as the cause of a failure, where imitating it reproduces the kernel's own errors.
+
+Errors of the right size are not enough, since a wrong activation or a wrong scale can be just as large.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product as combinations
+
+import torch
+
+from conformance.core.formats import BF16, E4M3, FP16, FP32, OCP_FP8, TF32, Format
+from conformance.core.sizes import ceil_div
+from conformance.ops.derived.diagnose.describe import ErrorDescription
+from conformance.ops.derived.judge.estimate import Estimator, dot, gain_of
+from conformance.ops.derived.judge.limits import Judgement
+from conformance.ops.derived.judge.oracle import Oracle
+from conformance.ops.derived.noise.matmul_errors import ProductOp
+from conformance.ops.derived.noise.precision import Freedoms
+from conformance.ops.derived.noise.variations import OtherProducts
+from conformance.ops.derived.tracing.wide import is_within, power_of_two_below, rounded_to
+from conformance.reference.gemm import Gemm
+from conformance.tensorcore.allowance import Allowance
+from conformance.tensorcore.plans import unrounded
+
+Imitation = Callable[[ProductOp], torch.Tensor]
+# An imitation explains the kernel's errors if they correlate at least this much, over at least this many outputs.
+_CORRELATION, _FEWEST_OUTPUTS = 0.5, 128
+# The numbers of terms that kernels add in one step, and of parts into which they split K.
+_STEPS, _SPLITS = (16, 32, 64, 128), (2, 3, 4, 6, 8, 16)
+
+
+@dataclass(frozen=True)
+class _Cause:
+    """`behaviour` completes "Its errors are those of"."""
+
+    behaviour: str
+    keyword: str
+    freedoms: Freedoms
+    imitations: Sequence[Imitation]
+
+
+def _cut(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """Truncated to this many fraction bits."""
+    step = power_of_two_below(values).clamp_(min=FP32.min_normal) * 2.0**-bits
+    return (values / step).trunc_().mul_(step)
+
+
+def _as_it_is(x: torch.Tensor, axis: int, fmt: Format) -> torch.Tensor:
+    return rounded_to(x, fmt)
+
+
+def _truncated(x: torch.Tensor, axis: int, fmt: Format) -> torch.Tensor:
+    return _cut(x, fmt.mantissa_bits)
+
+
+def _scaled(x: torch.Tensor, axis: int, fmt: Format, by_row: bool, top: float) -> torch.Tensor:
+    """The largest magnitude of the tensor, or of each row, is scaled to `top`. Attention takes each row's to 1."""
+    largest = x.abs().amax(axis, keepdim=True) if by_row else x.abs().max()
+    scale = (top / largest).nan_to_num_(1, 1, 1)
+    return rounded_to(x * scale, fmt).div_(scale)
+
+
+def _narrow_operands(
+    rounding: Callable[..., torch.Tensor], fmt: Format, only_computed: bool, product: ProductOp
+) -> torch.Tensor:
+    operands = []
+    for x, origin, axes in zip(product.operands, product.origins, product.summed, strict=True):
+        is_kept = only_computed and not origin.after_product
+        operands.append(x if is_kept or is_within(origin.format, fmt) or not x.numel() else rounding(x, axes[-1], fmt))
+    return product.apply(*operands)
+
+
+def _in_parts(
+    product: ProductOp, length: int, join: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    if not product.is_matmul or not product.terms:
+        return product.exact()
+    a, b = product.operands
+    parts = map(product.apply, a.split(length, -1), b.split(length, -2))
+    total = a.new_zeros(())
+    for part in parts:
+        total = join(total, part)
+    return total
+
+
+def _running_total(step: int, product: ProductOp) -> torch.Tensor:
+    fmt = product.partials_format
+    return _in_parts(product, step, lambda total, part: rounded_to(total + part, fmt)) if fmt else product.exact()
+
+
+def _split(splits: int, in_place: bool, product: ProductOp) -> torch.Tensor:
+    if (fmt := product.partials_format) is None:
+        return product.exact()
+
+    def join(total: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+        return rounded_to(total + part, fmt) if in_place else total + rounded_to(part, fmt)
+
+    return _in_parts(product, ceil_div(product.terms, splits), join)
+
+
+def _short_accumulator(product: ProductOp) -> torch.Tensor:
+    """The model of the tensor core itself. It needs the codes, so the reference must apply its scales afterwards."""
+    (a, b), formats = product.operands, [origin.format for origin in product.origins]
+    if not product.is_matmul or a.ndim != 2 or not set(formats) <= set(OCP_FP8):
+        return product.exact()
+    gemm = Gemm(a.cpu().numpy(), b.cpu().numpy(), formats[0], formats[1], FP32)
+    plan = Allowance.of(product.precision.sku, formats[0], FP32, fast_accum=True).native_plan
+    return torch.from_numpy(unrounded(gemm, plan)).to(a.device)
+
+
+def _causes(estimator: Estimator) -> Iterator[_Cause]:
+    """The mildest first."""
+    findings, precision = estimator.reference.findings, estimator.reference.precision
+    freedoms, fp8_adder = precision.freedoms, precision.sku.arithmetic.get("fp8")
+    for fmt in (TF32, FP16, BF16, E4M3):
+        if any(fmt.mantissa_bits < found.mantissa_bits for found in findings.operand_formats):
+            roundings: list[Callable[..., torch.Tensor]] = [_as_it_is, partial(_scaled, by_row=True, top=1)]
+            roundings += [_truncated] if fmt == TF32 else []
+            if fmt.narrow:
+                roundings[1:] = [partial(_scaled, by_row=True, top=256)]
+                roundings += [partial(_scaled, by_row=by_row, top=fmt.max) for by_row in (True, False)]
+            imitations = [
+                partial(_narrow_operands, way, fmt, only) for way, only in combinations(roundings, (False, True))
+            ]
+            keyword = f'matmul_operands="{fmt.name}"'
+            yield _Cause(f"matmuls on {fmt.name} operands", keyword, replace(freedoms, matmul_operands=fmt), imitations)
+    if E4M3 in findings.adder_formats and fp8_adder and fp8_adder.promotion and not freedoms.fast_accum:
+        behaviour = "fp8 sums that stay in the tensor core's short accumulator"
+        yield _Cause(behaviour, "fast_accum=True", replace(freedoms, fast_accum=True), [_short_accumulator])
+    if findings.partials_formats & {BF16, FP16} and not freedoms.reduced_reduction:
+        imitations = [partial(_split, *way) for way in combinations(_SPLITS, (False, True))]
+        behaviour = "split-K partial sums in 16 bits"
+        yield _Cause(behaviour, "reduced_reduction=True", replace(freedoms, reduced_reduction=True), imitations)
+    imitations = [partial(_running_total, step) for step in _STEPS]
+    if FP16 in findings.partials_formats and not freedoms.fp16_accumulation:
+        yield _Cause(
+            "an fp16 accumulator", "fp16_accumulation=True", replace(freedoms, fp16_accumulation=True), imitations
+        )
+    if BF16 in findings.partials_formats:
+        yield _Cause("a bf16 accumulator", "", freedoms, imitations)
+
+
+def _correlation(judgement: Judgement, imitated: torch.Tensor) -> float:
+    """Between the kernel's errors and an imitation's, apart from any gain, which a wrong scale would share."""
+    estimate = judgement.estimate
+    if estimate.fmt:
+        imitated = rounded_to(imitated, estimate.fmt)
+    errors = [estimate.errors_in_sigmas(values).nan_to_num_(0, 0, 0) for values in (judgement.got, imitated)]
+    # Outputs near zero have the smallest sigma, and would otherwise decide alone.
+    real, predicted = (z.mul_(estimate.sigma.nan_to_num(0, 0, 0)) for z in errors)
+    exact = estimate.exact.nan_to_num(0, 0, 0)
+    real, predicted = (z.sub_(exact, alpha=gain_of(z, exact)) for z in (real, predicted))
+    sizes = dot(real, real), dot(predicted, predicted)
+    # A good imitation also has errors of the same size.
+    return dot(real, predicted) / max(sizes) if min(sizes) > 0 and math.isfinite(max(sizes)) else 0.0
+
+
+def measured_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
+    """A sentence on why the result of this number fails, with the keyword that allows it. Empty if none is found."""
+    if judgement.got.numel() < _FEWEST_OUTPUTS or not ErrorDescription(judgement).looks_like_rounding:
+        return ""
+    estimator = oracle.estimator_of(actual, number)
+    place = list(estimator.formats).index(number)
+
+    def fit(cause: _Cause) -> float:
+        variations = (OtherProducts(estimator.reference.findings, imitation) for imitation in cause.imitations)
+        return max(_correlation(judgement, estimator.results_under(variation)[place]) for variation in variations)
+
+    # The best imitation decides. Where two are as good, as TF32 and fp16 often are, the first does.
+    best, cause = max(
+        ((round(fit(cause), 1), cause) for cause in _causes(estimator)), key=lambda pair: pair[0], default=(0, None)
+    )
+    if cause is None or best < _CORRELATION:
+        return ""
+    sentence = f" Its errors are those of {cause.behaviour}."
+    if cause.keyword:
+        judgements = oracle.with_freedoms(cause.freedoms).judge(actual).values()
+        if all(each.passed and not each.would_pass_zeros for each in judgements):
+            sentence += f" If that is intended, pass {cause.keyword}."
+    return sentence

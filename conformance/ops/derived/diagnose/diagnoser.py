@@ -1,0 +1,73 @@
+"""Explains the failure of any kernel: what is wrong with which result, and the smallest sizes that show it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from conformance.core.sizes import Shape
+from conformance.engine.comparison import Observation
+from conformance.engine.parts import Diagnoser
+from conformance.engine.samples import Sample
+from conformance.ops.derived.compare import Judged
+from conformance.ops.derived.diagnose.causes import measured_cause
+from conformance.ops.derived.diagnose.describe import ErrorDescription
+from conformance.ops.derived.inputs.builder import MadeInputs
+from conformance.ops.derived.task import Task
+
+# A result with fewer outputs than this says little about the place or the cause of an error.
+_TELLING = 512
+# An override that is tighter than the derived tolerance fails a result that passes that. This factor describes it.
+_TIGHTEST = 1e-9
+
+
+class ResultDiagnoser(Diagnoser):
+    """For inputs that cannot be made again at other sizes."""
+
+    def opening(self, failing: Sequence[Observation], smallest: Observation) -> str:
+        return _what_is_wrong(failing[0])
+
+
+@dataclass(frozen=True)
+class SweepDiagnoser(Diagnoser):
+    inputs: MadeInputs
+
+    def opening(self, failing: Sequence[Observation], smallest: Observation) -> str:
+        """Of inputs that fail as the smallest does, it describes the first that is large enough to show a place."""
+        alike = [each for each in failing if each.sample.shape[-1] == smallest.sample.shape[-1]]
+        shown = next((each for each in alike if each.misses[0].wrong.size >= _TELLING), (alike or [smallest])[0])
+        name, smallest_name = (each.sample.name.removesuffix(", shrunk") for each in (shown, smallest))
+        sentences = _what_is_wrong(shown)
+        sentences = f"At {name}, {sentences[0].lower()}{sentences[1:]}"
+        return sentences if name == smallest_name else f"{sentences} The smallest failing input has {smallest_name}."
+
+    def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterator[Sample]:
+        like = failing[-1].sample
+        # Where the usual values fail, the kind of values plays no part.
+        yield self.inputs.like(
+            like, (*shape[:-1], 1) if like.shape[-1] == 1 else shape, like.about["seed"] + seed + turn
+        )
+
+    def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
+        """It calls `make` again, since cutting an input would break indices and lengths that belong together."""
+        shape = sample.shape
+        if shape[-1] > 1:
+            yield self.inputs.like(sample, (*shape[:-1], 1))
+        for place, size in sorted(enumerate(self.inputs.sizes), key=lambda pair: -shape[pair[0]]):
+            if size.values:
+                continue
+            sizes, now = size.axis.sizes, shape[place]
+            # The smallest, the nearest above each power of two, and then ever smaller steps down.
+            wishes = [1, *(top + 1 for top in size.axis.tops), *(now - (now - sizes[0] >> n) for n in (1, 2, 3, 5, 8))]
+            numbers = dict.fromkeys([*map(size.axis.at_least, wishes), *sizes[: sizes.index(now)][-1:]])
+            for number in (number for number in numbers if 0 < number < now):
+                yield self.inputs.like(sample, (*shape[:place], number, *shape[place + 1 :]))
+
+
+def _what_is_wrong(observation: Observation) -> str:
+    judged, task = observation.misses[0].facts, observation.sample.source
+    if not isinstance(judged, Judged) or observation.misses[0].problem:
+        return observation.misses[0].problem
+    judgement = replace(judged.judgement, factor=_TIGHTEST) if judged.judgement.passed else judged.judgement
+    sentences = f"{judged.name} {ErrorDescription(judgement)}"
+    if not isinstance(task, Task) or judged.oracle is None:
+        return sentences
+    return sentences + measured_cause(judged.oracle, judged.beside, judged.number, judged.judgement)

@@ -1,0 +1,95 @@
+"""Calls any kernel on a sample's tensors, and collects its results, what it wrote, and its gradients."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from conformance.arguments.tensors import why_unreadable
+from conformance.core.errors import InputError
+from conformance.engine.returned import CallFault, NotTensors
+from conformance.engine.samples import Sample
+from conformance.ops.derived.arguments import assembled
+from conformance.ops.derived.noise.backward_run import as_activation, gradients_of
+from conformance.ops.derived.outputs import MISSING, as_words
+from conformance.ops.derived.task import Task, incoming_name, parameters_of
+from conformance.ops.derived.tracing.isolation import address_of
+from conformance.ops.derived.tracing.results import paired, results_in
+
+
+@dataclass(frozen=True)
+class KernelHarness:
+    """It reads the sample's `about`, so that a witness is called just as the check called it."""
+
+    sample: Sample
+    may_overwrite: bool
+
+    @property
+    def _objects(self) -> Mapping[str, Any]:
+        task = self.sample.source
+        return task.arguments.objects if isinstance(task, Task) else {}
+
+    def may_write(self, name: str) -> bool:
+        return self.may_overwrite or name in self.sample.about["written"]
+
+    def arguments(self, tensors: Mapping[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        return assembled(self.sample.about["call"], tensors, self._objects)
+
+    def run(self, kernel: Any, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        about = self.sample.about
+        with torch.set_grad_enabled(bool(about["differentiated"])):
+            leaves = {name: tensors[name].detach().requires_grad_() for name in about["leaves"]}
+            args, kwargs = self.arguments({**tensors, **{name: as_activation(leaves[name]) for name in leaves}})
+            results = self._paired(kernel(*args, **kwargs), tensors)
+            # The backward pass and the next call may write to the same memory.
+            own = {address_of(tensor) for tensor in tensors.values()}
+            kept = [
+                result.detach().clone() if about["differentiated"] or address_of(result) in own else result
+                for result in (*results, *(tensors[name] for name in about["written"]))
+            ]
+            if about["differentiated"]:
+                kept += self._gradients(results, [*leaves.values(), *self._parameters(kernel)], tensors)
+        return as_words(kept)
+
+    def _paired(self, returned: Any, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """One of the two functions may hand back the inputs that it wrote, where the other returns nothing."""
+        paths, handed_back = [tuple(path) for path in self.sample.about["paths"]], self.sample.about["handed back"]
+        if not paths:
+            return []
+        if returned is None and all(handed_back):
+            return [tensors[name] for name in handed_back]
+        try:
+            results = paired(results_in(returned, "the kernel's result"), paths)
+        except InputError as error:
+            raise NotTensors(self.sample, f"returned something else than the reference: {error}") from None
+        if reason := next(filter(None, map(why_unreadable, results)), ""):
+            raise CallFault(self.sample, f"returned {reason}")
+        return results
+
+    def _parameters(self, kernel: Any) -> list[torch.Tensor]:
+        """The kernel's own, by name or else in order. A plain function is taken to use the reference's."""
+        names, task = self.sample.about["parameters"], self.sample.source
+        own = parameters_of(kernel, self._objects)
+        if isinstance(task, Task) and not parameters_of(kernel, {}):
+            own = task.parameters
+        if own.keys() >= set(names):
+            return [own[name] for name in names]
+        if len(own) != len(names):
+            raise InputError(f"the kernel has the parameters {list(own)}, but the reference has {names}")
+        return list(own.values())
+
+    def _gradients(
+        self, results: Sequence[torch.Tensor], wanted: list[torch.Tensor], tensors: Mapping[str, torch.Tensor]
+    ) -> list[torch.Tensor]:
+        numbers = self.sample.about["differentiated"]
+        incoming = [tensors[incoming_name(number)] for number in numbers]
+        for number, gradient in zip(numbers, incoming, strict=True):
+            if results[number].shape != gradient.shape:
+                return [MISSING] * len(wanted)  # the wrong shape is what the verdict will name
+            if not results[number].requires_grad:
+                raise CallFault(
+                    self.sample, f"returned result {number} with no gradient, where the reference's has one"
+                )
+        gradients = gradients_of([results[number] for number in numbers], incoming, wanted)
+        return [MISSING if gradient is None else gradient.to_dense() for gradient in gradients]

@@ -1,0 +1,237 @@
+"""One operation on `Wide` tensors: it widens the arguments, and gives each result the dtype that torch would."""
+
+from dataclasses import replace
+from functools import reduce
+from typing import Any, Protocol
+
+import torch
+
+from conformance.arguments.tensors import words_of
+from conformance.core.errors import InputError
+from conformance.core.formats import Format
+from conformance.ops.derived.noise.op_errors import Float64Op
+from conformance.ops.derived.noise.precision import KernelPrecision
+from conformance.ops.derived.noise.variations import Variation
+from conformance.ops.derived.tracing import provenance
+from conformance.ops.derived.tracing.isolation import Undo
+from conformance.ops.derived.tracing.op_kinds import Kind, mapped, name_of, named_arguments, tensors_in, written_by
+from conformance.ops.derived.tracing.wide import (
+    Memory,
+    Origin,
+    Wide,
+    common_format,
+    format_for,
+    is_float,
+    is_within,
+    rounded_to,
+    storage_length,
+    widened,
+)
+
+# These read or write a part of their first argument, which therefore need not be widened.
+_READS_A_PART = ("index", "_unsafe_index", "index_select", "gather", "take", "embedding")
+_WRITES_A_PART = ("index_put", "_index_put_impl", "index_copy", "scatter", "copy")
+_CASTS = ("_to_copy", "copy")
+# These take only the shape or the dtype of their first argument.
+_IGNORES_THE_FIRST = ("copy", "zero", "fill", "empty_like", "zeros_like", "ones_like", "full_like")
+
+
+class Running(Protocol):
+    """What a call needs of its run."""
+
+    variation: Variation
+    precision: KernelPrecision
+    undo: Undo
+
+    def wrap(self, like: torch.Tensor, dtype: torch.dtype, memory: Memory) -> Wide: ...
+
+    def computed(self, call: Float64Op, kind: Kind) -> tuple[Any, float]: ...
+
+
+class WideOp:
+    """`dtype` is the one among the arguments, if any. `target` is the tensor that the operation writes, if any."""
+
+    def __init__(
+        self, run: Running, func: Any, kind: Kind, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype | None
+    ) -> None:
+        self.run, self.func, self.name, self.args, self.kwargs = run, func, name_of(func), args, kwargs
+        self.floats = [tensor for tensor in tensors_in([*args, *kwargs.values()]) if isinstance(tensor, Wide)]
+        self.target = next((tensor for tensor in written_by(func, args, kwargs) if isinstance(tensor, Wide)), None)
+        self.kind = Kind.SCATTER if kind is Kind.MOVE and self._accumulates() else kind
+        self.dtype = self.target.dtype if self.target is not None else dtype or _promoted(self.floats)
+        # The tensors whose values go into the result.
+        self.sources = self.floats
+        if self.name in _IGNORES_THE_FIRST or self.name.startswith("new_"):
+            self.sources = [tensor for tensor in args[1:] if isinstance(tensor, Wide)]
+
+    def _accumulates(self) -> bool:
+        named = named_arguments(self.func, self.args, self.kwargs)
+        return bool(named.get("accumulate") or named.get("reduce"))
+
+    def result(self) -> Any:
+        if self.kind is Kind.MOVE and (moved := self._without_widening()) is not None:
+            return moved
+        call = self._call()
+        result, error = self.run.computed(call, self.kind)
+        if not any(map(is_float, tensors_in([result]))):
+            return result
+        if self.target is not None:
+            return self._written(self.target, call, self._rounded(call, tensors_in([result])[0], error))
+        if not isinstance(result, torch.Tensor):
+            return tuple(self._wrapped(call, part, error) if is_float(part) else part for part in result)
+        wide = self._wrapped(call, result, error)
+        if self._moves_marks:
+            provenance.mark_moved(wide, self._on_marks)
+        return wide
+
+    def _call(self) -> Float64Op:
+        target, target_values = self.target, None
+        if target is not None:
+            target.memory.prepare_to_write(widen=True)
+            target_values = target.held
+
+        def inner(value: Any) -> Any:
+            if isinstance(value, Wide):
+                return target_values if value is target else value.held
+            return _widest(value)
+
+        call = Float64Op(
+            self.func, *mapped(inner, self.args, self.kwargs), self.floats, self.run.precision, self.run.variation
+        )
+        if self.name in _CASTS and self.sources:
+            place = _CASTS.index(self.name)
+            dtype = self.args[0].dtype if place else self.dtype
+            if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+                values = call.before_quantising(call.args[place], self.sources[0], to_nearest=False)
+                call.args[place] = self.run.variation.within_range(values, dtype)
+        return call
+
+    def _without_widening(self) -> Wide | None:
+        """The result of a move that needs no float64 copy of its first argument."""
+        first = self.args[0]
+        if not isinstance(first, Wide) or first.dtype.is_complex or first.memory.marks is not None:
+            return None
+        memory, func = first.memory, self.func
+        if self.name == "_to_copy" and self.kwargs.keys() == {"dtype"} and self.dtype.is_floating_point:
+            if memory.pinned or not self._is_copy or not _fills_its_memory(first):
+                return None
+            memory.shared = True
+            return self.run.wrap(first, self.dtype, replace(memory, origin=self._origin))
+        if memory.values.dtype != first.dtype or memory.is_wide or "out" in self.kwargs:
+            return None
+        if self.name in _READS_A_PART:
+            part = widened(func(words_of(first.stored), *self.args[1:], **self.kwargs).view(first.dtype))
+            return self.run.wrap(part, first.dtype, Memory(part, memory.origin, memory.computed))
+        is_exact = all(not tensor.memory.computed and tensor.dtype == first.dtype for tensor in self.floats)
+        if self.name in _WRITES_A_PART and self.target is first and len(self.floats) == 2 and is_exact:
+            self._prepare_narrow_write(first)
+            args, _ = mapped(lambda t: words_of(t.stored.to(t.dtype)) if isinstance(t, Wide) else t, self.args, {})
+            func(*args, **self.kwargs)
+            return first
+        return None
+
+    def _prepare_narrow_write(self, target: Wide) -> None:
+        target.memory.prepare_to_write(widen=False)
+        if target.memory.pinned:
+            self.run.undo.save(target.memory.values)  # it may be the caller's
+
+    @property
+    def _format(self) -> Format:
+        return format_for(self.dtype)
+
+    @property
+    def _is_copy(self) -> bool:
+        """Whether the results need no rounding."""
+        if self.kind not in (Kind.MOVE, Kind.SELECT, Kind.CHOOSE, Kind.QUANTISE):
+            return False
+        is_cast_of_integers = self.name in _CASTS and not self.sources
+        is_inexact = (self.name == "abs" and self.dtype.is_complex) or self.kwargs.get("decimals", 0) > 0
+        fits = all(is_within(source.origin.format, self._format) for source in self.sources)
+        return fits and not is_cast_of_integers and not is_inexact
+
+    @property
+    def _is_computed(self) -> bool:
+        return not self._is_copy or any(source.memory.computed for source in self.sources)
+
+    @property
+    def _origin(self) -> Origin:
+        origins = [source.origin for source in self.sources]
+        # fp8 values that are moved, or multiplied by scales, still reach the tensor core as fp8.
+        keeps_fp8 = self.kind in (Kind.MOVE, Kind.SELECT) or self.name in ("mul", "div")
+        is_fp8 = keeps_fp8 and any(origin.is_fp8 for origin in origins)
+        origin = Origin.of(self._format, origins, is_fp8, self.kind is Kind.PRODUCT)
+        return replace(origin, format=common_format(origins)) if self._is_copy and origins else origin
+
+    @property
+    def _moves_marks(self) -> bool:
+        is_move = self.run.variation.tracks_provenance and self.kind is Kind.MOVE and self._is_copy
+        tensors = self.sources if self.target is None else [self.target, *self.sources]
+        return is_move and provenance.is_mixed(tensors)
+
+    def _on_marks(self) -> Any:
+        def marks(value: Any) -> Any:
+            if isinstance(value, Wide):
+                return provenance.writable_marks_of(value) if value is self.target else provenance.marks_of(value)
+            return _widest(value)
+
+        args, kwargs = mapped(marks, self.args, self.kwargs)
+        return self.func(*args, **kwargs)
+
+    def _rounded(self, call: Float64Op, values: torch.Tensor, error: float) -> torch.Tensor:
+        """A cast to fp8 rounds for real in every run, since the kernel makes the very same cast."""
+        if self._is_copy or call.received is not None:
+            return values
+        if self._format.narrow:
+            source = self.sources[0] if self.sources else None
+            return values.copy_(rounded_to(call.before_quantising(values, source, to_nearest=True), self._format))
+        noise = self.run.variation.noise
+        return noise.round_(values, self._format, error) if noise else values
+
+    def _wrapped(self, call: Float64Op, values: torch.Tensor, error: float) -> Wide:
+        memory = Memory(self._rounded(call, values, error), self._origin, self._is_computed)
+        wide = self.run.wrap(values, as_complex_as(values, self.dtype), memory)
+        if call.received is not None and self.run.variation.tracks_provenance:
+            provenance.mark_moved(wide, lambda: provenance.marks_of(self.args[0]))
+            provenance.mark_computed(wide, call.received > 0)
+        return wide
+
+    def _written(self, target: Wide, call: Float64Op, values: torch.Tensor) -> Wide:
+        if values.shape != target.shape:
+            raise InputError("the reference passes out= a tensor that has to be resized; give it the right shape")
+        origin, is_computed, memory = self._origin, self._is_computed, target.memory
+        if not memory.is_wide:
+            self._prepare_narrow_write(target)
+            target.stored.copy_(values)
+        if self._moves_marks:
+            self._on_marks()
+        elif is_computed and self.run.variation.tracks_provenance:
+            provenance.mark_computed(target, None if call.received is None else call.received > 0)
+        # Other parts of the target's memory keep their values.
+        fmt = origin.format if is_within(memory.origin.format, origin.format) else self._format
+        memory.origin = Origin.of(fmt, [origin, memory.origin], origin.is_fp8 or memory.origin.is_fp8)
+        memory.computed |= is_computed
+        return target
+
+
+def as_complex_as(values: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
+    """The real or the complex form of `dtype`, whichever `values` have."""
+    if values.is_complex() == dtype.is_complex:
+        return dtype
+    return dtype.to_real() if dtype.is_complex else dtype.to_complex()
+
+
+def _widest(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return torch.complex128 if isinstance(value, torch.dtype) and value.is_complex else value
+
+
+def _fills_its_memory(tensor: Wide) -> bool:
+    """A copy that shares memory must be laid out as a real copy would be."""
+    return tensor.numel() == storage_length(tensor.memory.values) and 0 not in tensor.stride()
+
+
+def _promoted(floats: list[Wide]) -> torch.dtype:
+    """As in torch, a tensor with no axes counts only where there is no other."""
+    dtypes = dict.fromkeys(tensor.dtype for tensor in [tensor for tensor in floats if tensor.ndim] or floats)
+    return reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()

@@ -1,0 +1,1 @@
+"""Watches the torch operations that a reference calls."""

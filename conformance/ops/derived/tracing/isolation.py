@@ -1,0 +1,137 @@
+"""Calls a reference so that it leaves nothing changed: not its inputs, not torch's settings, and no other thread."""
+
+import copy
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from conformance.arguments.tensors import why_unreadable
+from conformance.core.errors import InputError
+from conformance.ops.derived.tracing.wide import is_float, whole_storage
+
+# torch keeps part of the state of a dispatch mode, and the stance of its compiler, for the whole process.
+_lock = threading.RLock()
+
+
+class Undo:
+    """Saves the storage of each tensor that is about to be written, and puts it back at the end."""
+
+    def __init__(self) -> None:
+        self.saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def save(self, tensor: torch.Tensor) -> None:
+        if address_of(tensor) not in self.saved:
+            raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+            self.saved[address_of(tensor)] = raw, raw.clone()
+
+    def restore(self) -> None:
+        for raw, before in self.saved.values():
+            raw.copy_(before)
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Of its storage."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def require_dense(tensor: torch.Tensor) -> None:
+    if reason := why_unreadable(tensor):
+        raise InputError(f"the reference uses {reason}")
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Another tensor on the same memory, so that a change of its shape or its version does not reach the first."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    return whole_storage(tensor).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
+
+
+class _SharingTensors(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is torch.Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def own_copy(inputs: Sequence[Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+    """The arguments for one call. An object such as a KV cache is copied, since the reference may append to it."""
+    converted: dict[int, torch.Tensor] = {}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            require_dense(value)
+            if id(value) not in converted:
+                converted[id(value)] = convert(value)
+            return converted[id(value)]
+        if callable(value) or not hasattr(value, "__dict__"):
+            return value
+        try:
+            with _SharingTensors():
+                return copy.deepcopy(value)
+        except TypeError:  # it holds a lock, a module or the like
+            return value
+
+    return list(tree_map(copied, list(inputs)))
+
+
+def _attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """`scaled_dot_product_attention` in plain operations, whichever back end is selected."""
+    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+    named = dict(zip(names, args, strict=False)) | kwargs
+    mask = named.get("attn_mask")
+    if mask is not None and mask.dtype == torch.bool:
+        named["attn_mask"] = torch.zeros_like(mask, dtype=named["query"].dtype).masked_fill(~mask, -torch.inf)
+    return torch._scaled_dot_product_attention_math(**named)[0]
+
+
+@cache
+def _replacements() -> dict[Any, Callable[..., Any]]:
+    # No mode sees the calls inside this function, so it gets a copy of its globals with our attention in them.
+    original: Any = F.multi_head_attention_forward
+    names = original.__globals__ | {"scaled_dot_product_attention": _attention}
+    multi_head = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
+    fused = torch.ops.aten.scaled_dot_product_attention
+    return {original: multi_head, **dict.fromkeys([F.scaled_dot_product_attention, fused, fused.default], _attention)}
+
+
+class _PlainOperations(TorchFunctionMode):
+    """Takes fused attention apart. Under any function mode, torch's transformer layers leave their fused path too."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.data_ptr and is_float(args[0]):
+            raise InputError("the reference passes a tensor to a custom kernel; write it in torch's own operations")
+        return _replacements().get(func, func)(*args, **(kwargs or {}))
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """The surroundings of any of our dispatch modes."""
+    # Under a dispatch mode, dynamo would mark a compiled function as one to run eagerly for good.
+    with _lock, torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@contextmanager
+def isolated(undo: Undo) -> Iterator[None]:
+    """The surroundings of one call of a reference."""
+    with one_at_a_time(), torch.inference_mode(False), torch.no_grad():
+        try:
+            yield
+        finally:
+            undo.restore()
+
+
+def called(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Any error of the function becomes an InputError."""
+    try:
+        with _PlainOperations():
+            return function(*inputs)
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"the reference raised {type(error).__name__}: {error}") from error
