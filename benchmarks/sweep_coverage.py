@@ -9,7 +9,7 @@ import torch
 from timing import median_seconds
 
 import conformance as cf
-from conformance.engine.shapes import covering
+from conformance.engine.planner import covering
 from conformance.ops.gemm.inputs import sweep
 
 THRESHOLDS = {

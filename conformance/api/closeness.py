@@ -10,7 +10,8 @@ from conformance.arguments.tensors import why_unreadable
 from conformance.core.errors import InputError
 from conformance.core.records import CaseRecord, Failure, Swallowed, Tolerance
 from conformance.engine.overrides import overridden_pair
-from conformance.ops.shared.distance import NOTHING_FINITE, differences, needed_pair
+from conformance.ops.shared.distance import differences, needed_pair
+from conformance.ops.shared.zeros import NOTHING_FINITE
 from conformance.skus import context
 
 # (atol, rtol), as `torch.testing.assert_close` documents them. Other dtypes must be equal.

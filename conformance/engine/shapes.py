@@ -1,15 +1,14 @@
-"""Classes of sizes, and sets of shapes that cover their combinations. Libraries choose a kernel by such classes."""
+"""The sizes of an operation, in classes. Libraries choose a kernel by such classes."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import combinations, product
+from functools import cached_property
 
 from hypothesis import strategies as st
 
-from conformance.core.sizes import Shape, round_up
+from conformance.core.sizes import Shape
 from conformance.engine.samples import Label
 
 
@@ -32,6 +31,24 @@ class Axis:
     def at_least(self, size: int) -> int:
         """The smallest size that there is from this one on, or else the largest."""
         return self.sizes[min(bisect_left(self.sizes, size), len(self.sizes) - 1)] if self.sizes else size
+
+    def at_most(self, limit: float) -> int:
+        """The largest notable size up to this one, or else the smallest."""
+        return max((size for size in self.notable if size <= limit), default=self.notable[0])
+
+    @cached_property
+    def notable(self) -> tuple[int, ...]:
+        """Of `sizes`: both ends, the second, 1, 2 and 3, and in each octave its power of two and a ragged size."""
+        sizes = self.sizes
+        if not isinstance(sizes, range):
+            return tuple(sizes)
+        found = {sizes[0], sizes[-1], *sizes[1:2], *(size for size in (1, 2, 3) if size in sizes), *self.tops}
+        step = sizes.step if len(sizes) > 1 else 1
+        for turn, top in enumerate(self.tops):
+            # An odd number of steps ends in a partial tile of any size. It lies low and high in turn.
+            steps = int(top * (0.57, 0.93, 0.72)[turn % 3]) // step | 1
+            found.add(self.at_least(steps * step))
+        return tuple(sorted(found))
 
     def members(self) -> list[tuple[int, ...]]:
         """For each class its whole-tile size, and then the ragged sizes, which take turns."""
@@ -96,47 +113,5 @@ def drawn(axes: Sequence[Axis], most: int) -> st.SearchStrategy[Shape]:
     return shapes()
 
 
-@lru_cache(maxsize=64)
-def covering(space: Space, strength: int, multiples: Shape) -> list[Shape]:
-    """Shapes in which every `strength` axes meet in every combination of members. The cheapest come first."""
-    members = [axis.members() for axis in space.axes]
-    shapes = [_at(members, choice) for choice in _choices(space, members, min(strength, len(members)))]
-    fitted = (tuple(map(round_up, shape, multiples)) for shape in [*shapes, *space.landmarks])
-    return sorted(dict.fromkeys(fitted), key=space.work)
-
-
-Members = list[list[tuple[int, ...]]]
-
-
-def _at(members: Members, choice: Shape) -> Shape:
-    """The ragged sizes of a class take turns with the classes of the other axes."""
-    groups = [members[axis][index] for axis, index in enumerate(choice)]
-    return tuple(group[sum(each // 2 for each in choice) % len(group)] for group in groups)
-
-
-def _choices(space: Space, members: Members, strength: int) -> Iterator[Shape]:
-    """Greedy: each combination that is still open takes the cheap completion that closes the most others."""
-    everything = [range(len(groups)) for groups in members]
-    affordable = {
-        each: work for each in product(*everything) if (work := space.work(_at(members, each))) <= space.most_work
-    }
-    if strength == len(members):
-        yield from affordable
-        return
-    subsets = list(combinations(range(len(members)), strength))
-
-    def parts(choice: Shape) -> set[tuple[Shape, Shape]]:
-        return {(axes, tuple(choice[axis] for axis in axes)) for axes in subsets}
-
-    completions: dict[tuple[Shape, Shape], list[Shape]] = {}
-    for choice in sorted(affordable, key=affordable.__getitem__):
-        for part in parts(choice):
-            completions.setdefault(part, []).append(choice)
-    closed: set[tuple[Shape, Shape]] = set()
-    for part in sorted(completions, key=lambda part: (-affordable[completions[part][0]], part)):
-        if part not in closed:
-            ceiling = affordable[completions[part][0]] * 5 // 4 + space.most_work // 64
-            cheap = [choice for choice in completions[part] if affordable[choice] <= ceiling]
-            best = max(cheap, key=lambda choice: (len(parts(choice) - closed), min(choice)))
-            closed |= parts(best)
-            yield best
+def resized(shape: Shape, place: int, size: int) -> Shape:
+    return (*shape[:place], size, *shape[place + 1 :])

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.parts import Sweep
-from conformance.engine.shapes import Space, covering
+from conformance.engine.planner import covering
+from conformance.engine.shapes import Space
 from conformance.skus.context import BRIEF
 
 # A brief sweep takes this many shapes, from those that cost at most this share of the costliest in a quick one.

@@ -7,7 +7,7 @@ import torch
 
 import conformance as cf
 from conformance.engine import call, stages
-from conformance.engine.shapes import covering
+from conformance.engine.planner import covering
 from conformance.ops.gemm.inputs import sweep as gemm_sweep
 from tests.helpers import faked, running
 from tests.kernels.addmm import finish, in_float32, split

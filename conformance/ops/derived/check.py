@@ -22,7 +22,7 @@ from conformance.ops.derived.kernel_call import KernelHarness
 from conformance.ops.derived.outputs import as_words
 from conformance.ops.derived.task import Task
 from conformance.ops.derived.witness import judged_again, saved_sample
-from conformance.ops.shared.distance import NOTHING_FINITE
+from conformance.ops.shared.zeros import NOTHING_FINITE
 
 
 class _NoInputs(Inputs):

@@ -19,12 +19,8 @@ from conformance.ops.derived.judge.oracle import Oracle
 from conformance.ops.derived.outputs import as_results, is_missing, on_host, operand_of
 from conformance.ops.derived.task import Task
 from conformance.ops.shared.distance import needed_pair
+from conformance.ops.shared.zeros import failed_if_zeros_pass
 from conformance.reference.compiled import Array
-
-_ACCEPTS_ZEROS = (
-    "cannot be told from zeros: the rounding error that the reference allows is as large as the result itself. Use "
-    "inputs that cancel less, or a more precise reference. To accept it, pass allow_zeros=True."
-)
 
 
 @dataclass(frozen=True)
@@ -69,10 +65,6 @@ def comparisons(judged: Judged, override: NamedOverride, allow_zeros: bool) -> I
     in_groups = np.zeros(wrong.shape, bool)
     if judgement and judgement.statistics_share > 1 and not wrong.any():
         in_groups = on_host(judgement.wrong_groups)
-    problem = ""
-    tests_zeros = not (wrong.any() or in_groups.any() or allow_zeros)
-    if tests_zeros and (judgement.would_pass_zeros if judgement else _covers(allowed, estimate)):
-        wrong, problem = on_host(estimate.exact != 0), f"{judged.name} {_ACCEPTS_ZEROS}"
     expected = got
     if wrong.any() or in_groups.any():
         expected = _expected(estimate, got)
@@ -82,7 +74,17 @@ def comparisons(judged: Judged, override: NamedOverride, allow_zeros: bool) -> I
     unwritten = 0 if estimate.unwritten is None else int(estimate.unwritten.sum())
     # A comparison that passes may be kept for long, so it does not hold on to the estimate.
     facts = None if expected is got else judged
-    each_output = Comparison("bound", wrong, got, expected, facts=facts, problem=problem)
+    each_output = Comparison("bound", wrong, got, expected, facts=facts)
+    if not (allow_zeros or in_groups.any()):
+        each_output = failed_if_zeros_pass(
+            each_output,
+            lambda: judgement.would_pass_zeros if judgement else _covers(allowed, estimate),
+            lambda: on_host(estimate.exact != 0),
+            judged.name,
+            "a more precise reference",
+        )
+    if each_output.problem:
+        each_output.expected, allowed = _expected(estimate, got), on_host(derived.allowed)
     unjudged = unwritten, "the reference never wrote them"
     yield replace(each_output, allowed=allowed, tolerance=tolerance, unjudged=unjudged)
     yield replace(each_output, layer="statistics", wrong=in_groups, counted=False)

@@ -25,7 +25,7 @@ from conformance.ops.gemm.judge.large_results import Whole
 from conformance.ops.gemm.judge.regions import Facts
 from conformance.ops.gemm.judge.screen import screened
 from conformance.ops.gemm.spec import SIZES, GemmSpec
-from conformance.ops.shared.distance import NOTHING_FINITE
+from conformance.ops.shared.zeros import NOTHING_FINITE
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import CodedGemm
 

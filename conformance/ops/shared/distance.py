@@ -8,10 +8,6 @@ import torch
 _AT_ONCE, _AT_ONCE_ON_A_GPU = 1 << 16, 1 << 22
 # A needed atol is raised by this factor, so that it still passes once it is rounded for print.
 _ROUNDING = 1.01
-NOTHING_FINITE = (
-    "proves nothing, because no expected value is finite. Look for Inf or NaN in the inputs, or for a mask that hides "
-    "everything. To accept it, pass allow_zeros=True."
-)
 
 
 def differences(actual: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

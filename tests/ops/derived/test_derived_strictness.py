@@ -249,7 +249,7 @@ def test_memory_follows_what_the_reference_reads():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "words"), [(torch.float16, "fp16_accumulation=True"), (torch.bfloat16, "a bf16 accumulator.$")]
+    ("dtype", "words"), [(torch.float16, "fp16_accumulation=True"), (torch.bfloat16, "accumulates in bf16.$")]
 )
 def test_a_16_bit_accumulator_is_named(dtype, words):
     a, b, total = draw(8, 4096).to(dtype), (draw(4096, 32) / 10).to(dtype), torch.zeros(8, 32, dtype=dtype)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product as combinations
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ from conformance.ops.derived.noise.matmul_errors import ProductOp
 from conformance.ops.derived.noise.precision import Freedoms
 from conformance.ops.derived.noise.variations import OtherProducts
 from conformance.ops.derived.tracing.wide import is_within, power_of_two_below, rounded_to
+from conformance.ops.shared.narrow_sums import BF16_SUM, FP16_SUM, NARROW_PARTIALS, NO_PROMOTION, NarrowSum
 from conformance.reference.gemm import Gemm
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.plans import unrounded
@@ -34,12 +36,17 @@ _STEPS, _SPLITS = (16, 32, 64, 128), (2, 3, 4, 6, 8, 16)
 
 @dataclass(frozen=True)
 class _Cause:
-    """`behaviour` completes "Its errors are those of"."""
+    """A loss of precision, with ways to imitate it. `behaviour` completes "Its errors are those of"."""
 
     behaviour: str
     keyword: str
     freedoms: Freedoms
     imitations: Sequence[Imitation]
+
+    @staticmethod
+    def of(narrow: NarrowSum, freedoms: Freedoms, imitations: Sequence[Imitation]) -> "_Cause":
+        allowed: dict[str, Any] = {narrow.flag: True} if narrow.flag else {}
+        return _Cause(f"a matmul that {narrow.behaviour}", narrow.keyword, replace(freedoms, **allowed), imitations)
 
 
 def _cut(values: torch.Tensor, bits: int) -> torch.Tensor:
@@ -128,19 +135,15 @@ def _causes(estimator: Estimator) -> Iterator[_Cause]:
             keyword = f'matmul_operands="{fmt.name}"'
             yield _Cause(f"matmuls on {fmt.name} operands", keyword, replace(freedoms, matmul_operands=fmt), imitations)
     if E4M3 in findings.adder_formats and fp8_adder and fp8_adder.promotion and not freedoms.fast_accum:
-        behaviour = "fp8 sums that stay in the tensor core's short accumulator"
-        yield _Cause(behaviour, "fast_accum=True", replace(freedoms, fast_accum=True), [_short_accumulator])
+        yield _Cause.of(NO_PROMOTION, freedoms, [_short_accumulator])
     if findings.partials_formats & {BF16, FP16} and not freedoms.reduced_reduction:
-        imitations = [partial(_split, *way) for way in combinations(_SPLITS, (False, True))]
-        behaviour = "split-K partial sums in 16 bits"
-        yield _Cause(behaviour, "reduced_reduction=True", replace(freedoms, reduced_reduction=True), imitations)
-    imitations = [partial(_running_total, step) for step in _STEPS]
+        splits = [partial(_split, *way) for way in combinations(_SPLITS, (False, True))]
+        yield _Cause.of(NARROW_PARTIALS, freedoms, splits)
+    running_totals = [partial(_running_total, step) for step in _STEPS]
     if FP16 in findings.partials_formats and not freedoms.fp16_accumulation:
-        yield _Cause(
-            "an fp16 accumulator", "fp16_accumulation=True", replace(freedoms, fp16_accumulation=True), imitations
-        )
+        yield _Cause.of(FP16_SUM, freedoms, running_totals)
     if BF16 in findings.partials_formats:
-        yield _Cause("a bf16 accumulator", "", freedoms, imitations)
+        yield _Cause.of(BF16_SUM, freedoms, running_totals)
 
 
 def _correlation(judgement: Judgement, imitated: torch.Tensor) -> float:

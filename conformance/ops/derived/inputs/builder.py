@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from conformance.core.errors import InputError
 from conformance.core.sizes import Shape
 from conformance.engine.parts import VIEWS, Form, Inputs, Sweep
+from conformance.engine.planner import Planner
 from conformance.engine.samples import PLAIN, Data, Layout, Sample
 from conformance.engine.shapes import Space
 from conformance.ops.derived.arguments import CallArguments, operand_of, positional_names, without_overlaps
-from conformance.ops.derived.inputs.sizes import Planner, Size, work_model
+from conformance.ops.derived.inputs.sizes import Size, work_model
 from conformance.ops.derived.inputs.values import AS_DRAWN, KINDS, drawing
 from conformance.ops.derived.task import INCOMING, Setup, Task
 from conformance.ops.derived.tracing.wide import is_float
@@ -196,7 +197,7 @@ class MadeInputs(TaskInputs, Sweep):
     def _planner(self, full: bool = False) -> Planner:
         most_work, budget = _FULL if full else _QUICK
         smallest = self._work(tuple(size.axis.at_least(1) for size in self.sizes))
-        return Planner(self.sizes, self._work, max(most_work, 2 * smallest), budget)
+        return Planner([size.axis for size in self.sizes], self._work, max(most_work, 2 * smallest), budget)
 
     @cached_property
     def _moderate_work(self) -> int:
@@ -221,7 +222,7 @@ class MadeInputs(TaskInputs, Sweep):
         yield from self.views_of(usual)
         # torch gives an axis of length 1 any stride, which a kernel may take for its leading dimension.
         for place, size in enumerate(self.sizes):
-            if not size.values and 1 in size.notable and usual.shape[place] > 1:
+            if not size.values and 1 in size.axis.notable and usual.shape[place] > 1:
                 yield from self.views_of(self.build((*usual.shape[:place], 1, *usual.shape[place + 1 :])))
         draws = usual.about["draws"]
         for kind in self._harder_kinds:
@@ -231,7 +232,8 @@ class MadeInputs(TaskInputs, Sweep):
     def generated(self) -> st.SearchStrategy[Sample]:
         """It draws only the sizes. `fitted` calls `make`, so that Hypothesis never sees an error of it."""
         numbers = [
-            st.sampled_from(size.notable) | st.integers(0, len(size.axis.sizes) - 1).map(size.axis.sizes.__getitem__)
+            st.sampled_from(size.axis.notable)
+            | st.integers(0, len(size.axis.sizes) - 1).map(size.axis.sizes.__getitem__)
             for size in self.sizes
         ]
 

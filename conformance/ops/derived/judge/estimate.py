@@ -20,6 +20,7 @@ from conformance.ops.derived.noise.variations import (
     Variation,
 )
 from conformance.ops.derived.tracing.wide import is_within, power_of_two_below, rounded_to
+from conformance.ops.shared.peaks import sigmas_allowed
 
 # The first runs give each output's error. The others add to that, and show how large the statistics get by chance.
 FIRST_RUNS, RUNS = 8, 16
@@ -27,8 +28,6 @@ FIRST_RUNS, RUNS = 8, 16
 _FEWEST_RUNS = 4
 # Kernels flush float32's subnormals, also in the steps before the last, so no error counts below this.
 SMALLEST_ERROR = 2.0**-110
-# An output may err by this many sigmas, or by the logarithm of the number of outputs. Sigma has only 16 samples.
-_FEWEST_SIGMAS = 12
 # A statistic over fewer outputs says no more than the test of each output.
 FEWEST_IN_A_GROUP = 16
 # Sigma is at least what the rarest changes of a code could do, divided by this. It is as if one run in 16 had them.
@@ -41,10 +40,6 @@ _ERRATIC = 60
 _ANOTHER_VALUE = 8
 # A result that cancels to nearly zero can have any gain. A larger one than this would overflow when squared.
 _LARGEST_GAIN = 1e150
-
-
-def sigmas_allowed(outputs: int) -> float:
-    return max(_FEWEST_SIGMAS, math.log(max(outputs, 1)))
 
 
 def is_code(fmt: Format | None) -> bool:

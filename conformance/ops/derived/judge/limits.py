@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 
 from conformance.core.formats import FP32
-from conformance.ops.derived.judge.estimate import Estimate, dot, gain_of, groups_of, sigmas_allowed
+from conformance.ops.derived.judge.estimate import Estimate, dot, gain_of, groups_of
 from conformance.ops.derived.tracing.wide import rounded_to
+from conformance.ops.shared.peaks import sigmas_allowed
 
 # A kernel may round at more places than its reference. Its errors may be this many times the noisy runs', and
 # in a group of n outputs more by the second number over the root of n.

@@ -16,7 +16,6 @@ from conformance.ops.derived.judge.estimate import (
     nearer_rows,
     reaching,
     rows_within,
-    sigmas_allowed,
     with_nearer_rows,
 )
 from conformance.ops.derived.judge.limits import GAINS, Judgement
@@ -28,6 +27,7 @@ from conformance.ops.derived.noise.variations import GivenChoices
 from conformance.ops.derived.outputs import dtype_name
 from conformance.ops.derived.tracing.plain_run import rehearse
 from conformance.ops.derived.tracing.wide import format_for, is_float, least_precise
+from conformance.ops.shared.peaks import sigmas_allowed
 from conformance.skus.registry import Sku
 
 # The indices that each operation such as `topk` picks, or None where they are not kept.

@@ -157,7 +157,6 @@ class BackwardRun(WideRun):
             return self._relu(call), 0.0
         result, error = call.computed(kind)
         is_statistic = kind is Kind.REDUCE or call.name == "amax"
-        is_a_saved_sum = kind is Kind.REDUCE and self._applies(BackwardRule.SAVED_STATISTICS)
         for values in (result if isinstance(result, tuple) else [result]) if is_statistic else ():
             if self._working.bits >= FP32.bits:
                 self._borrow(values, BackwardRule.SAVED_STATISTICS)

@@ -24,6 +24,7 @@ from conformance.ops.gemm.judge.regions import Facts
 from conformance.ops.gemm.judge.result import Result
 from conformance.ops.gemm.judge.statistics import suspects
 from conformance.ops.gemm.spec import GemmSpec, K, M, N
+from conformance.ops.shared.narrow_sums import FP16_SUM, NARROW_PARTIALS, NO_PROMOTION
 from conformance.reference.gemm import crossing
 from conformance.reference.rounding import encode, values_of
 from conformance.tensorcore.allowance import Allowance
@@ -100,11 +101,11 @@ class GemmDiagnoser(Diagnoser):
         spec = self.spec
         # The start of each cause, whether its keyword acts on this GEMM, the keyword, and what it allows.
         freedoms: list[tuple[str, bool, str, dict[str, Any]]] = [
-            (known_faults.NO_PROMOTION, not spec.blocks.length, "fast_accum=True", {"promotion": None}),
+            (NO_PROMOTION.behaviour, not spec.blocks.length, NO_PROMOTION.keyword, {"promotion": None}),
             (mistakes.TF32_OPERANDS, spec.a == FP32, "tf32=True", {"tf32": True}),
             (known_faults.LATE_ADDEND, True, "late_bias=True", {"rounds_product": True}),
-            (known_faults.NARROW_PARTIALS, spec.out.bits == 16, "reduced_reduction=True", {"output_partials": True}),
-            (known_faults.FP16_SUM, spec.a == spec.out == FP16, "fp16_accumulation=True", {"fp16_accumulation": True}),
+            (NARROW_PARTIALS.behaviour, spec.out.bits == 16, NARROW_PARTIALS.keyword, {"output_partials": True}),
+            (FP16_SUM.behaviour, spec.a == spec.out == FP16, FP16_SUM.keyword, {"fp16_accumulation": True}),
         ]
         for phrase, acts, keyword, change in freedoms:
             if cause.startswith(phrase) and acts and self._all_pass(observations, **change):

@@ -15,6 +15,7 @@ from conformance.ops.gemm.judge.compare import judge
 from conformance.ops.gemm.judge.excuses import within
 from conformance.ops.gemm.judge.result import Result
 from conformance.ops.gemm.judge.statistics import relative_errors
+from conformance.ops.shared.narrow_sums import BF16_SUM, FP16_SUM, NARROW_PARTIALS, NO_PROMOTION
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.reference.rounding import encode, f32, rounded, truncated
@@ -22,11 +23,7 @@ from conformance.tensorcore.allowance import SCALAR_FMA, Allowance
 from conformance.tensorcore.bounds import error_bound
 from conformance.tensorcore.plans import Plan, compute, round_output
 
-# The behaviours that a keyword allows.
-NO_PROMOTION = "never moves its sum to float32, as with fast accumulation"
 LATE_ADDEND = "rounds the product to the output type before it adds the addend"
-NARROW_PARTIALS = "keeps split-K partial sums in the output type"
-FP16_SUM = "accumulates in fp16"
 # The plan for a given K.
 Planner = Callable[[int], Plan]
 # A simulation sums in its own order, so now and then it lands on the other side of a rounding.
@@ -110,7 +107,7 @@ class GemmDiagnosis:
         # A library picks the length of its parts by the shape, so each result may have its own.
         wrong = [each for each in products if each.wrong.any()]
         if self.allowance.sums_in_float32 and all(map(_has_narrow_partials, wrong[:_MOST_SEARCHED])) and large:
-            return f"{NARROW_PARTIALS}, {wrong[0].gemm.out.name}"
+            return f"{NARROW_PARTIALS.behaviour}, {wrong[0].gemm.out.name}"
         return None
 
     def _narrow_sum(self, products: list[Product]) -> str | None:
@@ -221,14 +218,14 @@ def _narrow_sums(allowance: Allowance, out: Format) -> Iterator[tuple[str, Plann
     """Only behaviours that the flags do not allow."""
     native = replace(allowance.native_plan, accumulator=FP32, scalars=FP32)
     if allowance.promotion:
-        yield NO_PROMOTION, partial(_always, replace(native, promotion=None))
+        yield NO_PROMOTION.behaviour, partial(_always, replace(native, promotion=None))
     for planner in _narrow_accumulators(native, BF16, out):
-        yield "accumulates in bf16", planner
+        yield BF16_SUM.behaviour, planner
     if not allowance.fp16_accumulation:
         for planner in _narrow_accumulators(native, FP16, out):
-            yield FP16_SUM, planner
+            yield FP16_SUM.behaviour, planner
     if out != FP32 and allowance.sums_in_float32:
-        phrase = f"{NARROW_PARTIALS}, {out.name}"
+        phrase = f"{NARROW_PARTIALS.behaviour}, {out.name}"
         for count, partials, tile in itertools.product(range(2, 33), ("output", "in-place"), (None, 128)):
             yield phrase, partial(_split, replace(native, partials=partials), count, tile)
         for length in (32, 64, 128, 256, 512):

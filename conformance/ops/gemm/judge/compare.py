@@ -16,15 +16,12 @@ from conformance.ops.gemm.judge.excuses import with_excuses, within
 from conformance.ops.gemm.judge.result import Result
 from conformance.ops.gemm.judge.statistics import SHARP_OUTPUTS, Statistic, relative_errors, statistic
 from conformance.ops.gemm.judge.systematic import SystematicError, systematic_error
+from conformance.ops.shared import zeros
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import spacing
 from conformance.tensorcore.bounds import error_bound, flushing_error
 from conformance.tensorcore.plans import round_output
 
-ACCEPTS_ZEROS = (
-    "This result cannot be told from zeros: the rounding error that these inputs and flags allow is as large as the "
-    "result itself. Use inputs that cancel less, or fewer precision flags. To accept it, pass allow_zeros=True."
-)
 # Zeros would widen the envelope through further plans, but not by this factor.
 _CLEAR_OF_ZERO = 8
 
@@ -110,7 +107,7 @@ def _error_point(result: Result, envelope: Envelope) -> ErrorPoint | None:
 
 
 def failed_if_zeros_pass(result: Result, comparison: Comparison, zeros_pass: Callable[[], bool]) -> Comparison:
-    """Turns a bound that holds into a failure, if a result of all zeros would have passed every test too."""
+    """The test against zeros. It is skipped where zeros are right, or are plainly outside the bound."""
     finite, exact, allowed = result.in_range, result.gemm.exact, comparison.allowed
     if allowed is None or not comparison.counted or comparison.wrong.any():
         return comparison
@@ -119,7 +116,7 @@ def failed_if_zeros_pass(result: Result, comparison: Comparison, zeros_pass: Cal
         nonzero &= np.abs(exact) > flushing_error(result.gemm)  # zero is a right answer there
     if not nonzero.any() or (np.abs(exact) > _CLEAR_OF_ZERO * allowed)[finite].any():
         return comparison
-    return replace(comparison, wrong=nonzero, problem=ACCEPTS_ZEROS) if zeros_pass() else comparison
+    return zeros.failed_if_zeros_pass(comparison, zeros_pass, lambda: nonzero, "This result", "fewer precision flags")
 
 
 def _statistics_layer(

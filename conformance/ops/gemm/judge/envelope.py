@@ -13,15 +13,13 @@ from itertools import islice
 import numpy as np
 
 from conformance.core.sizes import ceil_div
+from conformance.ops.shared.peaks import deviations
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm, crossing
 from conformance.tensorcore.allowance import Allowance
 from conformance.tensorcore.bounds import other_errors, relative_bound
 from conformance.tensorcore.plans import unrounded
 
-# Rounding errors have an exponential tail, so the largest of n grows like ln n. An output may err by the first number
-# of standard deviations, or by the second plus ln n. Limits three lower would flag one right result in 20,000.
-FEWEST_DEVIATIONS, _SPARE_DEVIATIONS = 13, 4
 # Structured data gives one output a large error under one plan. A neighbouring plan may give this many times that.
 PEAK_MARGIN = 3
 # The model runs where the rows and columns of this many suspects cross, with others added up to this many outputs.
@@ -31,10 +29,6 @@ _LONGEST_SIDE = 96
 # Under this many outputs, one k order says little about another.
 _FEW_OUTPUTS, _SHUFFLES_OF_FEW, _SHUFFLES = 64, 8, 2
 _SHUFFLED_PLANS = 3
-
-
-def deviations(outputs: int) -> float:
-    return max(FEWEST_DEVIATIONS, _SPARE_DEVIATIONS + math.log(max(outputs, 1)))
 
 
 class Envelope:
