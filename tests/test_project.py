@@ -38,7 +38,7 @@ LAYERS = [
 DERIVED_LAYERS = [
     "tracing",
     "noise",
-    "arguments outputs",
+    "arguments outputs signature",
     "judge",
     "task",
     "compare kernel_call",

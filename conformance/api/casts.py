@@ -9,7 +9,7 @@ from conformance.core.errors import InputError
 from conformance.core.formats import BF16, E8M0, FP8, FP16, SUB_BYTE, WIDE, format_of
 from conformance.core.records import Verdict
 from conformance.engine.accepts import Accepts
-from conformance.engine.call import Kernel
+from conformance.engine.harness import Kernel
 from conformance.ops.cast.check import CastCheck
 
 

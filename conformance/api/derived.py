@@ -19,7 +19,6 @@ from conformance.ops.derived.check import DerivedCheck, given
 from conformance.ops.derived.inputs.builder import VALUES, GivenInputs, MadeInputs
 from conformance.ops.derived.inputs.sizes import Size
 from conformance.ops.derived.noise.precision import Freedoms
-from conformance.ops.derived.outputs import MISSING
 from conformance.ops.derived.task import Setup, Task, parameters_of
 from conformance.ops.derived.tracing.results import paired, results_in
 from conformance.skus import context
@@ -179,13 +178,12 @@ def assert_gradients_match(
         raise InputError("with gradients in place of the kernel, pass the grad_outputs that gave them")
     unused = {name: options.get(name) for name in ("may_overwrite", "contiguous_only", "time_limit")}
     require_unused("to gradients that are given", **unused)
-    gradients = [
-        MISSING if each is None else each for each in ([kernel] if isinstance(kernel, torch.Tensor) else kernel)
-    ]
+    gradients = [kernel] if isinstance(kernel, torch.Tensor) else list(kernel)
     if len(gradients) != len(names := [*task.leaf_names, *task.parameters]):
         raise InputError(f"got {len(gradients)} gradients, but {len(names)} are wanted: those of {', '.join(names)}")
     for name, gradient in zip(names, gradients, strict=True):
-        tensors.require_tensors(**{f"the gradient of {name}": gradient})
+        if gradient is not None:
+            tensors.require_tensors(**{f"the gradient of {name}": gradient})
     return driver.judge_given(check, [given(task, gradients)], context.current(), device, options.get("raises", True))
 
 

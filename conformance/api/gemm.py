@@ -29,7 +29,7 @@ from conformance.core.formats import (
 from conformance.core.records import Verdict
 from conformance.core.scaling import GEMM_SCALINGS, SCALE_TILES, TENSOR, Scaling, torch_layout
 from conformance.engine import driver
-from conformance.engine.call import Kernel
+from conformance.engine.harness import Kernel
 from conformance.engine.samples import Operand
 from conformance.ops.gemm.check import GemmCheck, given_sample
 from conformance.ops.gemm.flags import Flags, Reduction

@@ -14,8 +14,8 @@ from conformance.core.formats import Format
 from conformance.core.records import Verdict
 from conformance.engine import driver
 from conformance.engine.accepts import Accepts
-from conformance.engine.call import Kernel
 from conformance.engine.check import Check
+from conformance.engine.harness import Kernel
 from conformance.skus import context
 
 # A dtype is a `torch.dtype`, its name, or a short name such as "e4m3".

@@ -28,7 +28,7 @@ from conformance.core.formats import (
 from conformance.core.records import Verdict
 from conformance.core.scaling import ANY_MX_MODE, FOUND, MX_BLOCK, TENSOR, Scaling
 from conformance.engine import driver
-from conformance.engine.call import Kernel
+from conformance.engine.harness import Kernel
 from conformance.ops.quantize.check import QuantizeCheck
 from conformance.ops.quantize.dequantize import DequantizeCheck
 from conformance.ops.quantize.given import pieces

@@ -8,7 +8,7 @@ from conformance.api.keywords import Device, public
 from conformance.core.errors import InputError
 from conformance.core.records import Verdict
 from conformance.engine import driver
-from conformance.engine.call import Kernel
+from conformance.engine.harness import Kernel
 from conformance.engine.witness import Witness
 from conformance.skus import context
 from conformance.skus.loading import load_registry

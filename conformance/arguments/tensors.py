@@ -16,6 +16,10 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def words_of(tensor: torch.Tensor) -> torch.Tensor:
     """An integer view, on which comparisons and copies keep every bit."""
     return tensor.detach().resolve_neg().view(_WORDS[tensor.element_size()])

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -18,13 +18,12 @@ from conformance.arguments import tensors
 from conformance.core.errors import DeviceLost, InputError, Unsupported
 from conformance.core.sizes import Shape
 from conformance.engine import guards
-from conformance.engine.check import Call, Check
-from conformance.engine.comparison import Outputs, Terms
+from conformance.engine.check import Check
+from conformance.engine.comparison import Outputs, Terms, TypedOutputs
 from conformance.engine.guards import Guarded
-from conformance.engine.returned import CallFault, NotTensors, Returned, validated
+from conformance.engine.harness import Call, Kernel, Uncheckable
+from conformance.engine.returned import CallFault, NotTensors, Returned
 from conformance.engine.samples import Operand, Sample
-
-Kernel = Callable[..., Any]
 
 # On a CPU a block this large comes as fresh pages, where a smaller one may be cut from freed memory.
 _DIRTY_LIMIT = 1 << 30
@@ -102,29 +101,16 @@ class Arguments:
         return {name: guarded.tensor for name, guarded in self.inputs.items()}
 
     @property
+    def out(self) -> list[torch.Tensor]:
+        return [buffer.tensor for buffer in self.buffers]
+
+    @property
     def args(self) -> list[Any]:
-        if self.call.harness:
-            return self.call.harness.arguments(self.tensors)[0]
-        return [self.inputs[name].tensor if name in self.inputs else None for name in self.call.args]
+        return self.call.arguments(self.tensors, self.out)[0]
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        if self.call.harness:
-            return self.call.harness.arguments(self.tensors)[1]
-        kwargs = {
-            name: self.inputs[name].tensor if name in self.inputs else value for name, value in self.call.kwargs.items()
-        }
-        if self.buffers:
-            out = tuple(buffer.tensor for buffer in self.buffers)
-            kwargs["out"] = out if len(out) > 1 else out[0]
-        return kwargs
-
-
-def call_source(call: Call, out: bool) -> str:
-    """The call as Python source, with each tensor under its name."""
-    args = [name if operand else "None" for name, operand in call.args.items()]
-    kwargs = [f"{name}={name if isinstance(value, Operand) else repr(value)}" for name, value in call.kwargs.items()]
-    return f"fn({', '.join([*args, *kwargs, *(['out=out'] if out else [])])})"
+        return self.call.arguments(self.tensors, self.out)[1]
 
 
 @dataclass
@@ -143,7 +129,7 @@ class Caller:
     ran_out_of_time: bool = False
 
     def __call__(self, sample: Sample) -> Outputs:
-        outputs = [tensors.bits_of(output) for output in self.launch(sample)]
+        outputs = TypedOutputs.of(self._launch(sample))
         conditions, sweep = sample.conditions, self.check.parts.sweep
         if conditions.twice:
             _require_same(sample, outputs, self(sample.under(twice=False)), "in a second call on the same input")
@@ -154,23 +140,27 @@ class Caller:
 
     def launch(self, sample: Sample) -> list[torch.Tensor]:
         """The kernel's outputs as integer codes, still on the device."""
+        return [tensors.words_of(output) for output in self._launch(sample) if output is not None]
+
+    def _launch(self, sample: Sample) -> Sequence[torch.Tensor | None]:
         self.first_of_shape.setdefault(sample.shape, sample.name)
         arguments = Arguments.of(self.check, sample, self.check.call(sample, self.terms), self.device)
         return self._run_after_another(sample, arguments) if sample.conditions.reused else self._run(sample, arguments)
 
-    def _run_after_another(self, sample: Sample, arguments: Arguments) -> list[torch.Tensor]:
+    def _run_after_another(self, sample: Sample, arguments: Arguments) -> Sequence[torch.Tensor | None]:
         """Calls the kernel on other values first, and then writes the sample into the very same tensors."""
         call = arguments.call
         args, kwargs = ({name: _altered(value) for name, value in part.items()} for part in (call.args, call.kwargs))
-        other = Call(args, kwargs, call.harness)
+        other = replace(call, args=args, kwargs=kwargs)
         earlier = Arguments.of(self.check, sample, other, self.device)
-        first_outputs = self._run(sample, earlier)
-        copies = [output.clone() for output in first_outputs]
+        returned = zip(arguments.expected, self._run(sample, earlier), strict=False)
+        first_outputs = [(spec, tensors.words_of(output)) for spec, output in returned if output is not None]
+        copies = [output.clone() for _, output in first_outputs]
         for name, guarded in earlier.inputs.items():
             guarded.memory.copy_(arguments.inputs[name].memory)
             torch.autograd.graph.increment_version(guarded.tensor)  # as any in-place update does
         outputs = self._run(sample, replace(arguments, inputs=earlier.inputs))
-        for spec, output, copy in zip(arguments.expected, first_outputs, copies, strict=False):
+        for (spec, output), copy in zip(first_outputs, copies, strict=True):
             # A result in an input's own memory was overwritten by us, when we filled that input again.
             is_in_place = any(guarded.holds(output) for guarded in earlier.inputs.values())
             if not is_in_place and not torch.equal(output, copy):
@@ -182,12 +172,9 @@ class Caller:
             self.ran_out_of_time = True
             raise OutOfTime
 
-    def _run(self, sample: Sample, arguments: Arguments) -> list[torch.Tensor]:
+    def _run(self, sample: Sample, arguments: Arguments) -> Sequence[torch.Tensor | None]:
         self.watch_the_clock()
-        harness = arguments.call.harness
-        kept = {
-            name: guarded for name, guarded in arguments.inputs.items() if not (harness and harness.may_write(name))
-        }
+        kept = {name: guarded for name, guarded in arguments.inputs.items() if not arguments.call.may_write(name)}
         before = dict(zip(kept, guards.fingerprints(list(kept.values())), strict=True))
         filler = guards.NAN_BYTE if sample.conditions.nan_guards else guards.FINITE_BYTE
         self._dirty_the_allocator(arguments.expected, guards.junk_beside(filler))
@@ -196,32 +183,29 @@ class Caller:
             result = self._result(sample, arguments, allocations)
             if stray := allocations.stray_writes() or _stray_writes(arguments, before):
                 raise CallFault(sample, stray if stray.startswith("changed") else f"wrote {stray}")
-            outputs: list[torch.Tensor] = result if harness else validated(sample, result, arguments.expected)
+            outputs = arguments.call.outputs(sample, result, arguments.expected)
         except NotTensors as fault:
             if self.has_returned:
                 raise
             raise InputError(f"the function {fault.what}; wrap it so that it returns what this check takes") from None
-        self.has_returned |= any(output.numel() for output in outputs)
+        self.has_returned |= any(output is not None and output.numel() for output in outputs)
         return outputs
 
     def _result(self, sample: Sample, arguments: Arguments, allocations: guards.GuardedAllocations) -> Any:
-        harness, args, kwargs = arguments.call.harness, arguments.args, arguments.kwargs
         try:
             with torch.cuda.device(self.device if self.device != "cpu" else -1), _unlimited_recompiles(), allocations:
-                result = harness.run(self.kernel, arguments.tensors) if harness else self.kernel(*args, **kwargs)
+                result = arguments.call.run(self.kernel, arguments.tensors, arguments.out)
             synchronize(self.device)
-        except (Unsupported, CallFault):
+        except (Unsupported, Uncheckable, CallFault):
             raise
         except (Exception, SystemExit) as error:
-            if harness and isinstance(error, InputError):
-                raise
             raise self._fault_from(error, sample, arguments.call) from error
-        return kwargs["out"] if arguments.buffers else result
+        return result
 
     def _fault_from(self, error: BaseException, sample: Sample, call: Call) -> Exception:
         """What to raise for an error of the kernel."""
         if isinstance(error, TypeError) and _is_about_the_signature(error):
-            problem, source = str(error).partition("\n")[0], call_source(call, self.check.accepts.out)
+            problem, source = str(error).partition("\n")[0], call.source(self.check.accepts.out)
             return InputError(f"the function does not take the call that this check makes, {source}: {problem}")
         require_live_device(self.device, f"{sample.name} ({sample})")
         if sample.repeats > 1 and is_out_of_memory(error):
@@ -240,7 +224,7 @@ class Caller:
 def _is_about_the_signature(error: BaseException) -> bool:
     """Whether the error arose before any of the kernel's own Python code ran."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return all(frame.f_code.co_name in ("_result", "run") and _is_ours(frame) for frame in frames)
+    return all(_is_ours(frame) and frame.f_code.co_name in ("_result", "run", "_forward") for frame in frames)
 
 
 def _is_ours(frame: FrameType) -> bool:

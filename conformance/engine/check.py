@@ -4,44 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
-import torch
 from pydantic import TypeAdapter
 
 from conformance.engine.accepts import Accepts
 from conformance.engine.comparison import Comparison, Outputs, Terms
+from conformance.engine.harness import Call
 from conformance.engine.parts import Inputs, Parts
 from conformance.engine.returned import Returned
-from conformance.engine.samples import Operand, Sample
+from conformance.engine.samples import Sample
 
 # Every kind of check that has been defined, by the name under which a witness stores it.
 KINDS: dict[str, type["Check"]] = {}
-
-
-class Harness(Protocol):
-    """Makes a call that is more than `kernel(*args, **kwargs)` on a flat list of tensors."""
-
-    def may_write(self, name: str) -> bool:
-        """Whether the kernel may change the operand of this name."""
-
-    def arguments(self, tensors: Mapping[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any]]: ...
-
-    def run(self, kernel: Any, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-        """The outputs as integer codes. Raises CallFault if they have the wrong form."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """The arguments of one call of a kernel, by name. Each `Operand` among them becomes a tensor."""
-
-    args: Mapping[str, Operand | None]
-    kwargs: Mapping[str, Any]
-    harness: Harness | None = None
-
-    @property
-    def operands(self) -> dict[str, Operand]:
-        return {name: value for name, value in {**self.args, **self.kwargs}.items() if isinstance(value, Operand)}
 
 
 @dataclass(kw_only=True)

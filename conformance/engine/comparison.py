@@ -1,11 +1,14 @@
 """The result of comparing a kernel's outputs with the right ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 import numpy as np
+import torch
 
+from conformance.arguments import tensors
 from conformance.catalogue import Region
 from conformance.catalogue.terms import ANY_OPERATION
 from conformance.core.records import ErrorPoint, Tolerance
@@ -17,6 +20,32 @@ from conformance.reference.compiled import Array
 Outputs = Sequence[Array]
 # In a sweep, all the values of a smaller result can be near zero by chance, so they do not say what a large error is.
 _ENOUGH_FOR_A_SIZE = 32
+
+
+class TypedOutputs(list[Array]):
+    """The codes of a kernel's outputs, with the name of the dtype of each. None stands for one that is missing."""
+
+    def __init__(self, arrays: Iterable[Array], dtypes: Iterable[str | None]) -> None:
+        super().__init__(arrays)
+        self.dtypes = list(dtypes)
+
+    @staticmethod
+    def of(
+        outputs: Sequence[torch.Tensor | None], bits: Callable[[torch.Tensor], Array] = tensors.bits_of
+    ) -> "TypedOutputs":
+        arrays = [np.empty(0, np.uint8) if output is None else bits(output) for output in outputs]
+        return TypedOutputs(
+            arrays, [None if output is None else tensors.dtype_name(output.dtype) for output in outputs]
+        )
+
+
+class Unjudged(Enum):
+    """Why some outputs were not judged. Each value completes "because"."""
+
+    UNWRITTEN = "the reference never wrote them"
+    ILL_POSED = "the reference overflows on them or is too unsteady"
+    NOT_FINITE = "no expected value is finite"
+    ZEROS_PASS = "their tolerance would pass zeros too"
 
 
 @dataclass(frozen=True)
@@ -77,8 +106,8 @@ class Comparison:
     excused: Array | bool = False
     # The same outputs, by the expected failure that excuses them.
     excused_by: Mapping[str, Array] = field(default_factory=dict)
-    # How many of the outputs were not judged, and the reason.
-    unjudged: tuple[int, str] = (0, "")
+    # How many of the outputs were not judged, for each reason.
+    unjudged: Mapping[Unjudged, int] = field(default_factory=dict)
     # If it is wrong, the comparisons after it would only take time.
     ends_if_wrong: bool = False
 
@@ -95,6 +124,11 @@ class Comparison:
     @property
     def whole(self) -> Operand:
         return self.part.whole if self.part else self.got
+
+    @property
+    def judged(self) -> int:
+        """How many outputs were judged."""
+        return int(self.whole.bits.size) - sum(self.unjudged.values())
 
     @property
     def magnitudes(self) -> Array:
@@ -208,7 +242,7 @@ class Observation:
 
     @property
     def judged_anything(self) -> bool:
-        return any(each.unjudged[0] < each.whole.bits.size for each in self.comparisons)
+        return any(each.judged for each in self.comparisons)
 
     @property
     def partly_excused(self) -> bool:

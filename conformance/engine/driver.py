@@ -10,10 +10,11 @@ import numpy as np
 from conformance.catalogue import COMPARED, DEPTHS, LARGE_SIZES, matches
 from conformance.core.errors import ConformanceWarning, InputError, one_of
 from conformance.core.records import CaseRecord, Failure, Mismatch, Swallowed, Verdict
-from conformance.engine.call import Caller, Kernel
+from conformance.engine.call import Caller
 from conformance.engine.check import Check
-from conformance.engine.comparison import Observation, Outputs, Terms
+from conformance.engine.comparison import Observation, Outputs, Terms, Unjudged
 from conformance.engine.diagnose.explainer import Explainer, Pieces
+from conformance.engine.harness import Kernel
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.stages import Stages
@@ -86,7 +87,9 @@ def _run(
             return _conclude(tally, now, explained, options.raises, error=fault.error)
         if stages.failed:
             explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
-        elif blind := [(label, why) for label, why in tally.never_judged.items() if why and "never wrote" not in why]:
+        elif blind := [
+            (label, why.value) for label, why in tally.never_judged.items() if why is not Unjudged.UNWRITTEN
+        ]:
             explained = Failure(diagnosis="No output{} could be checked, because {}.".format(*blind[0])), None
         elif not tally.checked.total():
             explained = Failure(diagnosis="Nothing was checked, because no input gave a result with any values."), None

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property, lru_cache
@@ -260,6 +260,21 @@ class Conditions:
     fewer_rows: int = 0
 
 
+class Source:
+    """What a check knows about a sample beyond its operands. The engine only stores it, as the plain `data`."""
+
+    def __init__(self, data: Mapping[str, Any] | None = None) -> None:
+        self._data = data or {}
+
+    @property
+    def data(self) -> Mapping[str, Any]:
+        return self._data
+
+    def saved(self, sample: "Sample", outputs: Sequence[Array]) -> "Sample":
+        """The sample as a witness stores it, given the kernel's outputs."""
+        return sample
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """The inputs of one call of a kernel. With `repeats`, the rows are tiled that many times."""
@@ -275,12 +290,7 @@ class Sample:
     members: tuple["Sample", ...] = ()
     # Its sizes by name. Each is a number, or the operand and the axis that have it, so that it follows a crop.
     axes: Mapping[str, int | tuple[str, int]] = field(default_factory=dict)
-    # Plain data that only the sample's own check reads. A witness stores it.
-    about: Mapping[str, Any] = field(default_factory=dict)
-    # What the check made the sample from. A witness does not store it.
-    source: object = None
-    # Where a witness needs more than the inputs, this makes the sample to store, given the kernel's outputs.
-    saving: Callable[["Sample", Sequence[Array]], "Sample"] | None = None
+    source: Source = field(default_factory=Source)
 
     def __getitem__(self, name: str) -> Operand:
         return self.operands[name]
@@ -314,7 +324,7 @@ class Sample:
             return b"".join(member.digest for member in self.members)
         if self.pool:
             return repr([str(self), *(operand.checksum for operand in self.pool.sample.operands.values())]).encode()
-        scalars = repr((sorted(self.scalars.items()), self.repeats, *self.about.values())).encode()
+        scalars = repr((sorted(self.scalars.items()), self.repeats, *self.source.data.values())).encode()
         return b"".join([scalars, *(operand.digest for operand in self.operands.values())])
 
     def with_operands(self, **operands: Operand) -> "Sample":

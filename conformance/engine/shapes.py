@@ -24,6 +24,8 @@ class Axis:
     tops: tuple[int, ...]
     sizes: Sequence[int] = ()
     labels: tuple[str, ...] = ()
+    # False for an axis that chooses something else than a size, such as the kind of values.
+    is_a_size: bool = True
 
     def named(self, size: int) -> int:
         return Label(size, self.labels[size - 1]) if self.labels else size

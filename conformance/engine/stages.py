@@ -138,9 +138,12 @@ class Stages:
                 raise
             self._unsupported.append(fault)
             outputs = ()
-        if not any(output.size for output in outputs):
+        if not outputs or not (any(output.size for output in outputs) or self._expects_values(sample)):
             return Observation(sample, (), [])
         return self.tally.judge(sample, outputs)
+
+    def _expects_values(self, sample: Sample) -> bool:
+        return any(math.prod(spec.shape) for spec in self.check.returns(sample))
 
     def _observed(self, samples: Iterable[Sample]) -> Iterator[Observation]:
         """Runs and counts the inputs of one stage."""

@@ -39,22 +39,22 @@ def spelled(shapes: Sequence[Shape]) -> str:
 
 
 def _coverage_of_listed_sizes(space: Space, done: Sequence[Shape]) -> str:
+    axes = {place: axis for place, axis in enumerate(space.axes) if axis.is_a_size}
     ranges, gaps = [], []
-    for axis, tried in zip(space.axes[:-1], zip(*done, strict=True), strict=False):
-        ends = sorted(set(tried)) if axis.labels else dict.fromkeys((min(tried), max(tried)))
+    for place, axis in axes.items():
+        tried = sorted({shape[place] for shape in done})
+        ends = tried if axis.labels else dict.fromkeys((tried[0], tried[-1]))
         ranges.append(
             f"{axis.name} " + (" and " if axis.labels else " to ").join(f"{axis.named(end):,}" for end in ends)
         )
-        if max(tried) < axis.sizes[-1] and not axis.labels:
-            gaps.append(f"{axis.name} above {max(tried):,}")
-    largest = zip(space.axes[:-1], max(done, key=space.work), strict=False)
-    costliest = ", ".join(f"{axis.name}={axis.named(size)}" for axis, size in largest)
-    gaps += [f"shapes that cost more than {costliest}"] * (
-        max(done, key=space.work)[:-1] != tuple(axis.sizes[-1] for axis in space.axes[:-1])
-    )
-    return f"Swept {len(done):,} shapes, with {', '.join(ranges)}." + (
-        f" Not tried: {'; '.join(gaps)}." if gaps else ""
-    )
+        if tried[-1] < axis.sizes[-1] and not axis.labels:
+            gaps.append(f"{axis.name} above {tried[-1]:,}")
+    largest = max(done, key=space.work)
+    if any(largest[place] != axis.sizes[-1] for place, axis in axes.items()):
+        costliest = ", ".join(f"{axis.name}={axis.named(largest[place])}" for place, axis in axes.items())
+        gaps.append(f"shapes that cost more than {costliest}")
+    not_tried = f" Not tried: {'; '.join(gaps)}." if gaps else ""
+    return f"Swept {len(done):,} shapes, with {', '.join(ranges)}.{not_tried}"
 
 
 def coverage(space: Space, accepts: Accepts, done: Sequence[Shape]) -> str:

@@ -11,7 +11,7 @@ from conformance.catalogue import REGIONS
 from conformance.core.records import ACCUMULATIONS, Accumulation, CaseRecord, ErrorPoint, ExpectationResult, Tolerance
 from conformance.core.sizes import Shape
 from conformance.engine.check import Check
-from conformance.engine.comparison import Comparison, Observation, Outputs, Terms
+from conformance.engine.comparison import Comparison, Observation, Outputs, Terms, Unjudged
 from conformance.engine.samples import Operand, Sample
 from conformance.engine.sweep import spelled
 from conformance.reference.compiled import Array, c_ordered
@@ -68,9 +68,9 @@ class Tally:
         # Whether the kernel was seen to be deterministic, and batch-invariant.
         self.properties: dict[str, str] = {}
         self._accumulation: Accumulation = ""
-        self._unjudged = Counter[str]()
-        # For the label of each result, why none of its outputs has been judged. It is empty once one has.
-        self.never_judged: dict[str, str] = {}
+        self._unjudged = Counter[Unjudged]()
+        self._judged_labels: set[str] = set()
+        self._reasons: dict[str, Unjudged] = {}
         self._tolerances: list[Tolerance | None] = []
         self._points: list[ErrorPoint] = []
         self._inputs, self._outputs = hashlib.sha256(), hashlib.sha256()
@@ -133,11 +133,9 @@ class Tally:
 
     def count(self, observation: Observation, times: int = 1) -> Observation:
         for each in observation.comparisons:
-            self.checked[each.layer] += times * (each.whole.bits.size - each.unjudged[0]) if each.counted else 0
-            self._unjudged[each.unjudged[1]] += each.unjudged[0]
-            if each.counted and each.unjudged[1]:
-                is_judged = each.unjudged[0] < each.whole.bits.size or self.never_judged.get(each.label) == ""
-                self.never_judged[each.label] = "" if is_judged else each.unjudged[1]
+            self.checked[each.layer] += times * each.judged if each.counted else 0
+            if each.counted and each.unjudged:
+                self._count_unjudged(each)
             misses = each.count
             if misses and each.advisory:
                 self.warnings.append(f"{misses:,} of {each.wrong.size:,} outputs {each.note}")
@@ -154,6 +152,18 @@ class Tally:
                     self.terms = replace(self.terms, regions_seen=self.terms.regions_seen | {result.region})
         return observation
 
+    def _count_unjudged(self, comparison: Comparison) -> None:
+        self._unjudged.update(comparison.unjudged)
+        if comparison.judged:
+            self._judged_labels.add(comparison.label)
+        else:
+            self._reasons[comparison.label] = max(comparison.unjudged, key=comparison.unjudged.__getitem__)
+
+    @property
+    def never_judged(self) -> dict[str, Unjudged]:
+        """The label of each result of which no output was judged on any input, and the reason."""
+        return {label: reason for label, reason in self._reasons.items() if label not in self._judged_labels}
+
     def measure(self, observation: Observation) -> Observation:
         """Only the fixed corpus feeds digests and error figures, so that two reports are comparable."""
         self._inputs.update(observation.sample.digest)
@@ -169,7 +179,9 @@ class Tally:
 
     def _coverage(self) -> str:
         sentences = list(filter(None, self.coverage))
-        sentences += [f"Not checked, because {why}: {count:,} outputs." for why, count in (+self._unjudged).items()]
+        sentences += [
+            f"Not checked, because {why.value}: {count:,} outputs." for why, count in (+self._unjudged).items()
+        ]
         if self.refused:
             sentences.append(f"The kernel refuses {' and '.join(f'some {form}' for form in sorted(self.refused))}.")
         if self.unsupported:

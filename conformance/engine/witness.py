@@ -20,14 +20,14 @@ from conformance.core.formats import stored_format
 from conformance.core.records import Environment
 from conformance.engine.call import Arguments
 from conformance.engine.check import Check, check_from, options_of
-from conformance.engine.comparison import Outputs, Terms
-from conformance.engine.samples import Conditions, Data, Label, Layout, Operand, Sample
+from conformance.engine.comparison import Outputs, Terms, TypedOutputs
+from conformance.engine.samples import Conditions, Data, Label, Layout, Operand, Sample, Source
 from conformance.reference.compiled import Array
 from conformance.reference.rounding import code_dtype
 from conformance.skus.expectations import Claims, Expectation
 from conformance.skus.schema import ExpectedFailure, Override
 
-WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 4
+WITNESS_FORMAT, WITNESS_VERSION = "fp8-conformance-witness", 5
 MAX_WITNESS_BYTES = 2 << 30
 # No check makes a view with a larger offset, padding or step.
 _FURTHEST_VIEW = 1024
@@ -58,6 +58,7 @@ class Recording:
             "override": override and [override[0], override[1].model_dump(mode="json", exclude_defaults=True)],
             "diagnosis": self.diagnosis,
             "outputs": len(self.outputs),
+            "dtypes": self.outputs.dtypes if isinstance(self.outputs, TypedOutputs) else None,
         }
 
     @staticmethod
@@ -67,12 +68,13 @@ class Recording:
             for name, entry in header["expected_failures"].items()
         )
         override = header["override"] and (header["override"][0], Override.model_validate(header["override"][1]))
+        outputs = [arrays[f"output {i}"] for i in range(header["outputs"])]
         return Recording(
             Environment.model_validate(header["environment"]),
             header["case"],
             Claims(expectations, override),
             header["diagnosis"],
-            [arrays[f"output {i}"] for i in range(header["outputs"])],
+            TypedOutputs(outputs, header["dtypes"]) if header.get("dtypes") else outputs,
         )
 
 
@@ -132,7 +134,7 @@ class Witness:
             "scalars": sample.scalars,
             "axes": sample.axes,
             "labels": {name: size.name for name, size in sample.axes.items() if isinstance(size, Label)},
-            "about": sample.about,
+            "about": sample.source.data,
             "data": sample.data.value,
             "repeats": sample.repeats,
             "conditions": asdict(sample.conditions),
@@ -168,7 +170,7 @@ class Witness:
             data, conditions = Data(header["data"]), Conditions(**header["conditions"])
             sample = Sample(header["name"], operands, header["scalars"], data, header["repeats"], conditions)
             labels = {name: Label(header["axes"][name], label) for name, label in header["labels"].items()}
-            sample = replace(sample, axes=header["axes"] | labels, about=header["about"])
+            sample = replace(sample, axes=header["axes"] | labels, source=Source(header["about"]))
             check = check_from(header["check"], header["options"])
             terms = Terms(header["policies"], tuple(header["required_policies"]))
             recording = Recording.read(header["recording"], arrays) if "recording" in header else None

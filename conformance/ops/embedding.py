@@ -8,8 +8,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 from conformance.core.formats import FP32, Format, hfp8
-from conformance.engine.check import Call, Check
+from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Outputs, Terms, exactly
+from conformance.engine.harness import Call
 from conformance.engine.parts import Inputs
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Sample, seeded

@@ -138,4 +138,26 @@ def _from_version_3(header: Header, arrays: dict[str, Array]) -> Header:
     return header | {"operands": operands, "about": about, "recording": header["recording"] | {"outputs": 2}}
 
 
-UPGRADES.update({1: _from_version_1, 2: _from_version_2, 3: _from_version_3})
+def _from_version_4(header: Header, arrays: dict[str, Array]) -> Header:
+    """Version 4 kept the dtypes of any kernel's outputs as one more output, and a missing gradient as one uint32."""
+    if header["check"] != "any-kernel":
+        return header
+    about, recording = header["about"], header["recording"]
+    if count := max(recording["outputs"] - 1, 0):
+        names = arrays[f"output {count}"].tobytes().decode().split(",")
+        is_missing = [name == "uint32" and arrays[f"output {i}"].shape == (1,) for i, name in enumerate(names)]
+        dtypes = [None if missing else name for name, missing in zip(names, is_missing, strict=True)]
+        recording = recording | {"outputs": count, "dtypes": dtypes}
+    estimates = [entry | {"wrong_dtypes": entry.get("wrong dtypes", {})} for entry in about["estimates"]]
+    results = [({"as_subject": name, "as_object": _as_an_object(name)}, shape) for name, shape in about["results"]]
+    signature = about | {"results": results, "handed_back": about.get("handed back", [])}
+    return header | {"about": {"signature": signature, "estimates": estimates}, "recording": recording}
+
+
+def _as_an_object(name: str) -> str:
+    """Version 4 stored the name of a result only as it starts a sentence."""
+    name = name.replace("Your kernel's", "its").replace(" of your kernel", "")
+    return name.removeprefix("What your kernel writes to ").replace("Result", "result").replace("The ", "the ")
+
+
+UPGRADES.update({1: _from_version_1, 2: _from_version_2, 3: _from_version_3, 4: _from_version_4})

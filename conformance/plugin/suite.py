@@ -6,8 +6,8 @@ import pytest
 
 from conformance.catalogue import Case, cases
 from conformance.engine import driver
-from conformance.engine.call import Kernel
 from conformance.engine.check import Check
+from conformance.engine.harness import Kernel
 from conformance.skus import context
 from conformance.subjects.torch_ops import compiled
 

@@ -11,8 +11,8 @@ import torch
 
 from conformance.arguments import tensors
 from conformance.core.formats import BF16, FP16, Format
-from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import with_source
+from conformance.engine.harness import Kernel
 from conformance.reference.compiled import Array
 
 _KERNEL_SWITCHES = {"reference": "FBGEMM_NO_AUTOVEC", "autovec": "FBGEMM_FORCE_AUTOVEC"}

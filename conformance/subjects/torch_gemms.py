@@ -8,8 +8,8 @@ import torch
 
 from conformance import emulate
 from conformance.arguments import grouped
-from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import with_source
+from conformance.engine.harness import Kernel
 from conformance.subjects.torch_ops import emulated_addmm, emulated_sku
 
 _functional: Any = torch.nn.functional

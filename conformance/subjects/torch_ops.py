@@ -11,8 +11,8 @@ from conformance import emulate
 from conformance.arguments.tensors import torch_dtype
 from conformance.core.formats import Format
 from conformance.core.sizes import ceil_div
-from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import source_of, with_source
+from conformance.engine.harness import Kernel
 from conformance.skus import context
 
 # An emulated GEMM splits a K of this length. Its shape is aligned if its rows are whole vectors of 16 bytes.

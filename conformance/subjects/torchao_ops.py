@@ -11,8 +11,8 @@ import torch
 from conformance.arguments.tensors import torch_dtype
 from conformance.core.formats import Format
 from conformance.core.scaling import MX_BLOCK
-from conformance.engine.call import Kernel
 from conformance.engine.diagnose.snippet import source_of, with_source
+from conformance.engine.harness import Kernel
 from conformance.subjects.torch_ops import compiled
 
 _MX = "torchao.prototype.mx_formats"

@@ -15,7 +15,8 @@ from conformance import emulate
 from conformance.arguments.tensors import torch_dtype
 from conformance.core.formats import BF16, E4M3, E8M0, FP16, FP32, Format
 from conformance.core.records import Environment
-from conformance.engine.call import Kernel, require_live_device
+from conformance.engine.call import require_live_device
+from conformance.engine.harness import Kernel
 from conformance.ops.gemm.flags import Flags
 from conformance.reference.tiles import padded_shape
 from conformance.skus.registry import Registry

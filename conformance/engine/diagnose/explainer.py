@@ -24,7 +24,6 @@ from conformance.skus.context import Context
 _SHRINK_CALLS, _SHRINK_ELEMENTS = 80, 1 << 27
 _LISTED = 5
 _UNWRITTEN_INPUTS = 3
-_DECLARE_SIZES = " If it is not meant to take such inputs, say which it takes with multiple_of, shapes or finite_only."
 
 
 Pieces = Callable[[Observation], Iterable[tuple[Sample, Outputs]]]
@@ -52,18 +51,12 @@ class Explainer:
         with suppress(OutOfTime):
             form = None if isinstance(fault, BitsDiffer) else self._form_to_blame([fault.sample])
         if fault.error is None or is_refusal(fault):
-            diagnosis += _declaration(form) if form else self._declaration_for(fault)
+            diagnosis += (
+                _declaration(form) if form else self.tally.check.call(fault.sample, self.tally.terms).advice(fault)
+            )
         elif form:
             diagnosis += f" That is a crash on {form.name}. To refuse them, raise {' or '.join(REFUSALS[1:3])}."
         return self._failure(diagnosis, fault.details, fault.sample, (), "")
-
-    def _declaration_for(self, fault: CallFault) -> str:
-        """How to say that what went wrong in this call is intended."""
-        if not self.tally.check.call(fault.sample, self.tally.terms).harness:
-            return _DECLARE_SIZES if fault.error else ""
-        if fault.what.startswith("changed its input"):
-            return " The reference leaves it alone. If the kernel is meant to write there, pass may_overwrite=True."
-        return ""
 
     def mismatch(self, also: CallFault | None = None) -> tuple[Failure, Witness]:
         """Explains wrong values. `also` is a later call that went wrong."""
@@ -123,7 +116,7 @@ class Explainer:
         self, diagnosis: str, details: str, sample: Sample, outputs: Outputs, expectation: str
     ) -> tuple[Failure, Witness]:
         now, check, environment = self.now, self.tally.check, self.now.environment_of(self.device)
-        sample = sample.saving(sample, outputs) if sample.saving else sample
+        sample = sample.source.saved(sample, outputs)
         recording = Recording(environment, now.case_id, now.claims, diagnosis, outputs)
         terms = replace(self.tally.terms, override=None, regions_seen=frozenset())
         witness = Witness(check, sample, self.call.device if self.call else "cpu", None, recording, terms)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from conformance.core.records import Environment
-from conformance.engine.call import Caller, Kernel, call_source
+from conformance.engine.call import Caller
 from conformance.engine.check import Check
+from conformance.engine.harness import Kernel
 from conformance.engine.samples import Operand, Sample
 
 _INLINE_LIMIT = 128
@@ -44,12 +45,12 @@ def reproduction(
     arguments = check.call(sample, call.terms)
     operands = arguments.operands
     is_plain = all(each.layout.is_contiguous(each.shape) and not each.layout.offset for each in operands.values())
-    if sample.size <= _INLINE_LIMIT and is_plain and not check.accepts.out and not arguments.harness:
+    if sample.size <= _INLINE_LIMIT and is_plain and not check.accepts.out and not arguments.repeating():
         lines += [f"{name} = {_literal(operand.as_stored(), call.device)}" for name, operand in operands.items()]
-        lines.append(f"print({call_source(arguments, out=False)})")
+        lines.append(f"print({arguments.source(out=False)})")
     elif path:
         lines += ["import conformance", f"witness = conformance.Witness.load({str(path)!r}, device={call.device!r})"]
-        lines.append("print(fn(*witness.args, **witness.kwargs))")
+        lines += arguments.repeating() or ["print(fn(*witness.args, **witness.kwargs))"]
     return "\n".join(filter(None, [*lines, expectation and f"# {expectation}", saved]))
 
 

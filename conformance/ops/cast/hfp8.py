@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from conformance.catalogue.cast import OF_HFP8
 from conformance.core.formats import FP32, Format, hfp8
 from conformance.engine import guards
-from conformance.engine.check import Call, Check
+from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Outputs, Terms, exactly, unequal
+from conformance.engine.harness import Call
 from conformance.engine.parts import LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import PLAIN, Operand, Sample

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from conformance.arguments import tensors
-from conformance.core.errors import InputError
+from conformance.engine.harness import Uncheckable
 from conformance.engine.samples import Layout, Operand
 from conformance.ops.derived.tracing.isolation import address_of
 from conformance.ops.derived.tracing.plain_run import may_overlap
@@ -74,7 +74,7 @@ def assembled(
             host, shape, strides, offset = content
             return by_name[host].as_strided(shape, strides, by_name[host].storage_offset() + offset)
         if kind == "object" and content not in objects:
-            raise InputError(f"the argument {content} is an object that a witness cannot store, so it has no call")
+            raise Uncheckable(f"the argument {content} is an object that a witness cannot store, so it has no call")
         return tensors.torch_dtype(content) if kind == "dtype" else (by_name if kind == "tensor" else objects)[content]
 
     return list(map(value, structure["args"])), {key: value(node) for key, node in structure["kwargs"].items()}

@@ -10,14 +10,15 @@ import torch
 
 from conformance.core.formats import FP64
 from conformance.core.records import Tolerance
-from conformance.engine.comparison import Comparison, Outputs
+from conformance.engine.comparison import Comparison, Outputs, Unjudged
 from conformance.engine.overrides import NamedOverride, figure, overridden
 from conformance.engine.samples import Operand
 from conformance.ops.derived.judge.estimate import Estimate
 from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.judge.oracle import Oracle
-from conformance.ops.derived.outputs import as_results, is_missing, on_host, operand_of
+from conformance.ops.derived.outputs import as_real, as_results, on_host, operand_of
 from conformance.ops.derived.task import Task
+from conformance.ops.derived.tracing.results import ResultName
 from conformance.ops.shared.distance import needed_pair
 from conformance.ops.shared.zeros import failed_if_zeros_pass
 from conformance.reference.compiled import Array
@@ -25,7 +26,7 @@ from conformance.reference.compiled import Array
 
 @dataclass(frozen=True)
 class Judged:
-    """One result of the kernel, by its number, with its judgement. `name` is the subject of a sentence.
+    """One result of the kernel, by its number, with its judgement.
 
     `rule` names the tolerance. `wrong_form` ends a sentence if the result is missing, or has a wrong shape or dtype.
     `beside` has all the results of its `oracle`, which a witness lacks. If it passes, its figures are worked out only
@@ -33,7 +34,7 @@ class Judged:
     """
 
     number: int
-    name: str
+    name: ResultName
     result: torch.Tensor
     judgement: Judgement
     rule: str
@@ -80,12 +81,12 @@ def comparisons(judged: Judged, override: NamedOverride, allow_zeros: bool) -> I
             each_output,
             lambda: judgement.would_pass_zeros if judgement else _covers(allowed, estimate),
             lambda: on_host(estimate.exact != 0),
-            judged.name,
+            judged.name.as_subject,
             "a more precise reference",
         )
     if each_output.problem:
         each_output.expected, allowed = _expected(estimate, got), on_host(derived.allowed)
-    unjudged = unwritten, "the reference never wrote them"
+    unjudged = {Unjudged.UNWRITTEN: unwritten}
     yield replace(each_output, allowed=allowed, tolerance=tolerance, unjudged=unjudged)
     yield replace(each_output, layer="statistics", wrong=in_groups, counted=False)
 
@@ -95,9 +96,9 @@ def wholly_wrong(judged: Judged, ending: str) -> Comparison:
     return Comparison("bound", np.ones(got.shape, bool), got, got, problem=f"{judged.name} {ending}")
 
 
-def left_out(judged: Judged, reason: str) -> Comparison:
+def left_out(judged: Judged, reason: Unjudged) -> Comparison:
     got = operand_of(judged.result)
-    return replace(Comparison.all_right("bound", got), unjudged=(got.bits.size, reason))
+    return replace(Comparison.all_right("bound", got), unjudged={reason: got.bits.size})
 
 
 def _tolerance(judged: Judged) -> Tolerance:
@@ -152,9 +153,9 @@ def _as_matched(judgement: Judgement) -> torch.Tensor:
     return torch.where(is_free, judgement.got, estimate.exact)
 
 
-def conformed(result: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, str]:
+def conformed(result: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, str]:
     """The result and nothing to say, or else zeros in its place and what is wrong with its form."""
-    if is_missing(result):
+    if result is None:
         return torch.zeros(tuple(shape), dtype=dtype, device="cpu"), "is missing."
     if list(result.shape) != list(shape):
         words = f"has the shape {list(result.shape)}, not {list(shape)}."
@@ -162,14 +163,14 @@ def conformed(result: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) ->
     return result, ""
 
 
-def _judged(oracle: Oracle, results: Sequence[torch.Tensor], is_measured: bool) -> list[Judged]:
-    real = [torch.view_as_real(each) if each.is_complex() else each for each in oracle.expected]
+def _judged(oracle: Oracle, results: Sequence[torch.Tensor | None], is_measured: bool) -> list[Judged]:
+    real = [as_real(like) for like in oracle.expected]
     pairs = [conformed(result, like.shape, like.dtype) for result, like in zip(results, real, strict=True)]
     actual, judged = [result for result, _ in pairs], []
     for number, judgement in oracle.judge(actual, is_measured).items():
         result = oracle.decoded(actual, number)
         wrong_form = pairs[number][1] or oracle.why_wrong_dtype(number, result.dtype)
-        if is_missing(results[number]) and not judgement.estimate.exact.any():
+        if results[number] is None and not judgement.estimate.exact.any():
             wrong_form = ""  # nothing depends on that input
         name, rule = oracle.names[number], oracle.rule(actual)
         judged.append(Judged(number, name, result, judgement, rule, wrong_form, oracle, actual, is_measured))
@@ -177,7 +178,8 @@ def _judged(oracle: Oracle, results: Sequence[torch.Tensor], is_measured: bool) 
 
 
 def _are_the_same(first: Outputs, second: Outputs) -> bool:
-    return len(first) == len(second) and all(map(np.array_equal, first, second))
+    have_the_same_types = getattr(first, "dtypes", None) == getattr(second, "dtypes", None)
+    return have_the_same_types and all(map(np.array_equal, first, second))
 
 
 def judged_in(task: Task, outputs: Outputs, is_measured: bool = True) -> Iterator[list[Judged]]:

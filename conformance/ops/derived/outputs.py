@@ -5,35 +5,29 @@ from collections.abc import Sequence
 import torch
 
 from conformance.arguments import tensors
-from conformance.engine.comparison import Outputs
+from conformance.engine.comparison import Outputs, TypedOutputs
 from conformance.engine.samples import Operand
 from conformance.ops.derived.tracing.wide import format_for
 from conformance.reference.compiled import Array
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
-# Stands for a gradient that a kernel did not return. No gradient has this dtype.
-MISSING = torch.zeros(1, dtype=torch.uint32, device="cpu")
 
 
-def is_missing(result: torch.Tensor) -> bool:
-    return result.dtype == MISSING.dtype and result.shape == MISSING.shape
+def as_real(result: torch.Tensor) -> torch.Tensor:
+    """A complex number becomes a pair."""
+    return torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def outputs_of(results: Sequence[torch.Tensor | None]) -> TypedOutputs:
+    """They share the results' memory."""
+    return TypedOutputs.of([None if result is None else as_real(result) for result in results], tensors.shared_bits)
 
 
-def as_words(results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Each result as integer codes, and then the names of their dtypes as text, since the kernel chooses those."""
-    real = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in results]
-    names = ",".join(dtype_name(result.dtype) for result in real).encode()
-    return [*map(tensors.words_of, real), torch.tensor(list(names), dtype=torch.uint8, device="cpu")]
-
-
-def as_results(outputs: Outputs) -> list[torch.Tensor]:
-    """The reverse of `as_words`, on the host."""
-    *arrays, names = outputs
-    return [tensors.from_bits(*pair) for pair in zip(arrays, names.tobytes().decode().split(","), strict=True)]
+def as_results(outputs: Outputs) -> list[torch.Tensor | None]:
+    """The reverse of `outputs_of`, on the host."""
+    assert isinstance(outputs, TypedOutputs)
+    pairs = zip(outputs, outputs.dtypes, strict=True)
+    return [None if dtype is None else tensors.from_bits(bits, dtype) for bits, dtype in pairs]
 
 
 def operand_of(result: torch.Tensor) -> Operand:

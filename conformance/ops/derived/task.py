@@ -14,23 +14,18 @@ from conformance.ops.derived.arguments import CallArguments, assembled
 from conformance.ops.derived.judge.oracle import Oracle
 from conformance.ops.derived.noise.backward_run import Backward, as_activation, incoming_gradient
 from conformance.ops.derived.noise.precision import Freedoms
-from conformance.ops.derived.outputs import as_words
+from conformance.ops.derived.outputs import as_real
+from conformance.ops.derived.signature import Signature, incoming_name
 from conformance.ops.derived.tracing.isolation import address_of
 from conformance.ops.derived.tracing.plain_run import Rehearsal, rehearse, require_inputs_intact, settled
-from conformance.ops.derived.tracing.results import names_of, results_in
+from conformance.ops.derived.tracing.results import ResultName, results_in
 from conformance.skus.registry import Sku
 
-# The name of the incoming gradients, among the inputs.
-INCOMING = "grad_outputs"
 # A backward pass does about twice the work of the forward one, and its runs repeat that too.
 _WORK_WITH_GRADIENTS = 4
 # A reference with a matmul always needs its noisy runs, so each of its operations costs this many times more.
 _OPERATIONS_WITH_PRODUCTS = 2
 _CHECKSUMMED = 4096
-
-
-def incoming_name(number: int) -> str:
-    return f"{INCOMING}[{number}]"
 
 
 def parameters_of(function: object, objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -59,7 +54,9 @@ class Setup:
 
 @dataclass
 class Task:
-    """With `writes_are_results`, an input that the reference writes counts as a result.
+    """One set of inputs, and what the kernel must return for it.
+
+    With `writes_are_results`, an input that the reference writes counts as a result.
 
     `given_gradients` are the incoming ones, if the caller chose them. With `is_expanded` each has one value, as after
     `y.sum()`. `is_settled` says that the reference is known to keep no state.
@@ -118,7 +115,7 @@ class Task:
         """Of the start of each input, which tells reports whether two runs had the same inputs."""
         given = [tensor for tensor in self.arguments.tensors.values() if tensor.numel()]
         starts = [tensor[(0,) * (tensor.ndim - 1)].reshape(-1)[:_CHECKSUMMED] for tensor in given]
-        return zlib.crc32(b"".join(bits_of(words).tobytes() for words in as_words(starts)))
+        return zlib.crc32(b"".join(bits_of(as_real(start)).tobytes() for start in starts))
 
     @cached_property
     def written(self) -> list[str]:
@@ -136,7 +133,7 @@ class Task:
         expected = [*rehearsal.results.values(), *(tensors[name] for name in self.written)]
         if not expected:
             raise InputError("the reference returns no tensor and writes none, so there is nothing to check")
-        names = [*names_of(list(rehearsal.results)), *(f"What your kernel writes to {name}" for name in self.written)]
+        names = [*ResultName.returned(list(rehearsal.results)), *map(ResultName.written, self.written)]
         setup = self.setup
         return Oracle(self._results, self._inputs, setup.sku, setup.freedoms, expected, names, rehearsal.touched)
 
@@ -178,7 +175,7 @@ class Task:
             return [*(inputs[0][name].requires_grad_() for name in self.leaf_names), *self.parameters.values()]
 
         wanted = {name: self.arguments.tensors[name] for name in self.leaf_names} | self.parameters
-        names = [f"The gradient of {name}" for name in wanted]
+        names = [ResultName.gradient(name) for name in wanted]
         function, inputs = Backward(self._differentiable, self.differentiated, leaves), [self._inputs, self.incoming]
         setup, touched = self.setup, self.rehearsal.touched
         return Oracle(function, inputs, setup.sku, setup.freedoms, list(wanted.values()), names, touched, self.forward)
@@ -203,21 +200,20 @@ class Task:
         }
 
     @cached_property
-    def about(self) -> dict[str, Any]:
-        """How to call a kernel and what it must return, as plain data."""
+    def signature(self) -> Signature:
         places = {self.arguments.tensors[name].data_ptr(): name for name in self.written}
         results = [pair for oracle in self.oracles for pair in zip(oracle.names, oracle.expected, strict=True)]
-        return {
-            "call": self.arguments.structure,
-            "inputs": list(self.tensors),
-            "paths": list(self.rehearsal.results),
-            "written": self.written,
-            "handed back": [places.get(place) for place in self.rehearsal.places],
-            "leaves": self.leaf_names,
-            "parameters": list(self.parameters),
-            "differentiated": self.differentiated,
-            "results": [(name, [*like.shape, *[2] * like.is_complex()]) for name, like in results],
-        }
+        return Signature(
+            results=[(name, list(as_real(like).shape)) for name, like in results],
+            call=dict(self.arguments.structure),
+            inputs=list(self.tensors),
+            paths=list(self.rehearsal.results),
+            written=self.written,
+            handed_back=[places.get(place) for place in self.rehearsal.places],
+            leaves=self.leaf_names,
+            parameters=list(self.parameters),
+            differentiated=self.differentiated,
+        )
 
     def expanded(self) -> "Task":
         """The same, with the incoming gradient that `y.sum()` sends."""

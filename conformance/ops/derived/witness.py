@@ -1,65 +1,156 @@
-"""What a witness stores of a task, and how outputs are judged against that without the reference."""
+"""What a kernel's outputs are judged against: a task while a check runs, and what a witness stores of it later."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 
 from conformance.arguments import tensors
 from conformance.core.formats import FP64, Format, stored_format
 from conformance.engine.comparison import Outputs
-from conformance.engine.samples import Operand, Sample
+from conformance.engine.samples import Operand, Sample, Source
 from conformance.ops.derived.arguments import operand_of
 from conformance.ops.derived.compare import Judged, conformed, judged_in
 from conformance.ops.derived.judge.estimate import INTEGER_SIGMAS, Estimate
 from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.judge.oracle import as_values
-from conformance.ops.derived.outputs import FLOATS, as_results, as_words, is_missing
+from conformance.ops.derived.outputs import FLOATS, as_results, outputs_of
+from conformance.ops.derived.signature import Signature
 from conformance.ops.derived.task import Task
 
 # A witness of a result that was given holds the inputs too, up to this size. A KV cache may take gigabytes.
 _MOST_INPUT_BYTES = 256 << 20
 
 
-def judged_again(sample: Sample, outputs: Outputs) -> Iterator[Judged]:
-    results = as_results(outputs)
-    for entry in sample.about["estimates"]:
-        number = entry["number"]
-        name, shape = sample.about["results"][number]
-        estimate = estimate_in(sample, number, entry["format"])
-        result, wrong_form = conformed(results[number], shape, tensors.torch_dtype(entry["format"] or "int64"))
+class AnswerKey(Source, ABC):
+    """The source of a sample: how to call a kernel on it, and what the outputs are judged against.
+
+    `task` is None where the key was stored without the reference.
+    """
+
+    task: Task | None = None
+
+    @property
+    @abstractmethod
+    def signature(self) -> Signature: ...
+
+    @abstractmethod
+    def judged(self, sample: Sample, outputs: Outputs, needs_figures: bool) -> Iterable[list[Judged]]:
+        """The forward results, and then the gradients. Without `needs_figures`, a pass may be found more cheaply."""
+
+
+def key_of(sample: Sample) -> AnswerKey:
+    source = sample.source
+    return source if isinstance(source, AnswerKey) else StoredKey(_STORED.validate_python(source.data))
+
+
+@dataclass(frozen=True)
+class _StoredEstimate:
+    """What a witness holds of one result beside its arrays. `wrong_dtypes` says why each such dtype would be wrong."""
+
+    number: int
+    format: str | None
+    rule: str
+    wrong_dtypes: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    signature: Signature
+    estimates: list[_StoredEstimate]
+
+
+_STORED = TypeAdapter(_Stored)
+
+
+class StoredKey(AnswerKey):
+    """The key in a witness. The estimates among the sample's operands stand for the reference."""
+
+    def __init__(self, stored: _Stored) -> None:
+        self._stored = stored
+
+    @property
+    def signature(self) -> Signature:
+        return self._stored.signature
+
+    def judged(self, sample: Sample, outputs: Outputs, needs_figures: bool) -> Iterable[list[Judged]]:
+        results = as_results(outputs)
+        return [[self._judged(sample, entry, results[entry.number]) for entry in self._stored.estimates]]
+
+    def _judged(self, sample: Sample, entry: _StoredEstimate, given: torch.Tensor | None) -> Judged:
+        name, shape = self.signature.results[entry.number]
+        estimate = estimate_in(sample, entry.number, entry.format)
+        result, wrong_form = conformed(given, shape, tensors.torch_dtype(entry.format or "int64"))
         if estimate.fmt and estimate.fmt.narrow and not result.is_floating_point():
             result = result.view(tensors.torch_dtype(estimate.fmt.dtype))
-        if is_missing(results[number]) and not estimate.exact.any():
+        if given is None and not estimate.exact.any():
             wrong_form = ""
-        wrong_form = wrong_form or entry.get("wrong dtypes", {}).get(str(result.dtype), "")
-        yield Judged(number, name, result, Judgement(estimate, as_values(result)), entry["rule"], wrong_form)
+        wrong_form = wrong_form or entry.wrong_dtypes.get(str(result.dtype), "")
+        return Judged(entry.number, name, result, Judgement(estimate, as_values(result)), entry.rule, wrong_form)
 
 
-def saved_sample(sample: Sample, outputs: Outputs) -> Sample:
-    """The sample as a witness stores it, with all that is needed to judge a kernel on it without the reference."""
-    task = sample.source
-    assert isinstance(task, Task)
-    if not outputs or any(judged.wrong_form for group in judged_in(task, outputs) for judged in group):
-        # The kernel gave nothing usable, so the reference's own types stand for those of a right one.
-        zeros = [torch.zeros_like(like) for oracle in task.oracles for like in oracle.expected]
-        outputs = [tensors.bits_of(words) for words in as_words(zeros)]
-    operands: dict[str, Operand] = {}
-    about, estimates, first = dict(sample.about), [], 0
-    if not sample.operands and task.has_a_call and sum(t.nbytes for t in task.tensors.values()) <= _MOST_INPUT_BYTES:
-        operands = {name: operand_of(tensor, "cpu") for name, tensor in task.tensors.items()}
-        about |= task.about
-    for oracle, group in zip(task.oracles, judged_in(task, outputs), strict=True):
-        for judged in group:
-            estimate = oracle.completed(judged.beside, judged.number, judged.judgement.estimate)
-            operands |= estimate_operands(first + judged.number, estimate)
-            wrong = {str(dtype): oracle.why_wrong_dtype(judged.number, dtype) for dtype in FLOATS}
-            fmt = estimate.fmt and estimate.fmt.name
-            entry = {"number": first + judged.number, "format": fmt, "rule": judged.rule}
-            estimates.append(entry | {"wrong dtypes": {dtype: words for dtype, words in wrong.items() if words}})
-        first += len(oracle.expected)
-    return replace(sample.with_operands(**operands), about=about | {"estimates": estimates}, source=None, saving=None)
+class TaskKey(AnswerKey):
+    """The key while a check runs, which asks the reference."""
+
+    task: Task
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self._signature = task.signature
+
+    @property
+    def signature(self) -> Signature:
+        return self._signature
+
+    @property
+    def data(self) -> Mapping[str, Any]:
+        return vars(self.signature)
+
+    def judged(self, sample: Sample, outputs: Outputs, needs_figures: bool) -> Iterable[list[Judged]]:
+        return judged_in(self.task, outputs, self.task.is_measured or needs_figures)
+
+    def saved(self, sample: Sample, outputs: Outputs) -> Sample:
+        """With all that is needed to judge a kernel on it without the reference."""
+        task = self.task
+        if not outputs or any(judged.wrong_form for group in judged_in(task, outputs) for judged in group):
+            # The kernel gave nothing usable, so the reference's own types stand for those of a right one.
+            outputs = outputs_of([torch.zeros_like(like) for oracle in task.oracles for like in oracle.expected])
+        operands, signature = self._saved_inputs()
+        estimates = []
+        first = 0
+        for oracle, group in zip(task.oracles, judged_in(task, outputs), strict=True):
+            for judged in group:
+                estimate = oracle.completed(judged.beside, judged.number, judged.judgement.estimate)
+                operands |= estimate_operands(first + judged.number, estimate)
+                reasons = {str(dtype): oracle.why_wrong_dtype(judged.number, dtype) for dtype in FLOATS}
+                wrong_dtypes = {dtype: words for dtype, words in reasons.items() if words}
+                fmt = estimate.fmt.name if estimate.fmt else None
+                estimates.append(_StoredEstimate(first + judged.number, fmt, judged.rule, wrong_dtypes))
+            first += len(oracle.expected)
+        stored = _STORED.dump_python(_Stored(signature, estimates), mode="json")
+        return replace(sample.with_operands(**operands), source=Source(stored))
+
+    def _saved_inputs(self) -> tuple[dict[str, Operand], Signature]:
+        """Any inputs that the sample lacks, and the signature that goes with them."""
+        return {}, self.signature
+
+
+class GivenKey(TaskKey):
+    """The key for results that the caller already has. The inputs join the sample only in a witness."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._signature = Signature(task.signature.results, checksum=task.checksum)
+
+    def _saved_inputs(self) -> tuple[dict[str, Operand], Signature]:
+        inputs = self.task.tensors
+        if not self.task.has_a_call or sum(tensor.nbytes for tensor in inputs.values()) > _MOST_INPUT_BYTES:
+            return {}, self.signature
+        return {name: operand_of(tensor, "cpu") for name, tensor in inputs.items()}, self.task.signature
 
 
 def _operand(values: torch.Tensor) -> Operand:

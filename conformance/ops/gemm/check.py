@@ -11,8 +11,9 @@ from conformance.catalogue.gemm import OF_PRODUCTS, ROUNDED_FIRST
 from conformance.core.formats import FP64
 from conformance.core.records import CaseRecord
 from conformance.engine import guards
-from conformance.engine.check import Call, Check
+from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Observation, Outputs, Part, Terms
+from conformance.engine.harness import Call
 from conformance.engine.parts import GRID_LIMIT, LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Layout, Operand, Sample

@@ -10,8 +10,9 @@ import numpy as np
 
 from conformance.catalogue.gemm import EMPTY_GROUP
 from conformance.core.sizes import Shape, round_up
-from conformance.engine.check import Call, Check
+from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, Terms
+from conformance.engine.harness import Call
 from conformance.engine.parts import GRID_LIMIT, Diagnoser, LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import PLAIN, TRANSPOSED, Operand, Sample

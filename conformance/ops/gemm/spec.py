@@ -11,8 +11,8 @@ from conformance.arguments.tensors import torch_dtype
 from conformance.core.formats import BF16, Format
 from conformance.core.scaling import ROW, TENSOR, Scaling
 from conformance.core.sizes import Shape
-from conformance.engine.check import Call
 from conformance.engine.gathered import Gathered
+from conformance.engine.harness import Call
 from conformance.engine.samples import PLAIN, TRANSPOSED, Operand, Sample
 from conformance.ops.gemm.flags import Flags
 from conformance.reference.compiled import Array

@@ -12,8 +12,9 @@ from conformance.core import scaling as scalings
 from conformance.core.formats import E4M3, E8M0, FP32, Format
 from conformance.core.scaling import Scaling
 from conformance.core.sizes import Shape
-from conformance.engine.check import Call, Check
+from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Outputs, Terms
+from conformance.engine.harness import Call
 from conformance.engine.parts import Calls, LargeInputs, Parts, Policies, combinations
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Pool, Sample

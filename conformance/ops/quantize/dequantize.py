@@ -10,8 +10,9 @@ from conformance.catalogue.quantize import SCALE_OUTSIDE_RANGE
 from conformance.core.formats import BF16, FP16, FP32, Format
 from conformance.core.scaling import Scaling
 from conformance.core.sizes import Shape
-from conformance.engine.check import Call, Check
+from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, Terms, differ
+from conformance.engine.harness import Call
 from conformance.engine.parts import Diagnoser, LargeInputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Operand, Sample

@@ -10,8 +10,7 @@ from conformance.engine.samples import Sample
 from conformance.ops.derived.compare import Judged
 from conformance.ops.derived.diagnose.causes import measured_cause
 from conformance.ops.derived.diagnose.describe import ErrorDescription
-from conformance.ops.derived.inputs.builder import MadeInputs
-from conformance.ops.derived.task import Task
+from conformance.ops.derived.inputs.builder import MadeInputs, made
 
 # A result with fewer outputs than this says little about the place or the cause of an error.
 _TELLING = 512
@@ -43,7 +42,7 @@ class SweepDiagnoser(Diagnoser):
         like = failing[-1].sample
         # Where the usual values fail, the kind of values plays no part.
         yield self.inputs.like(
-            like, (*shape[:-1], 1) if like.shape[-1] == 1 else shape, like.about["seed"] + seed + turn
+            like, (*shape[:-1], 1) if like.shape[-1] == 1 else shape, made(like).recipe.seed + seed + turn
         )
 
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
@@ -55,19 +54,20 @@ class SweepDiagnoser(Diagnoser):
             if size.values:
                 continue
             sizes, now = size.axis.sizes, shape[place]
+            steps_down = [(now - sizes[0]) // parts for parts in (2, 4, 8, 32, 256)]
             # The smallest, the nearest above each power of two, and then ever smaller steps down.
-            wishes = [1, *(top + 1 for top in size.axis.tops), *(now - (now - sizes[0] >> n) for n in (1, 2, 3, 5, 8))]
+            wishes = [1, *(top + 1 for top in size.axis.tops), *(now - step for step in steps_down)]
             numbers = dict.fromkeys([*map(size.axis.at_least, wishes), *sizes[: sizes.index(now)][-1:]])
             for number in (number for number in numbers if 0 < number < now):
                 yield self.inputs.like(sample, (*shape[:place], number, *shape[place + 1 :]))
 
 
 def _what_is_wrong(observation: Observation) -> str:
-    judged, task = observation.misses[0].facts, observation.sample.source
+    judged = observation.misses[0].facts
     if not isinstance(judged, Judged) or observation.misses[0].problem:
         return observation.misses[0].problem
     judgement = replace(judged.judgement, factor=_TIGHTEST) if judged.judgement.passed else judged.judgement
     sentences = f"{judged.name} {ErrorDescription(judgement)}"
-    if not isinstance(task, Task) or judged.oracle is None:
+    if judged.oracle is None:
         return sentences
     return sentences + measured_cause(judged.oracle, judged.beside, judged.number, judged.judgement)

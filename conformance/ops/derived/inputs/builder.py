@@ -17,12 +17,14 @@ from conformance.engine.shapes import Space
 from conformance.ops.derived.arguments import CallArguments, operand_of, positional_names, without_overlaps
 from conformance.ops.derived.inputs.sizes import Size, work_model
 from conformance.ops.derived.inputs.values import AS_DRAWN, KINDS, drawing
-from conformance.ops.derived.task import INCOMING, Setup, Task
+from conformance.ops.derived.signature import INCOMING
+from conformance.ops.derived.task import Setup, Task
 from conformance.ops.derived.tracing.wide import is_float
-from conformance.ops.derived.witness import saved_sample
+from conformance.ops.derived.witness import TaskKey
 
 # The kind of values counts as one more size, so that a trigger and a registry entry can name it.
-VALUES = Size.of("drawn_values", list(KINDS))
+_KINDS = Size.of("drawn_values", list(KINDS))
+VALUES = replace(_KINDS, axis=replace(_KINDS.axis, is_a_size=False))
 # The most work for one shape, and for the whole sweep. One unit takes about 15 ns and 10 bytes on a CPU.
 _QUICK, _FULL = (40_000_000, 450_000_000), (450_000_000, 8_000_000_000)
 # The fixed inputs and those of Hypothesis do this much work beyond that of the smallest shape.
@@ -37,6 +39,26 @@ _VIEWS = {
 }
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How `make` drew a sample's values: which of its `draws` was made harder, and from which seed."""
+
+    draw: int | None = None
+    draws: int = 0
+    seed: int = 0
+
+
+class MadeKey(TaskKey):
+    def __init__(self, task: Task, recipe: Recipe) -> None:
+        super().__init__(task)
+        self.recipe = recipe
+
+
+def made(sample: Sample) -> MadeKey:
+    assert isinstance(sample.source, MadeKey)
+    return sample.source
+
+
 @dataclass
 class TaskInputs(Inputs):
     """What the inputs of both kinds share. `contiguous` is True, or names the inputs that never come as views."""
@@ -45,10 +67,9 @@ class TaskInputs(Inputs):
     device: str
     contiguous: bool | Collection[int | str]
 
-    def sample_of(self, task: Task, name: str, **fields: Any) -> Sample:
+    def sample_of(self, task: Task, name: str, recipe: Recipe, **fields: Any) -> Sample:
         operands = {name: operand_of(tensor, self.device) for name, tensor in task.tensors.items()}
-        about = task.about | fields.pop("about", {})
-        return Sample(name, operands, data=Data.GIVEN, about=about, source=task, saving=saved_sample, **fields)
+        return Sample(name, operands, data=Data.GIVEN, source=MadeKey(task, recipe), **fields)
 
     def _takes_views(self, task: Task, name: str) -> bool:
         if name in task.arguments.structure.get("hosts", ()):
@@ -66,15 +87,13 @@ class TaskInputs(Inputs):
 
     def varied_in(self, sample: Sample) -> list[str]:
         """The inputs that may come as views. One that was made as a view keeps the strides that it has."""
-        task = sample.source
-        assert isinstance(task, Task)
+        task = made(sample).task
         operands = {name: operand for name, operand in sample.operands.items() if operand.bits.size > 1}
         return [name for name, operand in operands.items() if operand.layout == PLAIN and self._takes_views(task, name)]
 
     def views_of(self, sample: Sample) -> Iterator[Sample]:
         """One input at a time. Few kernels take a stride for a vector, so one only gets an offset."""
-        task = sample.source
-        assert isinstance(task, Task)
+        task = made(sample).task
         for name in self.varied_in(sample):
             for words, layout in _VIEWS.items():
                 if layout.offset or len(sample[name].shape) > 1:
@@ -83,7 +102,7 @@ class TaskInputs(Inputs):
         has_rows = any(gradient.numel() > 1 for gradient in task.incoming)
         if has_rows and task.given_gradients is None and self._takes_views(task, INCOMING):
             name = f"{sample.name}, with the incoming gradient of a sum"
-            yield self.sample_of(task.expanded(), name, axes=sample.axes, about=_recipe(sample))
+            yield self.sample_of(task.expanded(), name, axes=sample.axes, recipe=made(sample).recipe)
 
     def forms(self, sample: Sample) -> Iterator[Form]:
         viewed = {name: operand for name, operand in sample.operands.items() if operand.layout.traits}
@@ -92,10 +111,6 @@ class TaskInputs(Inputs):
             plain = sample.with_operands(**{name: operand.laid_out(PLAIN) for name, operand in viewed.items()})
             names = list(dict.fromkeys(name.partition("[")[0] for name in viewed))
             yield Form(VIEWS, f"contiguous_only={names!r}".replace("'", '"'), lambda: plain)
-
-
-def _recipe(sample: Sample) -> dict[str, Any]:
-    return {key: sample.about[key] for key in ("draw", "draws", "seed") if key in sample.about}
 
 
 def _is_expanded(name: str, layout: Layout) -> bool:
@@ -110,7 +125,7 @@ class GivenInputs(TaskInputs):
 
     @cached_property
     def _sample(self) -> Sample:
-        return self.sample_of(self.task, "the given inputs")
+        return self.sample_of(self.task, "the given inputs", Recipe())
 
     @property
     def plain_layouts(self) -> Mapping[str, Layout]:
@@ -173,7 +188,7 @@ class MadeInputs(TaskInputs, Sweep):
             if kind != AS_DRAWN:
                 name += f", with {kind} values in {'every draw' if draw is None else f'draw {draw + 1} of {draws}'}"
             axes = {size.axis.name: size.axis.named(number) for size, number in zip(self._axes, shape, strict=True)}
-            sample = self.sample_of(task, name, axes=axes, about={"draw": draw, "draws": draws, "seed": seed})
+            sample = self.sample_of(task, name, axes=axes, recipe=Recipe(draw, draws, seed))
         except InputError as error:
             if kind != AS_DRAWN:
                 return self.build((*shape[:-1], 1), None, seed + 1, is_measured=is_measured)
@@ -189,8 +204,7 @@ class MadeInputs(TaskInputs, Sweep):
     def _work(self) -> Callable[[Shape], int]:
         def measure(shape: Shape) -> tuple[int, int]:
             sample = self.build((*shape, 1), is_settled=False)
-            assert isinstance(sample.source, Task)
-            return sample.source.work
+            return made(sample).task.work
 
         return work_model(self.sizes, measure)
 
@@ -214,7 +228,7 @@ class MadeInputs(TaskInputs, Sweep):
 
     @property
     def _harder_kinds(self) -> Sequence[int]:
-        return range(2, len(KINDS) + 1) if self.vary_values and self._usual.about["draws"] else ()
+        return range(2, len(KINDS) + 1) if self.vary_values and made(self._usual).recipe.draws else ()
 
     def fixed(self, depth: str) -> Iterator[Sample]:
         usual = self._usual
@@ -224,7 +238,7 @@ class MadeInputs(TaskInputs, Sweep):
         for place, size in enumerate(self.sizes):
             if not size.values and 1 in size.axis.notable and usual.shape[place] > 1:
                 yield from self.views_of(self.build((*usual.shape[:place], 1, *usual.shape[place + 1 :])))
-        draws = usual.about["draws"]
+        draws = made(usual).recipe.draws
         for kind in self._harder_kinds:
             for draw in (None, *range(draws if draws > 1 else 0)):
                 yield self.build((*usual.shape[:-1], kind), draw, is_measured=True)
@@ -246,7 +260,9 @@ class MadeInputs(TaskInputs, Sweep):
         return st.builds(outline, st.tuples(*numbers), st.sampled_from([1, *self._harder_kinds]), st.integers(0, 999))
 
     def fitted(self, sample: Sample) -> list[Sample]:
-        return [sample if sample.source else self.build(sample.shape, seed=int(sample.scalars["seed"]))]
+        return [
+            sample if isinstance(sample.source, MadeKey) else self.build(sample.shape, seed=int(sample.scalars["seed"]))
+        ]
 
     @cached_property
     def _spaces(self) -> dict[bool, Space]:
@@ -263,7 +279,7 @@ class MadeInputs(TaskInputs, Sweep):
         """Some faults need a shape and a value or a view at once, so the cheaper shapes take turns with those."""
         yield (sample := self.build(shape))
         if shape[-1] > 1:
-            yield from (self.build(shape, draw) for draw in range(self._usual.about["draws"]))
+            yield from (self.build(shape, draw) for draw in range(made(self._usual).recipe.draws))
         elif self._work(shape) <= 4 * self._moderate_work:
             if turn % 3 == 1 and (views := [view for view in self.views_of(sample) if view.source is sample.source]):
                 yield views[turn // 3 % len(views)]
@@ -272,10 +288,9 @@ class MadeInputs(TaskInputs, Sweep):
 
     def like(self, sample: Sample, shape: Shape, seed: int | None = None) -> Sample:
         """An input of another shape, with the draw, the views and the incoming gradient that this one has."""
-        other = self.build(shape, sample.about["draw"], sample.about["seed"] if seed is None else seed)
-        assert isinstance(sample.source, Task) and isinstance(other.source, Task)
-        if sample.source.is_expanded:
-            other = self.sample_of(other.source.expanded(), other.name, axes=other.axes, about=_recipe(other))
+        other = self.build(shape, made(sample).recipe.draw, made(sample).recipe.seed if seed is None else seed)
+        if made(sample).task.is_expanded:
+            other = self.sample_of(made(other).task.expanded(), other.name, axes=other.axes, recipe=made(other).recipe)
         layouts = {name: operand.layout for name, operand in sample.operands.items() if operand.layout.traits}
         return other.with_operands(
             **{name: other[name].laid_out(layouts[name]) for name in layouts.keys() & other.operands.keys()}

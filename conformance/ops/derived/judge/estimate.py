@@ -25,7 +25,7 @@ from conformance.ops.shared.peaks import sigmas_allowed
 # The first runs give each output's error. The others add to that, and show how large the statistics get by chance.
 FIRST_RUNS, RUNS = 8, 16
 # A result that is well within the tolerance after this many needs no more.
-_FEWEST_RUNS = 4
+FEWEST_RUNS = 4
 # Kernels flush float32's subnormals, also in the steps before the last, so no error counts below this.
 SMALLEST_ERROR = 2.0**-110
 # A statistic over fewer outputs says no more than the test of each output.
@@ -243,7 +243,10 @@ class Estimator:
     """
 
     def __init__(self, reference: Reference, formats: dict[int, Format | None], more_gain: float = 0.0) -> None:
-        self.reference, self.formats, self._runs = reference, formats, 0
+        self.reference = reference
+        self.formats = formats
+        self._runs = 0
+        self._stages: dict[int, list[Estimate]] = {}
         outputs = self._run(First(reference.findings))
         self._totals = [_Totals(*pair, more_gain) for pair in zip(outputs, formats.values(), strict=True)]
         if reference.findings.allocates_empty:
@@ -296,26 +299,24 @@ class Estimator:
             self._run(Leaning(findings, sign * sigmas, None if for_codes else Noise(finest, RUNS))) for sign in (1, -1)
         ]
 
-    @cached_property
-    def least(self) -> list[Estimate]:
-        """From the exact run alone, with one rounding as the only error. It must come before any noisy run."""
-        return [totals.estimate([], False) for totals in self._totals]
+    def after(self, runs: int) -> list[Estimate]:
+        """The estimates from this many noisy runs. With none, the only error is one rounding.
 
-    @cached_property
-    def rough(self) -> list[Estimate]:
-        """From a few runs, which is enough for a result that uses little of its tolerance."""
-        return self._run_up_to(_FEWEST_RUNS)
+        Runs are never taken back, so a stage that was skipped gives the estimates of the runs so far.
+        """
+        if runs not in self._stages:
+            self._stages[runs] = self._estimated(max(runs, self._runs))
+        return self._stages[runs]
 
-    @cached_property
-    def early(self) -> list[Estimate]:
-        """From the first runs, with the tightest limits for the statistics. Most right results pass these already."""
-        return self._run_up_to(FIRST_RUNS)
-
-    @cached_property
-    def final(self) -> list[Estimate]:
-        for totals, early in zip(self._totals, self.early, strict=True):
+    def _estimated(self, runs: int) -> list[Estimate]:
+        if not runs:
+            return [totals.estimate([], False) for totals in self._totals]
+        if runs < RUNS:
+            return self._run_up_to(runs)
+        for totals, early in zip(self._totals, self.after(FIRST_RUNS), strict=True):
             totals.early = early
-        estimates, findings = self._run_up_to(RUNS), self.reference.findings
+        estimates = self._run_up_to(RUNS)
+        findings = self.reference.findings
         if not findings.adders.truncate:
             return estimates
         truncated = self.results_under(OtherProducts(findings, findings.adders.truncated))
@@ -327,10 +328,8 @@ class Estimator:
     def completed(self, number: int, estimate: Estimate) -> Estimate:
         """The final estimate of a result, in place of one from fewer runs."""
         place = list(self.formats).index(number)
-        is_preliminary = any(
-            estimate is vars(self).get(name, self.final)[place] for name in ("least", "rough", "early")
-        )
-        return self.final[place] if is_preliminary else estimate
+        is_preliminary = any(estimate is estimates[place] for estimates in self._stages.values())
+        return self.after(RUNS)[place] if is_preliminary else estimate
 
     def under_other_choices(self, seed: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The results, and the choices that gave them."""

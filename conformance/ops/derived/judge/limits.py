@@ -32,7 +32,10 @@ def rms(values: torch.Tensor) -> float:
 
 @dataclass(frozen=True)
 class Judgement:
-    """`got` is the kernel's result in float64. An override's `factor` multiplies every limit."""
+    """Whether one result keeps to the limits of an estimate, and where it does not.
+
+    `got` is the kernel's result in float64. An override's `factor` multiplies every limit.
+    """
 
     estimate: Estimate
     got: torch.Tensor

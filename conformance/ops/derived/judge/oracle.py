@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from conformance.arguments.tensors import dtype_name
 from conformance.core.errors import InputError
 from conformance.core.formats import FP32, FP64, Format
 from conformance.ops.derived.judge.estimate import (
+    FEWEST_RUNS,
+    FIRST_RUNS,
+    RUNS,
     Estimate,
     Estimator,
     nearer_rows,
@@ -24,8 +28,8 @@ from conformance.ops.derived.noise.precision import Freedoms, KernelPrecision
 from conformance.ops.derived.noise.rounding import empty
 from conformance.ops.derived.noise.run import Reference
 from conformance.ops.derived.noise.variations import GivenChoices
-from conformance.ops.derived.outputs import dtype_name
 from conformance.ops.derived.tracing.plain_run import rehearse
+from conformance.ops.derived.tracing.results import ResultName
 from conformance.ops.derived.tracing.wide import format_for, is_float, least_precise
 from conformance.ops.shared.peaks import sigmas_allowed
 from conformance.skus.registry import Sku
@@ -57,9 +61,11 @@ def _all_within(judgements: Sequence[Judgement], share: float) -> bool:
 
 @dataclass
 class Oracle:
-    """A function and its inputs. Its results are numbered in the order in which it returns them.
+    """Knows the right results of a function on its inputs, and judges others against them.
 
-    `expected` has a tensor of the shape and the dtype of each, and `names` the subject of a sentence about each.
+    Its results are numbered in the order in which it returns them.
+
+    `expected` has a tensor of the shape and the dtype of each, and `names` what a message calls each.
     `touched` has the other tensors that the function reaches. If its results are gradients, `forward` is the problem
     of the forward pass.
     """
@@ -69,7 +75,7 @@ class Oracle:
     sku: Sku
     freedoms: Freedoms
     expected: Sequence[torch.Tensor]
-    names: Sequence[str]
+    names: Sequence[ResultName]
     touched: Sequence[torch.Tensor]
     forward: "Oracle | None" = None
     # The choices that the kernel was last seen to make at near ties, where they are not the reference's.
@@ -193,7 +199,7 @@ class Oracle:
             raise InputError("the reference must return a float tensor first: the value before it is quantised")
         shape, stored = self.expected[0].shape, self.working
         reference = self.reference_for(stored, frozenset([shape.numel()]), {})
-        (estimate,) = Estimator(reference, {0: reference.precision.finest}).final
+        (estimate,) = Estimator(reference, {0: reference.precision.finest}).after(RUNS)
         value, sigma = estimate.exact, estimate.sigma.nan_to_num(0, 0, 0)
         extra = _EXTRA_ROUNDINGS * stored.unit_roundoff * value.nan_to_num(0, 0, 0).abs_().clamp_(min=stored.min_normal)
         if estimate.truncation is not None:
@@ -209,13 +215,13 @@ class Oracle:
 
         # A matmul's error is more than one rounding of its result, wherever that is near zero.
         may_round_once = not (is_measured or estimator.has_noisy_runs or estimator.reference.findings.operand_formats)
-        if may_round_once and _all_within(judgements := judged(estimator.least), _NEARLY_CLEAR_PASS):
+        if may_round_once and _all_within(judgements := judged(estimator.after(0)), _NEARLY_CLEAR_PASS):
             return judgements
-        if _all_within(judgements := judged(estimator.rough), _CLEAR_PASS):
+        if _all_within(judgements := judged(estimator.after(FEWEST_RUNS)), _CLEAR_PASS):
             return judgements
-        if _all_within(judgements := judged(estimator.early), _NEARLY_CLEAR_PASS):
+        if _all_within(judgements := judged(estimator.after(FIRST_RUNS)), _NEARLY_CLEAR_PASS):
             return judgements
-        judgements = judged(estimates := estimator.final)
+        judgements = judged(estimates := estimator.after(RUNS))
         steps = estimator.reference.findings.choices.steps
         for seed in range(_RUNS_WITH_OTHER_CHOICES if any(steps) else 0):
             if all(judgement.passed for judgement in judgements):

@@ -26,7 +26,10 @@ _INEXACT_ARGUMENT = ("exp", "sigmoid", "erfc", "sinc", "lgamma", "digamma", "pol
 
 @dataclass
 class Float64Op:
-    """`args` and `kwargs` hold float64 tensors. `floats` has the same tensors as the reference gave them."""
+    """Computes one operation of the reference in float64, with the errors of this run.
+
+    `args` and `kwargs` hold float64 tensors. `floats` has the same tensors as the reference gave them.
+    """
 
     func: Any
     args: list[Any]
@@ -93,7 +96,7 @@ class Float64Op:
         noise = self.variation.noise
         for place, name in constants_of(self.func) if self.floats else ():
             fmt = format_for(self.floats[0].dtype)
-            if fmt in (BF16, FP16) and noise and noise.seed % 2:
+            if fmt in (BF16, FP16) and noise and noise.keeps_numbers_in_float32:
                 fmt = FP32
             if place < len(self.args):
                 self.args[place] = _as_constant(self.args[place], fmt)
@@ -103,7 +106,7 @@ class Float64Op:
     def _round_arguments(self, noise: Noise) -> None:
         """The places where a kernel rounds although its reference does not."""
         stored = self.precision.stored
-        if noise.seed % 2 and noise.finest == FP32:
+        if noise.keeps_numbers_in_float32 and noise.finest == FP32:
             # A Python number reaches a kernel as a float32.
             self.args = [_as_constant(arg, FP32) if isinstance(arg, float) else arg for arg in self.args]
         elif self.name in ("add", "sub", "rsub") and self.floats:

@@ -103,6 +103,11 @@ class Noise:
         self.finest, self.seed = finest, seed
         self._random = Random(seed)
 
+    @property
+    def keeps_numbers_in_float32(self) -> bool:
+        """A kernel gets a Python number as a float32, or rounds it to a tensor's type. The runs take turns."""
+        return self.seed % 2 == 1
+
     def normal(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         """A stretch of one fixed table, repeated if need be, since drawing is slow. It must not be written to."""
         count, table = math.prod(shape), _normals()

@@ -22,7 +22,10 @@ MOST_SCORES = 1 << 24
 
 @dataclass
 class SensitiveStep:
-    """`exact` has the values that go into the step, and `outcome` what the exact run made of them, if that is kept."""
+    """One choice or quantisation in the reference.
+
+    `exact` has the values that go into it, and `outcome` what the exact run made of them, if that is kept.
+    """
 
     exact: torch.Tensor
     outcome: torch.Tensor | None = None

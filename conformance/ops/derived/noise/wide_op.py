@@ -49,7 +49,10 @@ class Running(Protocol):
 
 
 class WideOp:
-    """`dtype` is the one among the arguments, if any. `target` is the tensor that the operation writes, if any."""
+    """One operation that the reference calls on `Wide` tensors.
+
+    `dtype` is the one among the arguments, if any. `target` is the tensor that the operation writes, if any.
+    """
 
     def __init__(
         self, run: Running, func: Any, kind: Kind, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype | None

@@ -1,6 +1,7 @@
 """Finds the tensors in what a function returned, and pairs a kernel's with its reference's."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -35,11 +36,29 @@ def spelled(path: Path) -> str:
     return repr(path[0]) if len(path) == 1 else "".join(f"[{step!r}]" for step in path)
 
 
-def names_of(paths: Sequence[Path]) -> list[str]:
-    """As the subject of a sentence."""
-    if len(paths) == 1:
-        return ["Your kernel's result"]
-    return [f"Result {spelled(path)} of your kernel" for path in paths]
+@dataclass(frozen=True)
+class ResultName:
+    """What a message calls one result: at the start of a sentence, and in the middle of one."""
+
+    as_subject: str
+    as_object: str
+
+    def __str__(self) -> str:
+        return self.as_subject
+
+    @staticmethod
+    def returned(paths: Sequence[Path]) -> list["ResultName"]:
+        if len(paths) == 1:
+            return [ResultName("Your kernel's result", "its result")]
+        return [ResultName(f"Result {spelled(path)} of your kernel", f"result {spelled(path)}") for path in paths]
+
+    @staticmethod
+    def written(name: str) -> "ResultName":
+        return ResultName(f"What your kernel writes to {name}", name)
+
+    @staticmethod
+    def gradient(name: str) -> "ResultName":
+        return ResultName(f"The gradient of {name}", f"the gradient of {name}")
 
 
 def paired(actual: Mapping[Path, torch.Tensor], expected: Sequence[Path]) -> list[torch.Tensor]:
