@@ -14,7 +14,7 @@ import torch
 import conformance as cf
 from benchmarks.any_kernel_cost import in_float64
 from benchmarks.timing import median_seconds
-from conformance.ops.derived.inputs.values import drawing
+from conformance.ops.derived.inputs.draws import drawing
 from conformance.ops.derived.noise.backward_run import incoming_gradient
 from tests.kernels import any_kernel, gradients
 from tests.kernels.gradients import TRAINING
@@ -60,7 +60,7 @@ def planted(seeds):
     flagged, totals, missed = Counter(), Counter(), defaultdict(int)
     cases = {name: case for name, case in TRAINING.items() if case.faults}
     for seed, (name, case), kind in product(seeds, cases.items(), ("times-32", "as-drawn", "outlier-columns")):
-        with drawing(kind, 0, seed, "cpu"):
+        with drawing(kind, [0], seed, "cpu"):
             inputs = case.leaves(normal, torch.bfloat16)
         incoming = incoming_gradient(case.reference(*inputs).detach(), 0)
         exact = gradients_in(case.reference, inputs, incoming, torch.float32)

@@ -38,7 +38,7 @@ LAYERS = [
 DERIVED_LAYERS = [
     "tracing",
     "noise",
-    "arguments outputs signature",
+    "arguments outputs outside signature",
     "judge",
     "task",
     "compare kernel_call",

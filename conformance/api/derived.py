@@ -1,10 +1,10 @@
 """Judges any kernel against the plain torch function that is its reference."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 import torch
-from pydantic import StrictBool, StrictInt
+from pydantic import Field, StrictBool, StrictInt
 from typing_extensions import Unpack
 
 from conformance.api.keywords import Amount, Device, DType, public, require_unused, run
@@ -16,10 +16,13 @@ from conformance.engine import driver
 from conformance.engine.accepts import Accepts
 from conformance.ops.derived.arguments import CallArguments, without_overlaps
 from conformance.ops.derived.check import DerivedCheck, given
-from conformance.ops.derived.inputs.builder import VALUES, GivenInputs, MadeInputs
+from conformance.ops.derived.inputs.builder import VALUES, MadeInputs
+from conformance.ops.derived.inputs.calls import GivenInputs
+from conformance.ops.derived.inputs.maker import Maker
 from conformance.ops.derived.inputs.sizes import Size
 from conformance.ops.derived.noise.precision import Freedoms
-from conformance.ops.derived.task import Setup, Task, parameters_of
+from conformance.ops.derived.outside import Outside, left_as_they_were, parameters_of
+from conformance.ops.derived.task import Setup, Task
 from conformance.ops.derived.tracing.results import paired, results_in
 from conformance.skus import context
 
@@ -79,7 +82,7 @@ def _setup(reference: Any, device: object, keywords: Mapping[str, Any], kernel: 
     if not callable(reference):
         raise InputError(f"reference must be the function, not its result; got {type(reference).__name__}")
     sku = context.current().sku_for(keywords.get("sku"), device)
-    return Setup(reference, sku, freedoms_of(keywords), parameters_of(kernel, {}))
+    return Setup(reference, sku, freedoms_of(keywords), Outside(reference, kernel), keywords.get("seed", 0))
 
 
 def task_of(reference: Any, inputs: Sequence[Any], device: object, keywords: Mapping[str, Any]) -> Task:
@@ -87,8 +90,11 @@ def task_of(reference: Any, inputs: Sequence[Any], device: object, keywords: Map
     return Task(_setup(reference, device, keywords), CallArguments.of(inputs, {}, reference), writes_are_results=False)
 
 
-def _run_options(options: Mapping[str, Any], device: str) -> dict[str, Any]:
-    return {**options, "device": device, "sizes": "corpus"}
+def _run(check: DerivedCheck, kernel: Callable[..., Any], setup: Setup, options: Mapping[str, Any]) -> Verdict:
+    __tracebackhide__ = True
+    # A kernel may update statistics that the reference does not have.
+    with torch.inference_mode(False), left_as_they_were(setup.outside.all_buffers):
+        return run(check, kernel, {**options, "sizes": "corpus"})
 
 
 @public(ReferencePrecision, KernelOptions)
@@ -99,6 +105,8 @@ def check_kernel(
     *,
     sizes: Mapping[str, Any] | None = None,
     vary_values: bool = True,
+    as_drawn: Sequence[StrictInt | str] = (),
+    seed: Annotated[StrictInt, Field(ge=0, lt=1 << 32)] = 0,
     device: Device = None,
     depth: Literal["quick", "full", "exhaustive"] | None = None,
     deterministic: bool = False,
@@ -106,37 +114,45 @@ def check_kernel(
 ) -> Verdict:
     """Checks any kernel against its reference function, at many sizes, with harder values, and in guarded memory.
 
-    If an input from `make` requires a gradient, the gradients are checked too.
+    If an input from `make` requires a gradient, the gradients are checked too. So are those of the weights of a module,
+    unless the kernel has no backward pass or the call is under `torch.no_grad()`.
 
     Args:
         kernel: The function under test. It may write to its inputs, as the reference does.
         reference: The plain torch function or module that computes the same from the same arguments.
         make: It gets each size as a keyword, and returns the arguments: a tuple, or a dict of keywords. It runs with
-            seeded generators, and with the check's device as torch's default.
+            seeded generators, and with the check's device as torch's default. It may reject a combination of sizes
+            with `hypothesis.assume`.
         sizes: For each keyword of `make`, a range, or a list of any values, such as dtypes.
-        vary_values: False uses the values just as `make` draws them. By default its normal draws are also replaced by
-            large, tiny, shifted and uneven ones.
+        vary_values: False uses the values just as `make` draws them. By default its normal and uniform draws are
+            also replaced by large, tiny, shifted and uneven ones, and the ones and zeros of a module by other weights.
+        as_drawn: The inputs whose values stay as `make` draws them, each by its position or its name.
+        seed: Another number gives other draws, also where `make` seeds its own generator.
         device: Where to run. The default is the device of the pytest run, or else CUDA if there is one.
-        depth: "full" has about 18 times the work of "quick", and reaches larger shapes. The default is the depth of
+        depth: "full" has about 20 times the work of "quick", and reaches larger shapes. The default is the depth of
             the pytest run, or else "quick".
         deterministic: Requires the same bits from two calls on the same input.
     """
     __tracebackhide__ = True
     if not callable(make):
         raise InputError(f"make must be a function that returns the arguments, got {type(make).__name__}")
-    if VALUES.axis.name in (sizes or {}):
-        raise InputError(f"{VALUES.axis.name} names the kind of values in messages; give that size another name")
+    if VALUES.name in (sizes or {}):
+        raise InputError(f"{VALUES.name} names the kind of values in messages; give that size another name")
     where = context.current().device_for(device)
     named = [Size.of(name, values) for name, values in (sizes or {}).items()]
-    setup = _setup(reference, where, options, kernel)
-    inputs = MadeInputs(setup, where, options.get("contiguous_only", False), make, named, vary_values)
+    setup = _setup(reference, where, {**options, "seed": seed}, kernel)
+    is_full = (depth or context.current().depth) != "quick"
+    contiguous = options.get("contiguous_only", False)
+    maker = Maker(make, named, setup, where)
+    inputs = MadeInputs(setup, where, contiguous, maker, vary_values, as_drawn, is_full, torch.is_grad_enabled())
     check = DerivedCheck(
         accepts=Accepts(deterministic=deterministic),
         may_overwrite=options.get("may_overwrite", False),
         is_swept=True,
+        seed=seed,
         own_inputs=inputs,
     )
-    return run(check, kernel, _run_options({**options, "depth": depth}, where))
+    return _run(check, kernel, setup, {**options, "depth": depth, "device": where})
 
 
 @public(ReferencePrecision, KernelOptions)
@@ -163,7 +179,7 @@ def assert_gradients_match(
     """
     __tracebackhide__ = True
     arguments = without_overlaps(CallArguments.of(inputs, {}, reference))
-    devices = [tensor.device for tensor in (*arguments.tensors.values(), *parameters_of(reference, {}).values())]
+    devices = [tensor.device for tensor in (*arguments.tensors.values(), *parameters_of(reference).values())]
     device = context.current().device_for(max(devices, key=lambda device: device.type == "cuda", default="cpu"))
     incoming = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs
     setup = _setup(reference, device, options, kernel)
@@ -173,7 +189,7 @@ def assert_gradients_match(
     check = DerivedCheck(allow_zeros=allow_zeros, may_overwrite=options.get("may_overwrite", False))
     if callable(kernel):
         check.own_inputs = GivenInputs(setup, device, options.get("contiguous_only", False), task)
-        return run(check, kernel, _run_options(options, device))
+        return _run(check, kernel, setup, {**options, "device": device})
     if incoming is None:
         raise InputError("with gradients in place of the kernel, pass the grad_outputs that gave them")
     unused = {name: options.get(name) for name in ("may_overwrite", "contiguous_only", "time_limit")}
@@ -213,7 +229,7 @@ def assert_matches(
         raise InputError("actual is empty, so nothing can be checked")
     device = next(iter(by_path.values())).device
     task = task_of(reference, inputs, device, precision)
-    results, expected = paired(by_path, list(task.rehearsal.results)), task.forward.expected
+    results, expected = paired(by_path, task.paths), task.forward.expected
     shapes = [[list(result.shape) for result in side] for side in (results, expected)]
     if shapes[0] != shapes[1]:
         raise InputError("the results' shapes are {}, but the reference's are {}".format(*shapes))

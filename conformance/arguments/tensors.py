@@ -20,9 +20,17 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory with no subclass around it, which could make up other values when they are read."""
+    if type(tensor) is torch.Tensor:
+        return tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
 def words_of(tensor: torch.Tensor) -> torch.Tensor:
     """An integer view, on which comparisons and copies keep every bit."""
-    return tensor.detach().resolve_neg().view(_WORDS[tensor.element_size()])
+    return as_plain(tensor).detach().resolve_neg().view(_WORDS[tensor.element_size()])
 
 
 def bits_of(tensor: torch.Tensor) -> Array:

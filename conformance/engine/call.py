@@ -10,8 +10,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
+from unittest import SkipTest
 
 import numpy as np
+import pytest
 import torch
 
 from conformance.arguments import tensors
@@ -24,9 +26,12 @@ from conformance.engine.guards import Guarded
 from conformance.engine.harness import Call, Kernel, Uncheckable
 from conformance.engine.returned import CallFault, NotTensors, Returned
 from conformance.engine.samples import Operand, Sample
+from conformance.engine.shapes import Space
 
 # On a CPU a block this large comes as fresh pages, where a smaller one may be cut from freed memory.
 _DIRTY_LIMIT = 1 << 30
+# A wrong result needs all the noisy runs of a reference, where a right one needs few. About half a diagnosis's fail.
+_COST_OF_A_FAILING_CALL = 2
 # More shapes than any check tries. Past its limit, dynamo would run a compiled kernel eagerly.
 _RECOMPILES = 1 << 20
 # These errors come from a kernel that was already running, so they are never a refusal of the input.
@@ -36,6 +41,8 @@ _WRAPPED_BUGS = re.compile(r"\b(Name|Type|Index|Key|Attribute|ZeroDivision|Unbou
 _NOTHING_TO_REDUCE = re.compile(r"Expected reduction dim -?\d+ to have non-zero size")
 # People raise these on purpose, and so do `assert`, `TORCH_CHECK` and Triton's `static_assert`.
 REFUSALS = ("AssertionError", "ValueError", "NotImplementedError", "RuntimeError", "CompileTimeAssertionFailure")
+# The ways in which a test says that it does not apply. They end a check, unless it has already failed.
+SKIPS = (SkipTest, pytest.skip.Exception, pytest.xfail.Exception)
 
 
 class BitsDiffer(CallFault):
@@ -44,6 +51,10 @@ class BitsDiffer(CallFault):
 
 class OutOfTime(Exception):
     """The caller's `time_limit` has passed."""
+
+
+class OutOfWork(OutOfTime):
+    """A step of a diagnosis has used up its share of the work."""
 
 
 def is_refusal(fault: CallFault) -> bool:
@@ -127,6 +138,30 @@ class Caller:
     # No call starts after this time on the monotonic clock, once one has given a result.
     deadline: float = math.inf
     ran_out_of_time: bool = False
+    # What a diagnosis may still spend on calls, in the units of the sweep's work.
+    work_left: float = math.inf
+    # The addresses at which inputs have lain. With `avoids_addresses`, none is used again.
+    addresses: set[int] = field(default_factory=set)
+    avoids_addresses: bool = False
+
+    @property
+    def pricing(self) -> Space | None:
+        """The space that says what a call costs, if a diagnosis has a limit on that."""
+        sweep = self.check.parts.sweep
+        space = sweep.space(full=False) if sweep else None
+        return space if space and space.work_to_diagnose < math.inf else None
+
+    def allow(self, share: float) -> None:
+        """Lets the next step of a diagnosis take this share of its work, and what the steps before have left."""
+        if space := self.pricing:
+            left = 0 if self.work_left == math.inf else max(self.work_left, 0)
+            self.work_left = left + share * space.work_to_diagnose
+
+    def _charge(self, sample: Sample) -> None:
+        if self.work_left <= 0:
+            raise OutOfWork
+        if self.work_left < math.inf and (space := self.pricing):
+            self.work_left -= _COST_OF_A_FAILING_CALL * space.work(sample.shape)
 
     def __call__(self, sample: Sample) -> Outputs:
         outputs = TypedOutputs.of(self._launch(sample))
@@ -143,16 +178,25 @@ class Caller:
         return [tensors.words_of(output) for output in self._launch(sample) if output is not None]
 
     def _launch(self, sample: Sample) -> Sequence[torch.Tensor | None]:
+        self._charge(sample)
         self.first_of_shape.setdefault(sample.shape, sample.name)
-        arguments = Arguments.of(self.check, sample, self.check.call(sample, self.terms), self.device)
+        arguments = self._arguments(sample, self.check.call(sample, self.terms))
         return self._run_after_another(sample, arguments) if sample.conditions.reused else self._run(sample, arguments)
+
+    def _arguments(self, sample: Sample, call: Call) -> Arguments:
+        arguments = Arguments.of(self.check, sample, call, self.device)
+        if self.avoids_addresses:
+            inputs = {name: guarded.away_from(self.addresses) for name, guarded in arguments.inputs.items()}
+            arguments = replace(arguments, inputs=inputs)
+        self.addresses.update(guarded.tensor.data_ptr() for guarded in arguments.inputs.values())
+        return arguments
 
     def _run_after_another(self, sample: Sample, arguments: Arguments) -> Sequence[torch.Tensor | None]:
         """Calls the kernel on other values first, and then writes the sample into the very same tensors."""
         call = arguments.call
         args, kwargs = ({name: _altered(value) for name, value in part.items()} for part in (call.args, call.kwargs))
         other = replace(call, args=args, kwargs=kwargs)
-        earlier = Arguments.of(self.check, sample, other, self.device)
+        earlier = self._arguments(sample, other)
         returned = zip(arguments.expected, self._run(sample, earlier), strict=False)
         first_outputs = [(spec, tensors.words_of(output)) for spec, output in returned if output is not None]
         copies = [output.clone() for _, output in first_outputs]
@@ -224,7 +268,7 @@ class Caller:
 def _is_about_the_signature(error: BaseException) -> bool:
     """Whether the error arose before any of the kernel's own Python code ran."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return all(_is_ours(frame) and frame.f_code.co_name in ("_result", "run", "_forward") for frame in frames)
+    return all(_is_ours(frame) and frame.f_code.co_name in ("_result", "run", "forward") for frame in frames)
 
 
 def _is_ours(frame: FrameType) -> bool:

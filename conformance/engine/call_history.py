@@ -21,7 +21,11 @@ def _some_shapes(part: Sweep, accepts: Accepts, depth: str) -> list[Shape]:
     """Shapes of the sweep, spread from cheap to costly, without the models' own, which cost the most."""
     space, shapes = sweep.planned(part, accepts, depth)
     shapes = [shape for shape in shapes if space.work(shape) <= space.most_work] or shapes[:1]
-    return shapes[:1] if depth == BRIEF else shapes[:: -max(len(shapes) // _SHAPES, 1)][:_SHAPES]
+    chosen = shapes[:1] if depth == BRIEF else shapes[:: -max(len(shapes) // _SHAPES, 1)][:_SHAPES]
+    # Each runs in two stages.
+    while len(chosen) > 1 and 2 * sum(map(space.work, chosen)) > space.work_to_repeat:
+        chosen = chosen[1:]
+    return chosen
 
 
 def _one_at(part: Sweep, shape: Shape) -> Iterator[Sample]:

@@ -43,7 +43,8 @@ class Unjudged(Enum):
     """Why some outputs were not judged. Each value completes "because"."""
 
     UNWRITTEN = "the reference never wrote them"
-    ILL_POSED = "the reference overflows on them or is too unsteady"
+    OVERFLOW = "the reference overflows on them"
+    UNSTEADY = "the reference is too unsteady on them"
     NOT_FINITE = "no expected value is finite"
     ZEROS_PASS = "their tolerance would pass zeros too"
 
@@ -103,6 +104,8 @@ class Comparison:
     # A whole diagnosis, for a failure that needs no search for its cause.
     problem: str = ""
     part: Part | None = None
+    # If it holds only some entries along one axis of a result: that axis, and their numbers.
+    picked: tuple[int, Array] | None = None
     excused: Array | bool = False
     # The same outputs, by the expected failure that excuses them.
     excused_by: Mapping[str, Array] = field(default_factory=dict)
@@ -157,6 +160,9 @@ class Comparison:
 
     def in_whole(self, index: Sequence[Any]) -> tuple[Any, ...]:
         """Takes an index, or one array of indices for each axis."""
+        if self.picked:
+            axis, numbers = self.picked
+            return (*index[:axis], numbers[index[axis]], *index[axis + 1 :])
         return (self.part.rows[index[0]], self.part.cols[index[1]]) if self.part else tuple(index)
 
     @property

@@ -10,20 +10,22 @@ import numpy as np
 from conformance.catalogue import COMPARED, DEPTHS, LARGE_SIZES, matches
 from conformance.core.errors import ConformanceWarning, InputError, one_of
 from conformance.core.records import CaseRecord, Failure, Mismatch, Swallowed, Verdict
-from conformance.engine.call import Caller
+from conformance.engine.call import SKIPS, Caller
 from conformance.engine.check import Check
-from conformance.engine.comparison import Observation, Outputs, Terms, Unjudged
+from conformance.engine.comparison import Observation, Outputs, Terms
 from conformance.engine.diagnose.explainer import Explainer, Pieces
 from conformance.engine.harness import Kernel
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.stages import Stages
 from conformance.engine.tally import Tally
+from conformance.engine.torch_state import torch_left_as_it_was
 from conformance.engine.witness import Witness
 from conformance.skus.context import Context
 from conformance.skus.registry import Registry
 
 _SIZES = ["corpus", *LARGE_SIZES]
+_INTERRUPTIONS = (*SKIPS, InputError)
 
 
 @dataclass(frozen=True)
@@ -75,25 +77,49 @@ def _run(
     now = now.on(call.device)
     stages = Stages(call, now, replaying._terms if replaying else Terms(), options.time_limit)
     tally = stages.tally
-    explained: tuple[Failure, Witness | None] | None = None
-    explainer = Explainer(tally, stages.observations, call, now, call.device)
     # Overflow and NaN are what the inputs are for, whatever the caller has told NumPy to do about them.
-    with check.parts.settings(), np.errstate(all="ignore"):
-        try:
-            work(stages)
-        except CallFault as fault:
-            # Wrong values that were seen before must not be lost behind it.
-            explained = explainer.mismatch(also=fault) if stages.failed else explainer.fault(fault)
-            return _conclude(tally, now, explained, options.raises, error=fault.error)
-        if stages.failed:
-            explained = explainer.replayed(replaying._recording) if replaying else explainer.mismatch()
-        elif blind := [
-            (label, why.value) for label, why in tally.never_judged.items() if why is not Unjudged.UNWRITTEN
-        ]:
-            explained = Failure(diagnosis="No output{} could be checked, because {}.".format(*blind[0])), None
-        elif not tally.checked.total():
-            explained = Failure(diagnosis="Nothing was checked, because no input gave a result with any values."), None
+    with torch_left_as_it_was(), check.parts.settings(), np.errstate(all="ignore"):
+        fault = _fault_in(stages, work)
+        explained = _explained(stages, fault, replaying) if fault or stages.failed else _nothing_judged(tally)
+    if fault:
+        return _conclude(tally, now, explained, options.raises, error=fault.error)
     return _conclude(tally, now, explained, options.raises, observations=stages.observations)
+
+
+def _fault_in(stages: Stages, work: Callable[[Stages], None]) -> CallFault | None:
+    """Runs the stages. Once a result is known to be wrong, no later skip or error in the check's call hides that."""
+    __tracebackhide__ = True
+    try:
+        work(stages)
+    except CallFault as fault:
+        return fault
+    except _INTERRUPTIONS:
+        if not stages.failed:
+            raise
+    return None
+
+
+def _explained(stages: Stages, fault: CallFault | None, replaying: Witness | None) -> tuple[Failure, Witness]:
+    def explain(explainer: Explainer) -> tuple[Failure, Witness]:
+        if fault and not stages.failed:
+            return explainer.fault(fault)
+        # Wrong values that were seen before a fault must not be lost behind it.
+        return explainer.replayed(replaying._recording) if replaying and not fault else explainer.mismatch(also=fault)
+
+    explainer = Explainer(stages.tally, stages.observations, stages.call, stages.now, stages.call.device)
+    try:
+        return explain(explainer)
+    except _INTERRUPTIONS:  # on another input, which only the diagnosis tried
+        return explain(replace(explainer, call=None))
+
+
+def _nothing_judged(tally: Tally) -> tuple[Failure, None] | None:
+    """A failure, if some result could not have been found wrong."""
+    for label, reason in tally.never_judged.items():
+        return Failure(diagnosis=f"No output{label} could be checked, because {reason.value}."), None
+    if not tally.checked.total():
+        return Failure(diagnosis="Nothing was checked, because no input gave a result with any values."), None
+    return None
 
 
 def judge_given(
@@ -126,7 +152,7 @@ def judge_given(
             if observation.misses:
                 explained = Explainer(tally, [observation], None, now, where, smaller).mismatch()
                 break
-    return _conclude(tally, now, explained, raises)
+    return _conclude(tally, now, explained or (_nothing_judged(tally) if tally.never_judged else None), raises)
 
 
 def judge_recorded(witness: Witness, registry: Registry | None, now: Context, raises: bool) -> Verdict:

@@ -1,7 +1,7 @@
 """Tensors with guard bytes on both sides, which show a read or a write outside the tensor."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,9 @@ from conformance.engine.returned import Returned
 from conformance.engine.samples import Layout, Operand
 from conformance.reference.compiled import Array, kernel
 
-# A multiple of 512, so that a tensor is aligned as torch's allocator would align it.
-_GUARD_BYTES = 8192
+# A tensor is aligned as torch's allocator would align it.
+_ALIGNMENT = 512
+_GUARD_BYTES = 16 * _ALIGNMENT
 # As any float type, the first is finite and not small. The second is NaN in all but the fnuz types.
 FINITE_BYTE, NAN_BYTE = 0x55, 0xFF
 # Fresh memory holds this beside finite guards, so that an output never written differs from one read out of bounds.
@@ -65,6 +66,17 @@ class Guarded:
         size = _span(shape, strides) * dtype.itemsize + 2 * _GUARD_BYTES
         memory = torch.full((size,), filler, dtype=torch.uint8, device=device)
         return Guarded.inside(memory, filler, dtype, shape, strides)
+
+    def away_from(self, addresses: Collection[int]) -> "Guarded":
+        """A copy whose tensor starts at none of these addresses."""
+        tensor, size = self.tensor, len(self.memory)
+        room = self.memory.new_empty(size + _ALIGNMENT * (len(addresses) + 1))
+        start = room.data_ptr() + tensor.data_ptr() - self.memory.data_ptr()
+        shift = next(shift for shift in range(0, len(room), _ALIGNMENT) if start + shift not in addresses)
+        memory = room.new_empty(0).set_(room.untyped_storage()[shift : shift + size]).copy_(self.memory)
+        return Guarded.inside(
+            memory, self.filler, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        )
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return 0 <= tensor.data_ptr() - self.memory.data_ptr() < len(self.memory)

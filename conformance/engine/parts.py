@@ -31,6 +31,14 @@ class Form:
     name: str
     keyword: str
     plain: Callable[[], Sample] | None
+    # Of views, their kinds.
+    traits: frozenset[str] = frozenset()
+    # If the keyword takes a list, the inputs that have this form, and samples in which others have it.
+    inputs: tuple[str, ...] = ()
+    others: Callable[[], Iterable[Sample]] = tuple
+    may_refuse: bool = True
+    # It completes "It is wrong", if this form is to blame.
+    only: str = ""
 
 
 EMPTY = Form("empty inputs", "allow_empty=False", None)
@@ -64,14 +72,16 @@ class Inputs(ABC):
     def forms(self, sample: Sample) -> Iterator[Form]:
         """What is unusual about an input, in the order in which to take it away."""
         plain = {}
+        traits = {"strided"} if sample.conditions.strided_out else set()
         for name, layout in self.plain_layouts.items():
             operand = sample.operands.get(name)
             if operand and replace(operand.layout, batched=False) != layout:
+                traits |= set(operand.layout.traits) ^ set(layout.traits)
                 plain[name] = operand.laid_out(replace(layout, batched=operand.layout.batched))
         if plain or sample.conditions.strided_out:
             # A layout is no part of the values, so the sample keeps its pool.
             contiguous = replace(sample, operands={**sample.operands, **plain}).under(strided_out=False)
-            yield Form(VIEWS, "contiguous_only=True", lambda: contiguous)
+            yield Form(VIEWS, "contiguous_only=True", lambda: contiguous, frozenset(traits))
 
 
 FirstRows = Callable[[Sample, int], Sample]

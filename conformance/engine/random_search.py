@@ -8,7 +8,8 @@ from random import Random
 import hypothesis
 from hypothesis.errors import Flaky, NoSuchExample
 
-from conformance.engine.call import OutOfTime
+from conformance.core.errors import InputError
+from conformance.engine.call import SKIPS, OutOfTime
 from conformance.engine.check import Check, options_of
 from conformance.engine.comparison import Observation, Observe
 from conformance.engine.returned import CallFault
@@ -50,7 +51,7 @@ def smallest_failure(tally: Tally, observe: Observe, depth: str) -> Observation 
         with suppress(NoSuchExample, Flaky):
             hypothesis.find(strategy, fails, settings=_settings(depth), random=Random(seed_of(tally.check)))
     except _Abort as abort:
-        if not (failures and isinstance(abort.args[0], OutOfTime)):
+        if not (failures and isinstance(abort.args[0], (OutOfTime, InputError, *SKIPS))):
             raise abort.args[0] from None
     smallest = failures[-1] if failures else None
     if isinstance(smallest, CallFault):

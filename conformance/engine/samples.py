@@ -186,6 +186,9 @@ class Label(int):
         label.name = name
         return label
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Label, (int(self), self.name)
+
     def __str__(self) -> str:
         return self.name
 

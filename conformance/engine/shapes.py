@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -34,17 +34,21 @@ class Axis:
         """The smallest size that there is from this one on, or else the largest."""
         return self.sizes[min(bisect_left(self.sizes, size), len(self.sizes) - 1)] if self.sizes else size
 
+    @property
+    def is_a_range(self) -> bool:
+        return isinstance(self.sizes, range) and len(self.sizes) > 1
+
     def at_most(self, limit: float) -> int:
         """The largest notable size up to this one, or else the smallest."""
         return max((size for size in self.notable if size <= limit), default=self.notable[0])
 
     @cached_property
     def notable(self) -> tuple[int, ...]:
-        """Of `sizes`: both ends, the second, 1, 2 and 3, and in each octave its power of two and a ragged size."""
+        """Of `sizes`: both ends, the second, -1 to 3, and in each octave its power of two and a ragged size."""
         sizes = self.sizes
         if not isinstance(sizes, range):
             return tuple(sizes)
-        found = {sizes[0], sizes[-1], *sizes[1:2], *(size for size in (1, 2, 3) if size in sizes), *self.tops}
+        found = {sizes[0], sizes[-1], *sizes[1:2], *(size for size in (-1, 0, 1, 2, 3) if size in sizes), *self.tops}
         step = sizes.step if len(sizes) > 1 else 1
         for turn, top in enumerate(self.tops):
             # An odd number of steps ends in a partial tile of any size. It lies low and high in turn.
@@ -93,13 +97,21 @@ class Space:
     work: Callable[[Shape], int]
     most_work: int
     batch: Shape = (256, 4096)
-    # In a diagnosis, even the smallest call counts as this many.
-    least_cost: int = 1
+    # Where the reference is costly, the work that all the repeated calls may take, and that a diagnosis may.
+    work_to_repeat: float = math.inf
+    work_to_diagnose: float = math.inf
+    # Whether a shape's sizes go together.
+    admits: Callable[[Shape], bool] = lambda shape: True
 
     @property
     def is_listed(self) -> bool:
         """Whether the user gave the sizes. Then `landmarks` are all the shapes to try."""
         return all(axis.sizes for axis in self.axes)
+
+
+def spelled_sizes(axes: Sequence[Axis], sizes: Mapping[int, int]) -> str:
+    """Such as "tokens=5, dtype=float16", from the size at each place."""
+    return ", ".join(f"{axes[at].name}={axes[at].named(size):,}" for at, size in sizes.items() if axes[at].is_a_size)
 
 
 def drawn(axes: Sequence[Axis], most: int) -> st.SearchStrategy[Shape]:

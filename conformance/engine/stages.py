@@ -19,7 +19,7 @@ from conformance.engine.parts import BulkRunner, Sweep
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
-from conformance.skus.context import Context
+from conformance.skus.context import BRIEF, Context
 from conformance.skus.expectations import Expectation
 
 # Passing calls are kept as evidence for a diagnosis. Larger ones than this would fill memory.
@@ -30,6 +30,8 @@ _PROGRESS_EVERY = 10.0
 _REPLAYS = 16
 # A library may lack a kernel for some shapes of a built-in case, but not for more than this share of a stage.
 _MOST_UNSUPPORTED = 0.25
+# Once an example has failed, Hypothesis may take this share of a diagnosis's work to shrink it.
+_SHARE_OF_SHRINKING = 0.1
 
 
 class Stages:
@@ -119,7 +121,7 @@ class Stages:
                 outputs = self.call(sample)
             except CallFault as fault:
                 refused = next(self.check.inputs.forms(sample), None)
-                if not is_refusal(fault) or refused is None:
+                if not is_refusal(fault) or refused is None or not refused.may_refuse:
                     raise
                 if refused.plain:
                     sample = refused.plain()
@@ -179,19 +181,28 @@ class Stages:
         self.observations += [self.tally.measure(self.tally.count(self.tally.judge(*call))) for call in calls]
 
     def _fixed(self, depth: str) -> None:
-        for observation in self._observed(self._fitted(self.check.inputs.fixed(depth))):
+        for done, observation in enumerate(self._observed(self._fitted(self.check.inputs.fixed(depth))), 1):
             self.tally.measure(observation)
             is_large = observation.sample.size + observation.outputs[0].size > _LARGEST_KEPT
             if observation.misses or not is_large:
                 self.observations.append(observation)
-            if observation.misses and is_large:
+            # The first input is the plainest. Where each is costly, the others would add nothing to its failure.
+            if observation.misses and (is_large or (done == 1 and self._is_costly)):
                 return
-            self._watch_the_clock("some of the fixed inputs")
+            self._watch_the_clock(f"the fixed inputs after the first {done:,}")
+
+    @property
+    def _is_costly(self) -> bool:
+        """Whether the check's work is counted, as where the reference is the user's."""
+        return self.call.pricing is not None
 
     def _search(self, depth: str) -> None:
         def observe(sample: Sample) -> Observation:
             self._watch_the_clock("some of the random inputs")
-            return self.observe(sample.under(nan_guards=sample.size % 2 == 0))
+            observation = self.observe(sample.under(nan_guards=sample.size % 2 == 0))
+            if observation.misses and self.call.work_left == math.inf:
+                self.call.allow(_SHARE_OF_SHRINKING)
+            return observation
 
         if smallest := random_search.smallest_failure(self.tally, observe, depth):
             self.observations.append(self.tally.count(smallest))
@@ -205,7 +216,7 @@ class Stages:
 
         def samples() -> Iterator[Sample]:
             for turn, shape in enumerate(shapes):
-                left = f"{len(shapes) - turn:,} of {len(shapes):,} shapes, from {sweep.spelled([shape])} on"
+                left = f"{len(shapes) - turn:,} of {len(shapes):,} shapes, from {sweep.spelled_in(space, shape)} on"
                 self._watch_the_clock(left)
                 for sample in part.at_shape(shape, turn):
                     trying[:] = shape, sample.shape
@@ -222,6 +233,8 @@ class Stages:
                 done.append(trying[0] if judged == trying[1] else judged)
         finally:
             self.tally.coverage.append(sweep.coverage(space, self.check.accepts, list(dict.fromkeys(done))))
+        if depth != BRIEF and (missed := sweep.listed_values_missed(space, done)):
+            self.tally.warnings.append(missed)
 
     def _history(self, part: Sweep, depth: str) -> None:
         accepts = self.check.accepts

@@ -1,12 +1,13 @@
 """Chooses the shapes of a sweep, and says which sizes they covered."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 from conformance.core.sizes import Shape
 from conformance.engine.accepts import Accepts
 from conformance.engine.parts import Sweep
-from conformance.engine.planner import covering
-from conformance.engine.shapes import Space
+from conformance.engine.planner import TILE, covering
+from conformance.engine.shapes import Space, spelled_sizes
 from conformance.skus.context import BRIEF
 
 # A brief sweep takes this many shapes, from those that cost at most this share of the costliest in a quick one.
@@ -38,23 +39,55 @@ def spelled(shapes: Sequence[Shape]) -> str:
     return f"{listed} and {len(shapes) - 3:,} more" if len(shapes) > 3 else listed
 
 
+def spelled_in(space: Space, shape: Shape) -> str:
+    return spelled_sizes(space.axes, dict(enumerate(shape))) if space.is_listed else spelled([shape])
+
+
+def _in_words(sizes: Sequence[int]) -> str:
+    *others, last = (f"{size:,}" for size in sizes)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def listed_values_missed(space: Space, done: Sequence[Shape]) -> str:
+    """A warning, if the user listed a value that was in no shape of the sweep."""
+    missed = []
+    for place, axis in enumerate(space.axes if space.is_listed else ()):
+        tried = {shape[place] for shape in done}
+        if axis.is_a_size and not axis.is_a_range and (sizes := [size for size in axis.sizes if size not in tried]):
+            missed.append(f"{axis.name} {_in_words(list(map(axis.named, sizes)))}")
+    advice = 'They cost too much at this depth, make rejects them, or nothing could be judged there. Try depth="full".'
+    return f"These listed values were not tried: {'; '.join(missed)}. {advice}" if missed else ""
+
+
+def _largest_together(space: Space, done: Sequence[Shape]) -> list[str]:
+    """For each two sizes whose largest values never met, the shape in which the smaller of the two was largest."""
+    numbered = [place for place, axis in enumerate(space.axes) if axis.is_a_range or axis.sizes[-1] > TILE]
+    found = []
+    for places in combinations(numbered, 2):
+        pairs = {tuple(shape[place] for place in places) for shape in done}
+        if tuple(map(max, zip(*pairs, strict=True))) not in pairs:
+            sizes = zip(places, max(pairs, key=sorted), strict=True)
+            found.append(" with ".join(spelled_sizes(space.axes, {place: size}) for place, size in sizes))
+    return found
+
+
 def _coverage_of_listed_sizes(space: Space, done: Sequence[Shape]) -> str:
-    axes = {place: axis for place, axis in enumerate(space.axes) if axis.is_a_size}
     ranges, gaps = [], []
-    for place, axis in axes.items():
-        tried = sorted({shape[place] for shape in done})
-        ends = tried if axis.labels else dict.fromkeys((tried[0], tried[-1]))
-        ranges.append(
-            f"{axis.name} " + (" and " if axis.labels else " to ").join(f"{axis.named(end):,}" for end in ends)
-        )
-        if tried[-1] < axis.sizes[-1] and not axis.labels:
-            gaps.append(f"{axis.name} above {tried[-1]:,}")
-    largest = max(done, key=space.work)
-    if any(largest[place] != axis.sizes[-1] for place, axis in axes.items()):
-        costliest = ", ".join(f"{axis.name}={axis.named(largest[place])}" for place, axis in axes.items())
-        gaps.append(f"shapes that cost more than {costliest}")
-    not_tried = f" Not tried: {'; '.join(gaps)}." if gaps else ""
-    return f"Swept {len(done):,} shapes, with {', '.join(ranges)}.{not_tried}"
+    for place, axis in enumerate(space.axes):
+        tried = [axis.named(size) for size in sorted({shape[place] for shape in done})]
+        if axis.is_a_range:
+            ranges.append(f"{axis.name} " + " to ".join(dict.fromkeys(f"{end:,}" for end in (tried[0], tried[-1]))))
+            gaps += [f"{axis.name} above {tried[-1]:,}"] * (tried[-1] < axis.sizes[-1])
+        elif axis.is_a_size:
+            ranges.append(f"{axis.name} {_in_words(tried)}")
+    if not ranges:
+        return "No sizes were given, so there was one shape."
+    sentences = [f"Swept {len(done):,} shape{'s' * (len(done) > 1)}, with {'; '.join(ranges)}."]
+    if pairs := _largest_together(space, done):
+        sentences.append(f"Two sizes at once went up to {'; '.join(pairs)}.")
+    if gaps:
+        sentences.append(f"Not tried: {'; '.join(gaps)}.")
+    return " ".join(sentences)
 
 
 def coverage(space: Space, accepts: Accepts, done: Sequence[Shape]) -> str:

@@ -125,3 +125,148 @@ SWEPT = {
         {"tokens": range(1, 2049), "hidden": range(64, 4097, 64), "inner": range(64, 2049, 64), "experts": [4, 8]},
     ),
 }
+
+
+def paged_inputs(sequences, length, kv_heads, group, width, page, dtype):
+    pages = -(-length // page)
+    keys, values = (torch.randn(sequences * pages, page, kv_heads, width).to(dtype) for _ in range(2))
+    lengths = torch.randint(1, length + 1, (sequences,))
+    lengths[0] = length
+    table = torch.randperm(sequences * pages).view(sequences, pages)
+    return torch.randn(sequences, kv_heads * group, width).to(dtype), keys, values, table, lengths
+
+
+def paged_attention(q, keys, values, table, lengths):
+    rows = []
+    for query, pages, length in zip(q.float(), table, lengths.tolist(), strict=True):
+        k, v = (cache[pages].flatten(0, 1)[:length].float() for cache in (keys, values))
+        scores = torch.einsum("hgd,thd->hgt", query.unflatten(0, (k.shape[1], -1)), k) / q.shape[-1] ** 0.5
+        rows.append(torch.einsum("hgt,thd->hgd", scores.softmax(-1), v).flatten(0, 1))
+    return torch.stack(rows).to(q.dtype)
+
+
+def batched_paged_attention(q, keys, values, table, lengths):
+    k, v = (cache[table].flatten(1, 2).transpose(1, 2).float() for cache in (keys, values))
+    is_used = torch.arange(k.shape[2]) < lengths[:, None, None, None]
+    out = F.scaled_dot_product_attention(q.float().unflatten(1, (k.shape[1], -1)), k, v, is_used)
+    return out.flatten(1, 2).to(q.dtype)
+
+
+def scan_inputs(batch, tokens, width):
+    x, gates = torch.randn(2, batch, tokens, width).bfloat16()
+    return x.requires_grad_(), F.logsigmoid(gates).requires_grad_()
+
+
+def scan(x, log_gates):
+    state, outputs = torch.zeros(x[:, 0].shape), []
+    for token in range(x.shape[1]):
+        state = state * log_gates[:, token].float().exp() + x[:, token].float()
+        outputs.append(state)
+    return torch.stack(outputs, 1).to(x.dtype)
+
+
+def parallel_scan(x, log_gates):
+    total, gates, step = x.float(), log_gates.float().exp(), 1
+    # The first gate multiplies a state of zeros, but has a gradient all the same.
+    total = total + 0 * gates
+    while step < x.shape[1]:
+        total = total + gates * F.pad(total[:, :-step], (0, 0, step, 0))
+        gates, step = gates * F.pad(gates[:, :-step], (0, 0, step, 0)), 2 * step
+    return total.to(x.dtype)
+
+
+def cross_entropy_inputs(tokens, classes):
+    return torch.randn(tokens, classes).bfloat16().requires_grad_(), torch.randint(classes, (tokens,))
+
+
+def cross_entropy(logits, labels):
+    return F.cross_entropy(logits.float(), labels)
+
+
+class FusedCrossEntropy(torch.autograd.Function):
+    """It works out the gradient in the forward pass, as Liger's does."""
+
+    @staticmethod
+    def forward(context, logits, labels):
+        wide, rows = logits.float(), torch.arange(len(labels))
+        gradient = wide.softmax(-1)
+        gradient[rows, labels] -= 1
+        context.save_for_backward(gradient / len(labels))
+        context.dtype = logits.dtype
+        return -wide.log_softmax(-1)[rows, labels].mean()
+
+    @staticmethod
+    def backward(context, incoming):
+        return (context.saved_tensors[0] * incoming).to(context.dtype), None
+
+
+def adam_inputs(n, step):
+    return torch.randn(n), torch.randn(n), torch.randn(n) / 10, torch.rand(n) / 100, step
+
+
+def adam(weights, gradient, mean, variance, step):
+    mean.lerp_(gradient, 0.1)
+    variance.mul_(0.999).addcmul_(gradient, gradient, value=0.001)
+    weights -= 0.1 * (mean / (1 - 0.9**step)) / ((variance / (1 - 0.999**step)).sqrt() + 1e-8)
+
+
+def fused_adam(weights, gradient, mean, variance, step):
+    """A block at a time, since a real kernel needs no temporaries."""
+    for w, g, m, v in zip(*(x.split(1 << 16) for x in (weights, gradient, mean, variance)), strict=True):
+        m.copy_(0.9 * m + 0.1 * g)
+        v.copy_(0.999 * v + 0.001 * g * g)
+        w -= 0.1 / (1 - 0.9**step) * m / (v.sqrt() / (1 - 0.999**step) ** 0.5 + 1e-8)
+
+
+def wrong_when(kernel, holds):
+    """The same kernel, with its first input 5% too large where a condition on its inputs holds."""
+    return lambda first, *rest: kernel(first * 1.05 if holds(first, *rest) else first, *rest)
+
+
+def loses_its_last_block(weights, gradient, mean, variance, step):
+    count = len(weights) // 4096 * 4096 if len(weights) > 1 << 20 else len(weights)
+    fused_adam(weights[:count], gradient[:count], mean[:count], variance[:count], step)
+
+
+# Checks whose references are costly in one way or another, each with a fault that only large sizes show.
+COSTLY = {
+    "paged attention": (
+        Swept(
+            paged_inputs,
+            paged_attention,
+            batched_paged_attention,
+            {
+                "sequences": range(1, 257),
+                "length": range(1, 8193),
+                "kv_heads": range(1, 9),
+                "group": [1, 4, 8],
+                "width": [64, 128, 256],
+                "page": [16, 32],
+                "dtype": [torch.bfloat16, torch.float16],
+            },
+        ),
+        wrong_when(batched_paged_attention, lambda q, keys, values, table, lengths: lengths[0] > 512),
+    ),
+    "scan with gradients": (
+        Swept(
+            scan_inputs,
+            scan,
+            parallel_scan,
+            {"batch": range(1, 9), "tokens": range(1, 4097), "width": range(16, 2049, 16)},
+        ),
+        wrong_when(parallel_scan, lambda x, log_gates: x.shape[1] > 64),
+    ),
+    "cross entropy": (
+        Swept(
+            cross_entropy_inputs,
+            cross_entropy,
+            FusedCrossEntropy.apply,
+            {"tokens": range(1, 4097), "classes": [131_072]},
+        ),
+        wrong_when(FusedCrossEntropy.apply, lambda logits, labels: len(labels) > 4),
+    ),
+    "optimiser step": (
+        Swept(adam_inputs, adam, fused_adam, {"n": range(1, (1 << 24) + 1), "step": range(1, 1001)}),
+        loses_its_last_block,
+    ),
+}

@@ -23,7 +23,8 @@ _LARGE_CALL = 48
 MOST_VALUES = 1 << 21
 # A failure by less than this many times the tolerance may pass at the next size, although the fault is still there.
 CLEARLY_WRONG = 3
-_MOST_SIZES = 1 << 20
+# Of a longer range, the search knows this many sizes, and all of the smallest.
+_MOST_SIZES, _SMALLEST_SIZES = 1 << 17, 4096
 # The name of a trial that is made from a failing input. It is no fresh evidence for a cause.
 REPEATED_FAILURE = "a failing block, repeated"
 
@@ -79,7 +80,7 @@ class Laboratory:
         if self._calls_left <= 0:
             raise OutOfCalls
         work = self.space.work(self.in_full_rank(sample))
-        self._calls_left -= self.space.least_cost + _LARGE_CALL * work / self.space.most_work
+        self._calls_left -= 1 + _LARGE_CALL * work / self.space.most_work
         return self.caller(sample)
 
     def in_full_rank(self, sample: Sample) -> Shape:
@@ -96,7 +97,8 @@ class Laboratory:
 
     def affords(self, shape: Shape) -> bool:
         accepted = self.accepts.nearest(shape) == shape
-        return accepted and self.space.work(shape) <= max(self.space.most_work, 2 * self.space.work(self.base))
+        is_cheap = self.space.work(shape) <= max(self.space.most_work, 2 * self.space.work(self.base))
+        return accepted and is_cheap and self.space.admits(shape)
 
     def trials(self, shape: Shape, seed: int = 0) -> Iterator[Sample]:
         """Fresh inputs of one shape, in the layouts and under the conditions of the smallest failing input."""
@@ -128,7 +130,10 @@ class Laboratory:
     def sizes(self, axis: int, most: int = 0) -> Array:
         """Those that the kernel takes along an axis, up to twice the largest in the sweep or else up to `most`."""
         if listed := self.space.axes[axis].sizes:
-            sizes = np.asarray(listed[:: 1 + len(listed) // _MOST_SIZES])
+            thinned = listed[:: 1 + len(listed) // _MOST_SIZES]
+            is_a_range = isinstance(thinned, range)
+            sizes = np.arange(thinned.start, thinned.stop, thinned.step) if is_a_range else np.asarray(thinned)  # type: ignore[attr-defined]
+            sizes = np.union1d(sizes, listed[:_SMALLEST_SIZES]) if len(thinned) < len(listed) else sizes
             return np.asarray(sizes[sizes > 0])
         return np.arange(self.steps[axis], max(2 * self.space.axes[axis].tops[-1], most) + 1, self.steps[axis])
 

@@ -1,5 +1,6 @@
 """Turns failing observations into a diagnosis, a listing, a witness and a snippet."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,10 +11,11 @@ import numpy as np
 
 from conformance.core.records import Failure
 from conformance.engine.call import REFUSALS, BitsDiffer, Caller, OutOfTime, is_refusal
+from conformance.engine.check import check_from, options_of
 from conformance.engine.comparison import Observation, Outputs
-from conformance.engine.diagnose import measure, registry_entry, snippet, where
+from conformance.engine.diagnose import forms, measure, registry_entry, snippet, where
 from conformance.engine.diagnose.experiments import MOST_VALUES, Laboratory
-from conformance.engine.parts import VIEWS, Form
+from conformance.engine.parts import Form
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
 from conformance.engine.tally import Tally
@@ -22,6 +24,8 @@ from conformance.skus.context import Context
 
 # Shrinking stops after this many calls, or this many input elements, which take a few seconds to judge.
 _SHRINK_CALLS, _SHRINK_ELEMENTS = 80, 1 << 27
+# Where a diagnosis has a budget of work, each of its steps gets a share.
+_FOR_REPEATS, _FOR_SHRINKING, _FOR_CIRCUMSTANCES, _FOR_THE_TRIGGER, _FOR_THE_ENTRY = 0.05, 0.25, 0.15, 0.5, 0.05
 _LISTED = 5
 _UNWRITTEN_INPUTS = 3
 
@@ -48,12 +52,15 @@ class Explainer:
     def fault(self, fault: CallFault) -> tuple[Failure, Witness]:
         """Explains a call that went wrong."""
         diagnosis, form = f"{self._kernel} {_what_and_where(fault)}", None
+        self._allow(_FOR_CIRCUMSTANCES)
         with suppress(OutOfTime):
             form = None if isinstance(fault, BitsDiffer) else self._form_to_blame([fault.sample])
         if fault.error is None or is_refusal(fault):
             diagnosis += (
-                _declaration(form) if form else self.tally.check.call(fault.sample, self.tally.terms).advice(fault)
+                forms.declaration(form) if form else self.tally.check.call(fault.sample, self.tally.terms).advice(fault)
             )
+        elif form and not form.may_refuse:
+            diagnosis += forms.declaration(form)
         elif form:
             diagnosis += f" That is a crash on {form.name}. To refuse them, raise {' or '.join(REFUSALS[1:3])}."
         return self._failure(diagnosis, fault.details, fault.sample, (), "")
@@ -63,12 +70,14 @@ class Explainer:
         failing = [each for each in self.observations if each.misses]
         smallest = min(failing, key=lambda each: each.sample.size)
         trigger: dict[str, str] = {}
+        self._allow(_FOR_REPEATS)
         unsteady = self._unsteadiness(failing)
         if unsteady:
             diagnosis = f"{self._kernel} {unsteady}."
         elif smallest.misses[0].problem:
             diagnosis = smallest.misses[0].problem
         else:
+            self._allow(_FOR_SHRINKING)
             smallest = self._shrunk(smallest)
             diagnosis, trigger = self._diagnosis(failing, smallest)
         if self.call and self.call.ran_out_of_time:
@@ -85,6 +94,7 @@ class Explainer:
     def _add_entry(self, failure: Failure, failing: list[Observation], smallest: Observation, is_steady: bool) -> None:
         region = registry_entry.narrowest_region([*self.observations, smallest], failure.trigger)
         fails, repeatable = self._fails if self.call else None, None
+        self._allow(_FOR_THE_ENTRY)
         with suppress(OutOfTime):
             if is_steady:
                 repeatable = registry_entry.witness_for(self.tally.check, [*failing, smallest], fails)
@@ -119,7 +129,9 @@ class Explainer:
         sample = sample.source.saved(sample, outputs)
         recording = Recording(environment, now.case_id, now.claims, diagnosis, outputs)
         terms = replace(self.tally.terms, override=None, regions_seen=frozenset())
-        witness = Witness(check, sample, self.call.device if self.call else "cpu", None, recording, terms)
+        # A check may hold the user's functions and all its inputs, which a verdict must not keep alive.
+        stored = check_from(check.kind, options_of(check))
+        witness = Witness(stored, sample, self.call.device if self.call else "cpu", None, recording, terms)
         witness = keep(witness, now.witness_folder)
         program = snippet.reproduction(check, sample, self.call, witness.path, environment, expectation)
         return Failure(diagnosis=diagnosis, details=details, snippet=program), witness
@@ -145,23 +157,32 @@ class Explainer:
         if self.call and not any(smallest is each for each in evidence):
             evidence.append(smallest)
         lab = measure.laboratory(self.call, self.tally, self.observations, smallest) if self.call else None
-        samples, unwritten, advice = [each.sample for each in (*failing, smallest)], "", ""
+        samples = [each.sample for each in (*failing, smallest)]
+        opening = check.parts.diagnoser.opening(failing, smallest)
+        circumstance, unwritten, advice = None, "", ""
+        self._allow(_FOR_CIRCUMSTANCES)
         with suppress(CallFault, OutOfTime):
             form = self._form_to_blame(samples)
-            advice = _declaration(form) if form else ""
-            if circumstance := self._circumstance(samples, form):
+            advice = forms.declaration(form) if form else ""
+            circumstance = self._circumstance(samples, form)
+            if circumstance and not opening:
                 return f"{self._kernel} {circumstance}.{advice}", {}
             if cause := self._confirmed_cause(evidence, lab):
                 return f"{self._kernel} {cause}.{advice}", {}
-            unwritten = self._unwritten(failing)
+            unwritten = "" if circumstance else self._unwritten(failing)
+        self._allow(_FOR_THE_TRIGGER)
         found = measure.measure(check, lab, asks_what=not unwritten) if lab else measure.Measured()
         wrong, checked = self.tally.mismatched.total(), self.tally.checked.total()
         sentences = [f"{wrong:,} of {checked:,} values {'is' if wrong == 1 else 'are'} wrong.", *found.sentences]
-        if opening := f"{self._kernel} {unwritten}." if unwritten else check.parts.diagnoser.opening(failing, smallest):
-            sentences[0] = opening
+        if opening := f"{self._kernel} {unwritten}." if unwritten else opening:
+            sentences[0] = f"{opening} It {circumstance}." if circumstance else opening
         elif not found.sentences:
             sentences.append(where.describe(self.observations))
         return " ".join(sentences) + advice, found.trigger
+
+    def _allow(self, share: float) -> None:
+        if self.call:
+            self.call.allow(share)
 
     def _confirmed_cause(self, evidence: list[Observation], lab: Laboratory | None) -> str | None:
         """A known behaviour that explains the outputs so far, and then predicts those of fresh inputs."""
@@ -200,9 +221,8 @@ class Explainer:
         last = samples[-1]
         if last.conditions.reused and not self._fails(last.under(reused=False)):
             return "is wrong after an in-place update of its inputs: the same values pass in new tensors"
-        if form and form.name == VIEWS:
-            kinds = self._kinds_of_view(samples) or "expanded"
-            return f"is wrong only on {kinds} views: contiguous copies of the same values pass"
+        if form and form.only:
+            return f"is wrong {form.only}"
         if self._depends_on_the_guards(last):
             return "reads outside its inputs, or memory that it never wrote: the result changes with the bytes there"
         return None
@@ -212,30 +232,10 @@ class Explainer:
         other = sample.under(nan_guards=not sample.conditions.nan_guards)
         return all(self._fails(sample) and not self._fails(other) for _ in range(2))
 
-    def _kinds_of_view(self, samples: list[Sample]) -> str:
-        usual = self.tally.check.inputs.plain_layouts
-        traits = []
-        for sample in samples:
-            layouts = [(sample[name].layout, usual[name]) for name in usual if name in sample.operands]
-            found = {trait for layout, plain in layouts for trait in set(layout.traits) ^ set(plain.traits)}
-            traits.append(found | {"strided"} if sample.conditions.strided_out else found)
-        return " and ".join(sorted(set.intersection(*traits))) or " or ".join(sorted(set.union(*traits)))
-
     def _form_to_blame(self, samples: list[Sample]) -> Form | None:
-        """The unusual form that all these failing inputs have, if each of them passes without it."""
         if not self.call or samples[0].repeats > 1:
             return None
-        forms = [{form.name: form for form in self.tally.check.inputs.forms(sample)} for sample in samples]
-        for name, form in forms[-1].items():
-            if all(name in found for found in forms) and all(self._passes_without(found[name]) for found in forms):
-                return form
-        return None
-
-    def _passes_without(self, form: Form) -> bool:
-        try:
-            return form.plain is None or not self._observe(form.plain()).misses
-        except CallFault:
-            return False
+        return forms.to_blame(self.tally.check.inputs, samples, self._observe)
 
     def _shrunk(self, current: Observation) -> Observation:
         if self.call is None:
@@ -244,7 +244,7 @@ class Explainer:
         if current.sample.repeats > 1:
             return current
         candidates = self._candidates(current)
-        budget = _SHRINK_ELEMENTS
+        budget = _SHRINK_ELEMENTS if self.call.pricing is None else math.inf
         for _ in range(_SHRINK_CALLS):
             candidate = next(candidates, None)
             if candidate is None or candidate.size > budget:
@@ -296,10 +296,6 @@ class Explainer:
 
 def _what_and_where(fault: CallFault) -> str:
     return f"{fault.what.rstrip('.')}, on {fault.sample.name!r} ({fault.sample})."
-
-
-def _declaration(form: Form) -> str:
-    return f" If it is not meant to take {form.name}, pass {form.keyword}."
 
 
 def _same_outputs(observation: Observation, outputs: Outputs) -> bool:

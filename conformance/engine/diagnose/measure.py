@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from conformance.core.sizes import Shape
-from conformance.engine.call import Caller, OutOfTime
+from conformance.engine.call import Caller, OutOfTime, OutOfWork
 from conformance.engine.check import Check
 from conformance.engine.comparison import Observation
 from conformance.engine.diagnose import when
@@ -18,6 +18,8 @@ _REPEATS = 6
 # A larger input is repeated only once, so that a diagnosis stays within seconds.
 _LARGE = 1 << 22
 _ROOMY, _FRESH_SEED = 48, 50
+# A search for a trigger tries no shape so costly that its work would pay for fewer calls than this.
+_COSTLIEST_CALLS = 100
 
 
 @dataclass
@@ -32,6 +34,11 @@ def unsteadiness(call: Caller, tally: Tally, failing: Sequence[Observation]) -> 
     """How the kernel is wrong, as a phrase, if the same input does not always give the same verdict."""
     chosen = min(failing, key=lambda each: each.sample.size)
     repeats = _REPEATS if chosen.sample.size < _LARGE else 1
+    if _is_keyed_by_address(call, tally, chosen.sample):
+        return (
+            "keeps something from an earlier call whose input had the same address: the same values pass in memory "
+            "that it has never seen"
+        )
     failures = sum(bool(tally.judge(chosen.sample, call(chosen.sample)).misses) for _ in range(repeats))
     if failures == repeats or _keeps_its_places(call, tally, failing, chosen):
         return None
@@ -41,6 +48,23 @@ def unsteadiness(call: Caller, tally: Tally, failing: Sequence[Observation]) -> 
     if not failures and len(calls) > 2 and set(calls) <= call.first_of_shape.items():
         return "is wrong only on its first call with each shape: the same input passes after that"
     return f"is not repeatable: one input failed, and then failed in {failures} of {repeats} more calls"
+
+
+def _is_keyed_by_address(call: Caller, tally: Tally, sample: Sample) -> bool:
+    """Whether an input always passes at new addresses, and fails where other values lay before."""
+    if sample.conditions.reused or sample.size >= _LARGE:
+        return False
+
+    def fails(other: Sample) -> bool:
+        return bool(tally.judge(other, call(other)).misses)
+
+    call.avoids_addresses = True
+    try:
+        # The number of calls in between varies, so that a fault in every n-th call does not fit.
+        rounds = ([False] * (1 + turn % 3) + [True] for turn in range(_REPEATS))
+        return all(fails(sample.under(reused=reused)) == reused for calls in rounds for reused in calls)
+    finally:
+        call.avoids_addresses = False
 
 
 def _keeps_its_places(call: Caller, tally: Tally, failing: Sequence[Observation], chosen: Observation) -> bool:
@@ -65,9 +89,10 @@ def laboratory(
     check = tally.check
     failing = [*(each for each in observations if each.misses and each is not smallest), smallest]
     sweep, base = check.parts.sweep, smallest.sample.shape
-    if sweep is None or not all(base):
+    if sweep is None or min(base, default=0) < 1:
         return None
     space = sweep.space(full=False)
+    space = replace(space, most_work=int(min(space.most_work, space.work_to_diagnose / _COSTLIEST_CALLS)))
     # A flat input is one row.
     base = (1,) * (len(space.axes) - len(base)) + base
     if len(base) != len(space.axes) or base != check.accepts.fit(*base):
@@ -102,7 +127,7 @@ def measure(check: Check, lab: Laboratory, asks_what: bool) -> Measured:
         if not when.reproduce(lab):
             return found
         edges = ""
-        with suppress(OutOfCalls, CallFault):
+        with suppress(OutOfCalls, OutOfWork, CallFault):
             if lab.space.work(lab.base) > lab.space.most_work:
                 edges = _edges(lab)
             when.find(lab)
@@ -127,7 +152,8 @@ def _prefer_whole_blocks(lab: Laboratory) -> None:
 def _edges(lab: Laboratory) -> str:
     """What can be learnt where every call is costly."""
     passing, names = when.halve(lab), [axis.name for axis in lab.space.axes]
-    wrong = ", ".join(f"{name} = {size:,}" for name, size in zip(names, lab.base, strict=True))
+    pairs = zip(lab.space.axes, lab.base, strict=True)
+    wrong = ", ".join(f"{axis.name} = {axis.named(size):,}" for axis, size in pairs if axis.is_a_size)
     right = " or ".join(f"{names[axis]} = {size:,}" for axis, size in passing.items())
     return f"It is wrong at {wrong}, and was right with {right}." if right else ""
 
@@ -142,7 +168,7 @@ def _say_when(lab: Laboratory, found: Measured) -> None:
     if not lab.trigger:
         return
     conditions = {axes[axis].name: when.with_labels(axes[axis], condition) for axis, condition in lab.trigger.items()}
-    sizes = " and ".join(when.in_words(name, condition) for name, condition in conditions.items())
+    sizes = " and ".join(when.in_words(axes[axis], condition) for axis, condition in lab.trigger.items())
     if outside := sum(not lab.is_triggered(lab.in_full_rank(each.sample)) for each in lab.failing):
         found.sentences.append(f"It is wrong when {sizes}, and on {outside} inputs of other sizes too.")
         lab.failing = [each for each in lab.failing if lab.is_triggered(lab.in_full_rank(each.sample))] or lab.failing

@@ -23,6 +23,8 @@ _TURNS = 3
 _COMPARED, _FEWEST_COMPARED = ((9, 4), (136, 72), (24, 16), (72, 64), (264, 256), (130, 3), (40, 33)), 4
 # The share of the sizes that a faint fault's residue must get right.
 _MOST_AGREE = 0.7
+# More kinds of values than this are not listed.
+_MOST_KINDS = 5
 
 
 def reproduce(lab: Laboratory) -> bool:
@@ -38,6 +40,8 @@ def halve(lab: Laboratory) -> dict[int, int]:
     """Makes a costly base as small as still fails. For each axis, the result has the size at which it then passed."""
     passing = {}
     for axis in sorted(range(len(lab.base)), key=lambda axis: -lab.base[axis]):
+        if lab.space.axes[axis].labels:
+            continue
         while (shape := lab.resized(axis, (lab.base[axis] + 1) // 2)) != lab.base and lab.affords(shape):
             if not lab.fails(shape):
                 passing[axis] = shape[axis]
@@ -108,6 +112,9 @@ class _Sizes:
         if self.lab.space.axes[self.axis].labels:
             self._try(list(tops))
             return "" if len(self.failing()) == len(self.seen) else "|".join(str(int(size)) for size in self.failing())
+        if isinstance(self.lab.space.axes[self.axis].sizes, tuple) and self.lab.space.axes[self.axis].sizes:
+            self._try(list(tops))
+            return self._condition_in_a_list()
         self._try([size for top in tops for size in (top, top + 1, top * 3 // 4) if size])
         # These end in the longest partial tile, where a fault in the tail does the most.
         self._try([top - self._step for top in tops if top > max(64, self._step)])
@@ -117,6 +124,17 @@ class _Sizes:
             if not self._try(self._open_questions(residue)):
                 return self._spelled(residue)
         return None
+
+    def _condition_in_a_list(self) -> str:
+        """It names only values that were tried."""
+        tried, failing = sorted(self.seen), self.failing()
+        if failing == tried:
+            return ""
+        if failing == tried[-len(failing) :]:
+            return f">{tried[-len(failing) - 1]}"
+        if len(failing) > 1 and failing == tried[: len(failing)]:
+            return f"<={failing[-1]}"
+        return "|".join(f"=={size}" for size in failing)
 
     def failing(self, severity: float = 0) -> list[int]:
         return sorted(size for size, found in self.seen.items() if found and found >= severity)
@@ -204,19 +222,24 @@ class _Sizes:
         if above and (self.seen[high] < CLEARLY_WRONG or self.axis in self.lab.fading):
             above = None
             self.lab.fading.add(self.axis)
-        if below and self.seen[low] < CLEARLY_WRONG and not self._is_a_tile_s_edge(below, low):
+        if below and below > 1 and self.seen[low] < CLEARLY_WRONG and not self._is_a_tile_s_edge(below, low):
             below = self._start_of_a_steep_rise(low)
             self.lab.fading.add(self.axis)
         if low == high and above:
             return f"=={low}"
         clauses = []
         if below:
-            edge = _roundest(below, low)
+            edge = below if below == 1 == low - 1 else self._edge(below, low)
             clauses.append(f">={edge}" if edge == low else f">{edge}")
         if above:
-            edge = _roundest(high, above)
+            edge = self._edge(high, above)
             clauses.append(f"<{edge}" if edge == above else f"<={edge}")
         return ",".join(filter(None, [*clauses, residue]))
+
+    def _edge(self, low: int, high: int) -> int:
+        """The roundest size from one to the other that there is."""
+        edge, sizes = _roundest(low, high), self.lab.space.axes[self.axis].sizes
+        return edge if not sizes or edge in sizes else max(low, high, key=lambda size: size & -size)
 
     def _start_of_a_steep_rise(self, low: int) -> int | None:
         """The power of two just below the first failure, if it passed and the error is gross within its octave.
@@ -235,7 +258,7 @@ class _Sizes:
 
 def _roundest(low: int, high: int) -> int:
     """The size with the most factors of two."""
-    return max(range(low, high + 1), key=lambda size: size & -size)
+    return next(size for power in range(high.bit_length(), -1, -1) if (size := high >> power << power) >= max(low, 1))
 
 
 def _is_confirmed(lab: Laboratory) -> bool:
@@ -268,9 +291,15 @@ def with_labels(axis: Axis, condition: str) -> str:
     return ONE_OF + "|".join(str(axis.named(int(place))) for place in condition.split("|"))
 
 
-def in_words(name: str, condition: str) -> str:
-    if condition.startswith(ONE_OF):
-        return f"{name} is {' or '.join(condition.removeprefix(ONE_OF).split('|'))}"
+def in_words(axis: Axis, condition: str) -> str:
+    name = axis.name
+    if axis.labels:
+        failing = [axis.labels[int(place) - 1] for place in condition.split("|")]
+        if not axis.is_a_size and len(failing) > _MOST_KINDS:
+            return f"{name} is other than {axis.labels[0]}, such as {failing[0]}"
+        return f"{name} is {' or '.join(failing)}"
+    if "|" in condition:
+        return f"{name} is {' or '.join(f'{int(size):,}' for size in condition.replace('==', '').split('|'))}"
     *bounds, last = clauses = condition.split(",")
     residue = re.fullmatch(r"%(\d+)(==|!=)(\d+)", last)
     name = {"rows": "the row count", "columns": "the column count", "length": "the length"}.get(name, name)

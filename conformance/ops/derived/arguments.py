@@ -1,7 +1,8 @@
 """The arguments of one call of any kernel: its tensors by name, and the structure around them as plain data."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import permutations
@@ -10,61 +11,98 @@ from typing import Any
 import torch
 
 from conformance.arguments import tensors
+from conformance.core.errors import InputError
 from conformance.engine.harness import Uncheckable
-from conformance.engine.samples import Layout, Operand
+from conformance.engine.samples import PLAIN, Layout, Operand
 from conformance.ops.derived.tracing.isolation import address_of
+from conformance.ops.derived.tracing.objects import Holder, is_plain_tensor, walk
 from conformance.ops.derived.tracing.plain_run import may_overlap
 from conformance.ops.derived.tracing.wide import format_for, storage_length, whole_storage
 
 
 @dataclass(frozen=True)
 class CallArguments:
-    """`structure` is JSON, in which `{"tensor": name}` stands for one of `tensors`, and `{"view": ...}` for a part.
+    """The arguments of one call, taken apart into named tensors and the structure around them.
 
+    `structure` is JSON, in which `{"tensor": name}` stands for one of `tensors`, and `{"view": ...}` for a part of one.
     `objects` has the values that JSON cannot hold, such as a module. A witness goes without them.
     """
 
     structure: Mapping[str, Any]
     tensors: Mapping[str, torch.Tensor]
-    objects: Mapping[str, Any]
+    objects: Mapping[str, Holder]
+    # The names of the tensors that lie in a module or in a tensor subclass.
+    enclosed: Collection[str] = ()
 
     @staticmethod
     def of(args: Sequence[Any], kwargs: Mapping[str, Any], function: Callable[..., Any]) -> "CallArguments":
         """Each tensor is named for the parameter of `function` that gets it."""
-        found: dict[str, torch.Tensor] = {}
-        objects: dict[str, Any] = {}
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        objects: dict[str, Holder] = {}
 
         def plain(value: Any, name: str) -> Any:
-            if isinstance(value, torch.Tensor):
+            if is_plain_tensor(value):
                 tensors.require_tensors(**{name: value})
                 # A tensor that is passed twice stays one tensor.
-                name = next((other for other, tensor in found.items() if tensor is value), name)
-                found[name] = value
-                return {"tensor": name}
+                return {"tensor": found.setdefault(id(value), (name, value))[0]}
             if type(value) in (list, tuple):
                 return {type(value).__name__: [plain(item, f"{name}[{i}]") for i, item in enumerate(value)]}
             if type(value) is dict and all(isinstance(key, str) for key in value):
                 return {"dict": {key: plain(item, f"{name}[{key!r}]") for key, item in value.items()}}
             if isinstance(value, torch.dtype):
-                return {"dtype": str(value).removeprefix("torch.")}
+                return {"dtype": tensors.dtype_name(value)}
             if type(value) in (type(None), bool, int, float, str):
                 return value
-            objects[name] = value
-            return {"object": name}
+            objects[name] = Holder(value, name)
+            return {"object": name, "parts": [plain(tensor, inner) for inner, tensor in objects[name].tensors]}
 
         names = positional_names(function, len(args))
-        structure = {"args": list(map(plain, args, names)), "kwargs": {key: plain(kwargs[key], key) for key in kwargs}}
-        return CallArguments(structure, found, objects)
+        structure = {
+            "args": list(map(plain, args, names)),
+            "kwargs": {key: plain(kwargs[key], key) for key in kwargs},
+            "names": names,
+        }
+        enclosed = {found[key][0] for holder in objects.values() for key in holder.enclosed}
+        return CallArguments(structure, dict(found.values()), objects, enclosed)
+
+    @property
+    def asks_for_gradients(self) -> bool:
+        """The parameters of a module require a gradient unasked, so they do not count."""
+        return any(tensor.requires_grad for name, tensor in self.tensors.items() if name not in self.enclosed)
+
+    def require_plain_leaves(self) -> None:
+        for name, holder in self.objects.items():
+            if wrapper := next((type(wrapper) for wrapper in holder.wrappers if wrapper.requires_grad), None):
+                raise InputError(
+                    f"{name} has a {wrapper.__name__} that requires a gradient, which cannot be judged. "
+                    "Pass the plain tensor, and wrap it inside the kernel and the reference"
+                )
 
 
 def assembled(
-    structure: Mapping[str, Any], by_name: Mapping[str, torch.Tensor], objects: Mapping[str, Any]
+    structure: Mapping[str, Any],
+    by_name: Mapping[str, torch.Tensor],
+    objects: Mapping[str, Holder],
+    copies_all: bool = True,
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and the keyword arguments, around these tensors."""
+    """The positional and the keyword arguments, around these tensors.
+
+    Without `copies_all`, an object with no tensor in it is passed as it is.
+    """
+
+    def an_object(node: Mapping[str, Any]) -> Any:
+        if node["object"] not in objects:
+            raise Uncheckable(
+                f"the argument {node['object']} is an object that a witness cannot store, so it has no call"
+            )
+        holder = objects[node["object"]]
+        return holder.around(list(map(value, node["parts"]))) if copies_all or node["parts"] else holder.value
 
     def value(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
+        if "object" in node:
+            return an_object(node)
         ((kind, content),) = node.items()
         if kind in ("list", "tuple"):
             return list(map(value, content)) if kind == "list" else tuple(map(value, content))
@@ -73,11 +111,25 @@ def assembled(
         if kind == "view":
             host, shape, strides, offset = content
             return by_name[host].as_strided(shape, strides, by_name[host].storage_offset() + offset)
-        if kind == "object" and content not in objects:
-            raise Uncheckable(f"the argument {content} is an object that a witness cannot store, so it has no call")
-        return tensors.torch_dtype(content) if kind == "dtype" else (by_name if kind == "tensor" else objects)[content]
+        return tensors.torch_dtype(content) if kind == "dtype" else by_name[content]
 
     return list(map(value, structure["args"])), {key: value(node) for key, node in structure["kwargs"].items()}
+
+
+def contents_of(structure: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors and the integers that assembled arguments hold now, by name. A call may assign others to them."""
+    named = dict(zip(structure.get("names", ()), args, strict=False)) | dict(kwargs)
+    return {
+        name: part
+        for root, value in named.items()
+        for name, part, _ in walk(value, root, only_state=True)
+        if is_plain_tensor(part) or type(part) in (int, bool)
+    }
+
+
+def root_of(name: str) -> str:
+    """The argument that holds the tensor of this name."""
+    return re.split(r"[.\[]", name)[0]
 
 
 def positional_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -91,7 +143,7 @@ def positional_names(function: Callable[..., Any], count: int) -> list[str]:
 def operand_of(tensor: torch.Tensor, device: str) -> Operand:
     """With the strides that the tensor has. One on the host stays there when the kernel runs on a GPU."""
     tensor = tensor.detach().resolve_conj()
-    strides = None if tensor.is_contiguous() else tuple(tensor.stride())
+    strides = None if tensor.stride() == PLAIN.strides(tuple(tensor.shape)) else tuple(tensor.stride())
     layout = Layout(given=strides, on_host=tensor.is_cpu and device != "cpu")
     if tensor.is_floating_point():
         return Operand(tensors.shared_bits(tensor), format_for(tensor.dtype), layout)

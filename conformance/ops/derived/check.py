@@ -8,14 +8,14 @@ import torch
 from pydantic import Field
 
 from conformance.core.errors import InputError
-from conformance.core.records import Tolerance
+from conformance.core.records import CaseRecord, Tolerance
 from conformance.engine.check import Check
-from conformance.engine.comparison import Comparison, Outputs, Terms, Unjudged
+from conformance.engine.comparison import Comparison, Observation, Outputs, Terms, Unjudged
 from conformance.engine.harness import Call
 from conformance.engine.parts import Inputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Sample
-from conformance.ops.derived.compare import Judged, comparisons, has_finite_values, left_out, wholly_wrong
+from conformance.ops.derived.compare import Judged, comparisons, has_finite_values, left_out, not_empty, wholly_wrong
 from conformance.ops.derived.diagnose.diagnoser import ResultDiagnoser, SweepDiagnoser
 from conformance.ops.derived.inputs.builder import MadeInputs
 from conformance.ops.derived.kernel_call import KernelCall
@@ -43,6 +43,7 @@ class DerivedCheck(Check):
     allow_zeros: bool = False
     may_overwrite: bool = False
     is_swept: bool = False
+    seed: int = 0
     own_inputs: Annotated[Any, Field(exclude=True)] = None
 
     @property
@@ -52,9 +53,16 @@ class DerivedCheck(Check):
 
     @property
     def parts(self) -> Parts:
-        if isinstance(self.own_inputs, MadeInputs):
-            return Parts(sweep=self.own_inputs, diagnoser=SweepDiagnoser(self.own_inputs))
-        return Parts(diagnoser=ResultDiagnoser())
+        inputs = self.own_inputs
+        if isinstance(inputs, MadeInputs):
+            return Parts(sweep=inputs, diagnoser=SweepDiagnoser(inputs), annotate=self._say_what_was_tried)
+        return Parts(diagnoser=ResultDiagnoser(), annotate=self._say_what_was_tried)
+
+    def _say_what_was_tried(self, record: CaseRecord, observations: Sequence[Observation], is_compared: bool) -> None:
+        if self.own_inputs:
+            tried = self.own_inputs.tried
+            record.coverage = " ".join(filter(None, [record.coverage, *tried.sentences()]))
+            record.warnings += tuple(tried.warnings)
 
     def call(self, sample: Sample, terms: Terms) -> Call:
         key = key_of(sample)
@@ -63,7 +71,7 @@ class DerivedCheck(Check):
                 "this witness holds a result and its tolerance, but no inputs; replay it without a function"
             )
         operands = {name: sample[name] for name in key.signature.inputs}
-        return KernelCall(operands, {}, sample, key.signature, key.task, self.may_overwrite)
+        return KernelCall(operands, {}, sample, key.signature, key.task, self.may_overwrite, self.seed)
 
     def returns(self, sample: Sample) -> list[Returned]:
         return [Returned(name.as_object, None, tuple(shape)) for name, shape in key_of(sample).signature.results]
@@ -72,6 +80,7 @@ class DerivedCheck(Check):
         """The forward results come first, and then the gradients."""
         key = key_of(sample)
         task = key.task
+        yield from not_empty(key.signature, outputs)
         # An override scales the tolerance, so it needs the real one.
         for results in key.judged(sample, outputs, needs_figures=terms.override is not None):
             for judged in results:
@@ -80,6 +89,8 @@ class DerivedCheck(Check):
                     if task and (task.is_harder or task.is_expanded) and comparison.tolerance:
                         # The sizes of these errors say nothing about the user's own values.
                         comparison.tolerance = Tolerance(rule=judged.rule, used=comparison.tolerance.used)
+                    if self.own_inputs and comparison.judged:
+                        self.own_inputs.tried.note(sample)
                     yield replace(comparison, ends_if_wrong=True, label=label)
 
     def _compared(
@@ -88,8 +99,10 @@ class DerivedCheck(Check):
         judgement = judged.judgement
         if judged.wrong_form:
             yield wholly_wrong(judged, f"{judged.wrong_form}{task.where if task else ''}")
-        elif task and task.is_harder and not judgement.passed and _is_ill_posed(judged):
-            yield left_out(judged, Unjudged.ILL_POSED)
+        elif judged.overflowed and judgement.passed and not has_finite_values(judgement.estimate):
+            yield left_out(judged, Unjudged.OVERFLOW)
+        elif task and task.is_harder and _is_too_unsteady(judged):
+            yield left_out(judged, Unjudged.UNSTEADY)
         elif self.allow_zeros or not judgement.passed:
             yield from comparisons(judged, terms.override, self.allow_zeros)
         elif not _says_something(judged, results):
@@ -100,8 +113,10 @@ class DerivedCheck(Check):
             yield from comparisons(judged, terms.override, self.allow_zeros)
 
 
-def _is_ill_posed(judged: Judged) -> bool:
-    return judged.judgement.estimate.is_erratic or (judged.oracle is not None and judged.oracle.overflows)
+def _is_too_unsteady(judged: Judged) -> bool:
+    """Erratic runs say little of how large a right error can be. They never explain an Inf or a NaN."""
+    judgement = judged.judgement
+    return judgement.estimate.is_erratic and not judgement.passed and not judgement.wrong_nonfinite.any()
 
 
 def _says_something(judged: Judged, results: Sequence[Judged]) -> bool:

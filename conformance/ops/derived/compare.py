@@ -17,6 +17,7 @@ from conformance.ops.derived.judge.estimate import Estimate
 from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.judge.oracle import Oracle
 from conformance.ops.derived.outputs import as_real, as_results, on_host, operand_of
+from conformance.ops.derived.signature import Signature
 from conformance.ops.derived.task import Task
 from conformance.ops.derived.tracing.results import ResultName
 from conformance.ops.shared.distance import needed_pair
@@ -42,6 +43,10 @@ class Judged:
     oracle: Oracle | None = None
     beside: Sequence[torch.Tensor] = ()
     is_measured: bool = True
+    # How many outputs are left out because an overflow in the reference reaches them.
+    overflowed: int = 0
+    # If `result` has only some rows of the kernel's: their axis, and their numbers.
+    picked: tuple[int, Array] | None = None
 
     @cached_property
     def tolerance(self) -> Tolerance:
@@ -72,10 +77,9 @@ def comparisons(judged: Judged, override: NamedOverride, allow_zeros: bool) -> I
         allowed = on_host(derived.allowed) if allowed is None else allowed
         # An output that is right to the last bit is no example of an error, unless all are.
         in_groups = in_groups & differs if (differs := in_groups & (got.bits != expected.bits)).any() else in_groups
-    unwritten = 0 if estimate.unwritten is None else int(estimate.unwritten.sum())
     # A comparison that passes may be kept for long, so it does not hold on to the estimate.
     facts = None if expected is got else judged
-    each_output = Comparison("bound", wrong, got, expected, facts=facts)
+    each_output = Comparison("bound", wrong, got, expected, facts=facts, picked=judged.picked)
     if not (allow_zeros or in_groups.any()):
         each_output = failed_if_zeros_pass(
             each_output,
@@ -86,7 +90,7 @@ def comparisons(judged: Judged, override: NamedOverride, allow_zeros: bool) -> I
         )
     if each_output.problem:
         each_output.expected, allowed = _expected(estimate, got), on_host(derived.allowed)
-    unjudged = {Unjudged.UNWRITTEN: unwritten}
+    unjudged = {Unjudged.UNWRITTEN: _not_judged(derived) - judged.overflowed, Unjudged.OVERFLOW: judged.overflowed}
     yield replace(each_output, allowed=allowed, tolerance=tolerance, unjudged=unjudged)
     yield replace(each_output, layer="statistics", wrong=in_groups, counted=False)
 
@@ -135,6 +139,8 @@ def _expected(estimate: Estimate, got: Operand) -> Operand:
     exact = on_host(estimate.exact)
     if got.fmt:
         return Operand.of(exact, got.fmt if estimate.fmt else FP64)
+    if estimate.integers is not None and torch.equal(estimate.integers.double(), estimate.exact):
+        return Operand(on_host(estimate.integers), None)
     return Operand(np.nan_to_num(exact).astype(np.int64), None)
 
 
@@ -163,18 +169,36 @@ def conformed(result: torch.Tensor | None, shape: Sequence[int], dtype: torch.dt
     return result, ""
 
 
-def _judged(oracle: Oracle, results: Sequence[torch.Tensor | None], is_measured: bool) -> list[Judged]:
+def _judged(task: Task, oracle: Oracle, results: Sequence[torch.Tensor | None], is_measured: bool) -> list[Judged]:
     real = [as_real(like) for like in oracle.expected]
     pairs = [conformed(result, like.shape, like.dtype) for result, like in zip(results, real, strict=True)]
-    actual, judged = [result for result, _ in pairs], []
+    actual = [result for result, _ in pairs]
+    judged = []
     for number, judgement in oracle.judge(actual, is_measured).items():
         result = oracle.decoded(actual, number)
         wrong_form = pairs[number][1] or oracle.why_wrong_dtype(number, result.dtype)
-        if results[number] is None and not judgement.estimate.exact.any():
+        if results[number] is None and oracle.forward and not judgement.estimate.exact.any():
             wrong_form = ""  # nothing depends on that input
-        name, rule = oracle.names[number], oracle.rule(actual)
-        judged.append(Judged(number, name, result, judgement, rule, wrong_form, oracle, actual, is_measured))
+        unwritten = _not_judged(judgement)
+        if task.is_harder and not judgement.passed:
+            judgement = oracle.without_overflows(actual, number, judgement)
+        facts = wrong_form, oracle, actual, is_measured, _not_judged(judgement) - unwritten
+        judged.append(Judged(number, oracle.names[number], result, judgement, oracle.rule(actual), *facts))
     return judged
+
+
+def _not_judged(judgement: Judgement) -> int:
+    mask = judgement.estimate.unwritten
+    return 0 if mask is None else int(mask.sum())
+
+
+def not_empty(signature: Signature, outputs: Outputs) -> Iterator[Comparison]:
+    """A failure for each result that is empty in the reference, and has another shape in the kernel."""
+    for (name, shape), result in zip(signature.results, as_results(outputs), strict=True):
+        if not math.prod(shape) and result is not None and list(result.shape) != shape:
+            got = operand_of(result if result.numel() else result.new_zeros(1))
+            problem = f"{name} has the shape {list(result.shape)}, not {shape}."
+            yield Comparison("bound", np.ones(got.shape, bool), got, got, problem=problem, ends_if_wrong=True)
 
 
 def _are_the_same(first: Outputs, second: Outputs) -> bool:
@@ -193,5 +217,5 @@ def judged_in(task: Task, outputs: Outputs, is_measured: bool = True) -> Iterato
     for place, oracle in enumerate(task.oracles):
         own, results = results[: len(oracle.expected)], results[len(oracle.expected) :]
         if place == len(groups):
-            groups.append(_judged(oracle, own, is_measured))
+            groups.append(_judged(task, oracle, own, is_measured))
         yield groups[place]

@@ -1,22 +1,30 @@
 """Calls any kernel on a sample's tensors, and collects its results, what it wrote, and its gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from conformance.arguments.tensors import why_unreadable
+from conformance.arguments.tensors import as_plain, why_unreadable, words_of
 from conformance.core.errors import InputError
 from conformance.engine.harness import Call, Kernel, Tensors, Uncheckable
 from conformance.engine.returned import CallFault, NotTensors, Returned
 from conformance.engine.samples import Sample
-from conformance.ops.derived.arguments import assembled
+from conformance.ops.derived.arguments import assembled, contents_of
 from conformance.ops.derived.noise.backward_run import as_activation, gradients_of
 from conformance.ops.derived.outputs import as_real
-from conformance.ops.derived.signature import Signature, incoming_name
-from conformance.ops.derived.task import Task, parameters_of
-from conformance.ops.derived.tracing.isolation import address_of
+from conformance.ops.derived.outside import (
+    Held,
+    common_ending,
+    left_as_they_were,
+    parameters_of,
+    reachable,
+    with_values,
+)
+from conformance.ops.derived.signature import LATER, Signature, incoming_name
+from conformance.ops.derived.task import Task, no_counterpart
+from conformance.ops.derived.tracing.graphs import differentiated_in
 from conformance.ops.derived.tracing.results import paired, results_in
 
 
@@ -30,24 +38,25 @@ class KernelCall(Call):
     sample: Sample
     signature: Signature
     task: Task | None
-    may_overwrite: bool
-
-    @property
-    def _objects(self) -> Mapping[str, Any]:
-        return self.task.arguments.objects if self.task else {}
+    may_overwrite: bool = False
+    seed: int = 0
+    # Whether to raise Uncheckable for a weight that the results do not depend on.
+    is_a_trial: bool = False
 
     def may_write(self, name: str) -> bool:
-        return self.may_overwrite or name in self.signature.written
+        return self.may_overwrite or name.removesuffix(LATER) in self.signature.written
 
     def arguments(self, tensors: Tensors, out: Sequence[torch.Tensor] = ()) -> tuple[list[Any], dict[str, Any]]:
         assert self.signature.call
-        return assembled(self.signature.call, tensors, self._objects)
+        objects = self.task.arguments.objects if self.task else {}
+        return assembled(self.signature.call, tensors, objects, copies_all=bool(self.signature.written))
 
     def outputs(self, sample: Sample, result: Any, expected: Sequence[Returned]) -> Sequence[torch.Tensor | None]:
         return [None if output is None else as_real(output) for output in result]
 
     def repeating(self) -> list[str]:
-        return ["print(fn(*witness.args, **witness.kwargs))"]
+        drawn = [f"# check_kernel(..., seed={self.seed}) draws this input again."] if self.seed else []
+        return ["print(fn(*witness.args, **witness.kwargs))", *drawn]
 
     def advice(self, fault: CallFault) -> str:
         if fault.what.startswith("changed its input"):
@@ -56,21 +65,39 @@ class KernelCall(Call):
 
     def run(self, kernel: Kernel, tensors: Tensors, out: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
         signature = self.signature
-        with torch.set_grad_enabled(bool(signature.differentiated)):
+        weights = [
+            (held.tensor, tensors[name]) for name in signature.weights for held in self._candidates(kernel, name)
+        ]
+        state = {name: self._candidates(kernel, name) for name in signature.written_outside}
+        with (
+            with_values(weights),
+            left_as_they_were([held for candidates in state.values() for held in candidates]) as before,
+            torch.set_grad_enabled(bool(signature.differentiated)),
+        ):
             leaves = {name: tensors[name].detach().requires_grad_() for name in signature.leaves}
-            args, kwargs = self.arguments({**tensors, **{name: as_activation(leaves[name]) for name in leaves}})
-            results = self._paired(kernel(*args, **kwargs), tensors)
-            # The backward pass and the next call may write to the same memory.
-            own = {address_of(tensor) for tensor in tensors.values()}
-            kept: list[torch.Tensor | None] = [
-                result.detach().clone() if signature.differentiated or address_of(result) in own else result
-                for result in (*results, *(tensors[name] for name in signature.written))
-            ]
+            results, stored = self.forward(
+                kernel, {**tensors, **{name: as_activation(leaves[name]) for name in leaves}}
+            )
+            stored |= {name: _the_one_written(candidates, before) for name, candidates in state.items()}
+            kept = [*results, *map(stored.get, signature.written)]
+            if signature.differentiated or state:
+                # The backward pass may write to the same memory, and so does putting the state back.
+                kept = [None if result is None else result.detach().clone() for result in kept]
             if signature.differentiated:
-                kept += self._gradients(results, [*leaves.values(), *self._parameters(kernel)], tensors)
+                kept += self._gradients(kernel, results, list(leaves.values()), tensors)
         return kept
 
-    def _paired(self, returned: Any, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    def forward(self, kernel: Kernel, tensors: Tensors) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
+        """The results, and by name what the arguments hold afterwards."""
+        args, kwargs = self.arguments(tensors)
+        results = self._paired(kernel(*args, **kwargs), tensors)
+        assert self.signature.call
+        stored = {**tensors, **contents_of(self.signature.call, args, kwargs)} if self.signature.written else {}
+        return results, {
+            name: as_plain(torch.as_tensor(stored[name])) for name in self.signature.written if name in stored
+        }
+
+    def _paired(self, returned: Any, tensors: Tensors) -> list[torch.Tensor]:
         """One of the two functions may hand back the inputs that it wrote, where the other returns nothing."""
         paths, handed_back = self.signature.paths, self.signature.handed_back
         if not paths:
@@ -83,31 +110,93 @@ class KernelCall(Call):
             raise NotTensors(self.sample, f"returned something else than the reference: {error}") from None
         if reason := next(filter(None, map(why_unreadable, results)), ""):
             raise CallFault(self.sample, f"returned {reason}")
-        return results
+        return list(map(as_plain, results))
 
-    def _parameters(self, kernel: Any) -> list[torch.Tensor]:
-        """The kernel's own, by name or else in order. A plain function is taken to use the reference's."""
-        names, task = self.signature.parameters, self.task
-        own = parameters_of(kernel, self._objects)
-        if task and not parameters_of(kernel, {}):
-            own = task.parameters
-        if own.keys() >= set(names):
-            return [own[name] for name in names]
-        if len(own) != len(names):
-            raise Uncheckable(f"the kernel has the parameters {list(own)}, but the reference has {names}")
-        return list(own.values())
+    def _candidates(self, kernel: Kernel, name: str) -> list[Held]:
+        """The tensors that may stand for the reference's one of this name in the kernel, the likeliest first."""
+        if task := self.task:
+            held = task.parameters.get(name) or next(
+                held for held in (*task.weights, *task.written_outside) if held.name == name
+            )
+            return list(filter(None, [task.twin(held), held]))
+        own = parameters_of(kernel)
+        if name in self.signature.parameters and name not in own and len(own) == len(self.signature.parameters):
+            return [Held(name, list(own.values())[self.signature.parameters.index(name)])]
+        best = max(
+            reachable(kernel), key=lambda held: (held.name == name, common_ending(held.name, name)), default=None
+        )
+        if best is None or not common_ending(best.name, name):
+            raise Uncheckable(f"the saved call needs {name}, but the kernel has no tensor of that name")
+        return [best]
+
+    def _weights(self, kernel: Kernel, results: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+        """The kernel's own counterpart of each parameter, or None where its results do not depend on one."""
+        candidates = {name: self._candidates(kernel, name) for name in self.signature.parameters}
+        known = [held.tensor for found in candidates.values() for held in found]
+        reached = set(map(id, differentiated_in(results, known))) if known else set()
+        weights = []
+        for name, found in candidates.items():
+            weights.append(next((held.tensor for held in found if id(held.tensor) in reached), None))
+            if weights[-1] is None and self.task:
+                is_needed = any(found[-1].tensor is weight for weight in self.task.rehearsal.weights)
+                is_unknown = len(found) == 1 and not self.task.setup.outside.is_shared(found[0])
+                if is_needed and (is_unknown or self.is_a_trial):
+                    raise Uncheckable(no_counterpart("differentiates", name))
+        return weights
 
     def _gradients(
-        self, results: Sequence[torch.Tensor], wanted: list[torch.Tensor], tensors: Mapping[str, torch.Tensor]
-    ) -> Sequence[torch.Tensor | None]:
+        self, kernel: Kernel, results: Sequence[torch.Tensor], leaves: list[torch.Tensor], tensors: Tensors
+    ) -> list[torch.Tensor | None]:
         numbers = self.signature.differentiated
         incoming = [tensors[incoming_name(number)] for number in numbers]
         for number, gradient in zip(numbers, incoming, strict=True):
             if results[number].shape != gradient.shape:
-                return [None] * len(wanted)  # the wrong shape is what the verdict will name
+                # The wrong shape is what the verdict will name.
+                return [None] * (len(leaves) + len(self.signature.parameters))
             if not results[number].requires_grad:
                 raise CallFault(
                     self.sample, f"returned result {number} with no gradient, where the reference's has one"
                 )
-        gradients = gradients_of([results[number] for number in numbers], incoming, wanted)
-        return [None if gradient is None else gradient.to_dense() for gradient in gradients]
+        results = [results[number] for number in numbers]
+        wanted = [*leaves, *self._weights(kernel, results)]
+        if self.is_a_trial and not {*map(id, leaves)} & {*map(id, differentiated_in(results))} and leaves:
+            raise Uncheckable("the results depend on none of the weights")
+        present = [tensor for tensor in wanted if tensor is not None]
+        later = self._later_call(kernel, tensors)
+        found = iter(gradients_of(results, incoming, present) if present else ())
+        del later
+        gradients = [None if tensor is None else next(found) for tensor in wanted]
+        return [None if gradient is None else as_plain(gradient).to_dense() for gradient in gradients]
+
+    def _later_call(self, kernel: Kernel, tensors: Tensors) -> Any:
+        """In a model, the next layer's forward pass comes before this one's backward pass."""
+        if self.signature.later_call is None:
+            return None
+        later = {name.removesuffix(LATER): tensor for name, tensor in tensors.items() if name.endswith(LATER)}
+        later |= {
+            name: as_activation(later[name].detach().requires_grad_())
+            for name in self.signature.leaves
+            if name in later
+        }
+        objects = self.task.later.objects if self.task and self.task.later else {}
+        args, kwargs = assembled(self.signature.later_call, later, objects)
+        return kernel(*args, **kwargs)
+
+
+def _the_one_written(candidates: Sequence[Held], before: dict[Held, torch.Tensor]) -> torch.Tensor:
+    changed = (held for held in candidates if not torch.equal(words_of(held.current), words_of(before[held])))
+    return next(changed, candidates[0]).current
+
+
+def differentiates_its_weights(task: Task) -> bool:
+    """Whether the kernel has a backward pass for all the weights of the reference. It is called once to find out."""
+    kernel: Any = task.setup.outside.kernel
+    call = KernelCall({}, {}, Sample("a trial", {}), task.signature, task, is_a_trial=True)
+    tensors = {name: tensor.detach().clone() for name, tensor in task.tensors.items()}
+    try:
+        call.run(kernel, tensors, ())
+    except (CallFault, Uncheckable, RuntimeError):
+        return False
+    except Exception:  # a bug, which the check will meet again and report
+        return True
+    return True

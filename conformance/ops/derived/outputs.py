@@ -15,7 +15,16 @@ FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.flo
 
 def as_real(result: torch.Tensor) -> torch.Tensor:
     """A complex number becomes a pair."""
+    result = tensors.as_plain(result)
     return torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
+
+
+def rows_of(tensor: torch.Tensor, axis: int | None, rows: Array) -> torch.Tensor:
+    """These entries along an axis, or with no axis the whole tensor."""
+    if axis is None:
+        return tensor
+    words = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return words.index_select(axis, torch.from_numpy(rows).to(tensor.device)).view(tensor.dtype)
 
 
 def outputs_of(results: Sequence[torch.Tensor | None]) -> TypedOutputs:

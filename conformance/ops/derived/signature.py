@@ -7,10 +7,16 @@ from conformance.ops.derived.tracing.results import Path, ResultName
 
 # The name of the incoming gradients, among the inputs.
 INCOMING = "grad_outputs"
+# The end of the name of each input of a later call.
+LATER = " of the later call"
 
 
 def incoming_name(number: int) -> str:
     return f"{INCOMING}[{number}]"
+
+
+def later_name(name: str) -> str:
+    return name + LATER
 
 
 @dataclass(frozen=True)
@@ -33,5 +39,11 @@ class Signature:
     parameters: list[str] = field(default_factory=list)
     # The numbers of the returned tensors that get an incoming gradient.
     differentiated: list[int] = field(default_factory=list)
+    # Of `written`, those that the kernel reaches without being passed them.
+    written_outside: list[str] = field(default_factory=list)
+    # The inputs that hold other values for the weights of a module.
+    weights: list[str] = field(default_factory=list)
+    # The structure of another call, which comes between the forward pass and the backward pass.
+    later_call: dict[str, Any] | None = None
     # Of the inputs, where they are not among the operands.
     checksum: int = 0

@@ -18,12 +18,13 @@ from conformance.ops.derived.compare import Judged, conformed, judged_in
 from conformance.ops.derived.judge.estimate import INTEGER_SIGMAS, Estimate
 from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.judge.oracle import as_values
-from conformance.ops.derived.outputs import FLOATS, as_results, outputs_of
+from conformance.ops.derived.outputs import FLOATS, as_results, outputs_of, rows_of
 from conformance.ops.derived.signature import Signature
 from conformance.ops.derived.task import Task
 
 # A witness of a result that was given holds the inputs too, up to this size. A KV cache may take gigabytes.
 _MOST_INPUT_BYTES = 256 << 20
+_ROWS = "rows that are judged"
 
 
 class AnswerKey(Source, ABC):
@@ -56,6 +57,8 @@ class _StoredEstimate:
     format: str | None
     rule: str
     wrong_dtypes: dict[str, str]
+    # The axis along which only the stored rows are judged, if any.
+    axis: int | None = None
 
 
 @dataclass(frozen=True)
@@ -85,12 +88,22 @@ class StoredKey(AnswerKey):
         name, shape = self.signature.results[entry.number]
         estimate = estimate_in(sample, entry.number, entry.format)
         result, wrong_form = conformed(given, shape, tensors.torch_dtype(entry.format or "int64"))
+        picked = None if entry.axis is None else (entry.axis, sample[_ROWS].bits)
+        result = rows_of(result, *picked) if picked else result
         if estimate.fmt and estimate.fmt.narrow and not result.is_floating_point():
             result = result.view(tensors.torch_dtype(estimate.fmt.dtype))
         if given is None and not estimate.exact.any():
             wrong_form = ""
         wrong_form = wrong_form or entry.wrong_dtypes.get(str(result.dtype), "")
-        return Judged(entry.number, name, result, Judgement(estimate, as_values(result)), entry.rule, wrong_form)
+        return Judged(
+            entry.number,
+            name,
+            result,
+            Judgement(estimate, as_values(result), given=result),
+            entry.rule,
+            wrong_form,
+            picked=picked,
+        )
 
 
 class TaskKey(AnswerKey):
@@ -115,22 +128,26 @@ class TaskKey(AnswerKey):
 
     def saved(self, sample: Sample, outputs: Outputs) -> Sample:
         """With all that is needed to judge a kernel on it without the reference."""
-        task = self.task
-        if not outputs or any(judged.wrong_form for group in judged_in(task, outputs) for judged in group):
+        if not outputs or any(judged.wrong_form for group in self.judged(sample, outputs, True) for judged in group):
             # The kernel gave nothing usable, so the reference's own types stand for those of a right one.
-            outputs = outputs_of([torch.zeros_like(like) for oracle in task.oracles for like in oracle.expected])
+            outputs = outputs_of([torch.zeros_like(like) for oracle in self.task.oracles for like in oracle.expected])
         operands, signature = self._saved_inputs()
         estimates = []
         first = 0
-        for oracle, group in zip(task.oracles, judged_in(task, outputs), strict=True):
+        for whole, group in zip(self.task.oracles, self.judged(sample, outputs, True), strict=True):
             for judged in group:
+                oracle = judged.oracle
+                assert oracle
+                if judged.picked:
+                    operands[_ROWS] = Operand(judged.picked[1], None)
                 estimate = oracle.completed(judged.beside, judged.number, judged.judgement.estimate)
                 operands |= estimate_operands(first + judged.number, estimate)
                 reasons = {str(dtype): oracle.why_wrong_dtype(judged.number, dtype) for dtype in FLOATS}
                 wrong_dtypes = {dtype: words for dtype, words in reasons.items() if words}
                 fmt = estimate.fmt.name if estimate.fmt else None
-                estimates.append(_StoredEstimate(first + judged.number, fmt, judged.rule, wrong_dtypes))
-            first += len(oracle.expected)
+                axis = judged.picked[0] if judged.picked else None
+                estimates.append(_StoredEstimate(first + judged.number, fmt, judged.rule, wrong_dtypes, axis))
+            first += len(whole.expected)
         stored = _STORED.dump_python(_Stored(signature, estimates), mode="json")
         return replace(sample.with_operands(**operands), source=Source(stored))
 
@@ -161,7 +178,10 @@ def estimate_operands(number: int, estimate: Estimate) -> dict[str, Operand]:
     arrays = {"exact": estimate.exact, "sigma": estimate.sigma, "truncation": estimate.truncation}
     arrays |= dict(zip(("lowest", "highest"), estimate.bounds or (), strict=False))
     arrays["statistics"] = torch.tensor([estimate.gain, *estimate.spreads], dtype=torch.float64, device="cpu")
-    return {f"{name} {number}": _operand(values) for name, values in arrays.items() if values is not None}
+    operands = {f"{name} {number}": _operand(values) for name, values in arrays.items() if values is not None}
+    if estimate.integers is not None:
+        operands[f"integers {number}"] = Operand(estimate.integers.cpu().numpy(), None)
+    return operands
 
 
 def estimate_in(sample: Sample, number: int, format_name: str | None) -> Estimate:
@@ -176,4 +196,6 @@ def estimate_in(sample: Sample, number: int, format_name: str | None) -> Estimat
     if fmt is None and bounds is None:  # a witness of format 3 holds only the sigma of an integer
         bounds = exact - INTEGER_SIGMAS * sigma, exact + INTEGER_SIGMAS * sigma
     gain, *spreads = statistics.tolist()
-    return Estimate(exact, sigma, fmt, spreads, gain, array("truncation"), bounds)
+    stored = sample.operands.get(f"integers {number}")
+    integers = None if stored is None else torch.from_numpy(stored.bits)
+    return Estimate(exact, sigma, fmt, spreads, gain, array("truncation"), bounds, integers=integers)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import conformance as cf
-from conformance.ops.derived.inputs.values import drawing
+from conformance.ops.derived.inputs.draws import drawing
 from conformance.ops.derived.noise import backward_run as method
 from conformance.ops.derived.noise.backward_run import BackwardRule
 from tests.kernels import any_kernel, gradients

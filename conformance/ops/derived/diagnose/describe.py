@@ -8,6 +8,7 @@ import torch
 from conformance.engine.diagnose.index_names import places_in
 from conformance.ops.derived.judge.estimate import gain_of
 from conformance.ops.derived.judge.limits import Judgement, rms
+from conformance.reference.compiled import Array
 
 # Beyond this many times the rounding error, that comparison no longer helps, and errors are given as they are.
 _GROSS = 100
@@ -19,29 +20,49 @@ _COARSEST_ROUNDING = 0.15
 
 @dataclass(frozen=True)
 class ErrorDescription:
-    """Of a judgement that failed."""
+    """Words for a judgement that failed. `picked` has the axis and the numbers of its rows, if it has only some."""
 
     judgement: Judgement
+    picked: tuple[int, Array] | None = None
 
     def __str__(self) -> str:
         """The rest of a sentence that starts with the name of the result."""
         judgement, estimate = self.judgement, self.judgement.estimate
-        if count := int(judgement.wrong_nonfinite.sum()):
-            where = f"{count:,} of {judgement.got.numel():,} outputs{_places(judgement.wrong_nonfinite)}"
+        if not estimate.bounds and (count := int(judgement.wrong_nonfinite.sum())):
+            where = f"{count:,} of {judgement.got.numel():,} outputs{self._places(judgement.wrong_nonfinite)}"
             return f"and the reference disagree on Inf or NaN at {where}."
-        wrong = self.region
-        got, exact = judgement.got[wrong], estimate.exact[wrong]
+        wrong = judgement.wrong_outputs if estimate.bounds else self.region
         if estimate.bounds or not estimate.sigma[wrong].any():
-            noun = "values that the reference only copies"
-            if estimate.bounds:
-                noun = "codes" if estimate.fmt else "integers"
-            place = (got - exact).abs().argmax()
-            return (
-                f"is wrong{_places(wrong)} in {len(got):,} of {wrong.numel():,} outputs, which are {noun}. "
-                f"The furthest off is {float(got[place]):g} in place of {float(exact[place]):g}."
-            )
-        where = _places(wrong)
+            return self._of_exact_values(wrong)
+        where = self._places(wrong)
         return f"is wrong{where or ' throughout'}. {self._size(' there' if where else '')}{self._direction()}"
+
+    def _of_exact_values(self, wrong: torch.Tensor) -> str:
+        judgement, estimate = self.judgement, self.judgement.estimate
+        noun = "values that the reference only copies"
+        if estimate.bounds:
+            noun = "codes" if estimate.fmt else "integers"
+        place = (judgement.got - estimate.exact).abs_().nan_to_num_(0).masked_fill_(~wrong, -1).argmax()
+        got, exact = (f"{float(values.flatten()[place]):g}" for values in (judgement.got, estimate.exact))
+        if estimate.bounds and not estimate.fmt and judgement.given is not None:
+            got = str(judgement.given.flatten()[int(place)].item())
+            exact = str(
+                int((estimate.exact if estimate.integers is None else estimate.integers).flatten()[place].item())
+            )
+        return (
+            f"is wrong{self._places(wrong)} in {int(wrong.sum()):,} of {wrong.numel():,} outputs, which are {noun}. "
+            f"The furthest off is {got} in place of {exact}."
+        )
+
+    def _places(self, wrong: torch.Tensor) -> str:
+        """Such as " in rows from 64 on". Empty if every axis is affected all along."""
+        if self.picked:
+            axis, numbers = self.picked
+            found = numbers[wrong.movedim(axis, 0).reshape(len(numbers), -1).any(1).cpu().numpy()]
+            judged = f"{len(found):,} of the {len(numbers):,} positions along axis {axis} that were judged"
+            return f" at {judged}, from {found[0]:,} on"
+        places = places_in(wrong.cpu().numpy())
+        return f" in {places}" if places else ""
 
     def _size(self, there: str) -> str:
         judgement, wrong = self.judgement, self.region
@@ -100,7 +121,7 @@ class ErrorDescription:
         regions = [wrong, *((shares > 1) | wrong for shares in judgement.group_shares)]
         for region in sorted(regions, key=lambda mask: int(mask.sum())):
             rest = replace(judgement, got=torch.where(region, estimate.exact, judgement.got))
-            if region.any() and rest.passed and (estimate.bounds or not _is_widespread(rest.z)):
+            if region.any() and rest.passed and not _is_widespread(rest.z):
                 return region if estimate.rounded is None else region & (wrong | estimate.rounded)
         return torch.ones_like(wrong) if estimate.rounded is None else estimate.rounded | wrong
 
@@ -115,9 +136,3 @@ def percent(share: float) -> str:
 
 def _times(ratio: float) -> str:
     return f"{ratio:,.0f} times" if ratio >= 10 else f"{ratio:.2g} times"
-
-
-def _places(wrong: torch.Tensor) -> str:
-    """Such as " in rows from 64 on". Empty if every axis is affected all along."""
-    places = places_in(wrong.cpu().numpy())
-    return f" in {places}" if places else ""

@@ -3,14 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from conformance.arguments.tensors import bits_of
 from conformance.core.sizes import Shape
 from conformance.engine.comparison import Observation
 from conformance.engine.parts import Diagnoser
 from conformance.engine.samples import Sample
+from conformance.engine.shapes import resized
 from conformance.ops.derived.compare import Judged
 from conformance.ops.derived.diagnose.causes import measured_cause
 from conformance.ops.derived.diagnose.describe import ErrorDescription
-from conformance.ops.derived.inputs.builder import MadeInputs, made
+from conformance.ops.derived.inputs.builder import MadeInputs
+from conformance.ops.derived.inputs.keys import built
+from conformance.ops.derived.witness import key_of
 
 # A result with fewer outputs than this says little about the place or the cause of an error.
 _TELLING = 512
@@ -27,6 +31,8 @@ class ResultDiagnoser(Diagnoser):
 
 @dataclass(frozen=True)
 class SweepDiagnoser(Diagnoser):
+    """For inputs that `make` can draw at any size."""
+
     inputs: MadeInputs
 
     def opening(self, failing: Sequence[Observation], smallest: Observation) -> str:
@@ -35,21 +41,26 @@ class SweepDiagnoser(Diagnoser):
         shown = next((each for each in alike if each.misses[0].wrong.size >= _TELLING), (alike or [smallest])[0])
         name, smallest_name = (each.sample.name.removesuffix(", shrunk") for each in (shown, smallest))
         sentences = _what_is_wrong(shown)
-        sentences = f"At {name}, {sentences[0].lower()}{sentences[1:]}"
+        if not self.inputs.sizes:
+            return f"{name[0].upper()}{name[1:]}, {_lowered(sentences)}" if name.startswith("with ") else sentences
+        sentences = f"At {name}, {_lowered(sentences)}"
         return sentences if name == smallest_name else f"{sentences} The smallest failing input has {smallest_name}."
 
     def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterator[Sample]:
         like = failing[-1].sample
+        recipe = built(like).recipe
         # Where the usual values fail, the kind of values plays no part.
-        yield self.inputs.like(
-            like, (*shape[:-1], 1) if like.shape[-1] == 1 else shape, made(like).recipe.seed + seed + turn
-        )
+        shape = (*shape[:-1], 1) if like.shape[-1] == 1 else shape
+        yield from filter(None, [self.inputs.build(shape, replace(recipe, seed=recipe.seed + seed + turn))])
 
     def smaller(self, sample: Sample, position: Shape) -> Iterator[Sample]:
         """It calls `make` again, since cutting an input would break indices and lengths that belong together."""
-        shape = sample.shape
-        if shape[-1] > 1:
-            yield self.inputs.like(sample, (*shape[:-1], 1))
+        shape, recipe = sample.shape, built(sample).recipe
+        simpler = [(shape, recipe.plain)] * (recipe != recipe.plain) + [((*shape[:-1], 1), recipe)] * (shape[-1] > 1)
+        simpler += [(other, recipe) for other in self._smaller_shapes(shape)]
+        return filter(None, (self.inputs.build(*pair) for pair in simpler if self.inputs.maker.admits(pair[0])))
+
+    def _smaller_shapes(self, shape: Shape) -> Iterator[Shape]:
         for place, size in sorted(enumerate(self.inputs.sizes), key=lambda pair: -shape[pair[0]]):
             if size.values:
                 continue
@@ -58,8 +69,11 @@ class SweepDiagnoser(Diagnoser):
             # The smallest, the nearest above each power of two, and then ever smaller steps down.
             wishes = [1, *(top + 1 for top in size.axis.tops), *(now - step for step in steps_down)]
             numbers = dict.fromkeys([*map(size.axis.at_least, wishes), *sizes[: sizes.index(now)][-1:]])
-            for number in (number for number in numbers if 0 < number < now):
-                yield self.inputs.like(sample, (*shape[:place], number, *shape[place + 1 :]))
+            yield from (resized(shape, place, number) for number in numbers if 0 < number < now)
+
+
+def _lowered(sentences: str) -> str:
+    return sentences[0].lower() + sentences[1:]
 
 
 def _what_is_wrong(observation: Observation) -> str:
@@ -67,7 +81,19 @@ def _what_is_wrong(observation: Observation) -> str:
     if not isinstance(judged, Judged) or observation.misses[0].problem:
         return observation.misses[0].problem
     judgement = replace(judged.judgement, factor=_TIGHTEST) if judged.judgement.passed else judged.judgement
-    sentences = f"{judged.name} {ErrorDescription(judgement)}"
+    sentences = f"{judged.name} {ErrorDescription(judgement, judged.picked)}"
+    if scratch := _left_alone(observation.sample, judged):
+        return f"{sentences} The kernel leaves {scratch} as it was. If it is only scratch, clone it in the reference."
     if judged.oracle is None:
         return sentences
     return sentences + measured_cause(judged.oracle, judged.beside, judged.number, judged.judgement)
+
+
+def _left_alone(sample: Sample, judged: Judged) -> str:
+    """The name of the input, if this result is one that the reference writes and the kernel did not change."""
+    name = judged.name.as_object
+    if name not in key_of(sample).signature.written or name not in sample.operands:
+        return ""
+    before = sample[name].bits
+    before = before.take(judged.picked[1], judged.picked[0]) if judged.picked else before
+    return name if before.tobytes() == bits_of(judged.result).tobytes() else ""

@@ -1,24 +1,20 @@
-"""Harder values for any kernel. They replace the normal draws inside the user's `make`.
+"""The kinds of harder values. They replace the random draws inside the user's `make`.
 
 Whatever `make` derives from a draw, such as scales and quantised weights, then stays consistent with it.
 """
 
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from conformance.ops.derived.tracing.isolation import one_at_a_time
-from conformance.ops.derived.tracing.op_kinds import name_of, named_arguments
 
 AS_DRAWN = "as-drawn"
-_NORMAL_DRAWS = ("randn", "randn_like", "normal")
-# What `torch.empty` holds in `make`. It is no zero, so that an output which should be zero must still be written.
-_JUNK = 3
+# For uniform draws of one sign, on which a copy would pass as a ReLU.
+BOTH_SIGNS = "both-signs"
+# For the weights and statistics that a module starts with, which are no draws.
+OTHER_WEIGHTS = "other-weights"
+# Such draws then reach this many times their range to either side of 0.
+_WIDTH_OF_BOTH_SIGNS = 4
 
 
 def _by_row(x: torch.Tensor, factors: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -34,8 +30,7 @@ def _outlier_columns(x: torch.Tensor) -> torch.Tensor:
 
 
 # Each kind of values by its name, with what it does to standard normal ones, and the faults that it shows.
-KINDS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    AS_DRAWN: lambda x: x,
+_CHANGES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     # An exponential that overflows, a soft cap that is ignored, a softmax without its maximum
     "times-32": lambda x: x * 32,
     "times-512": lambda x: x * 512,
@@ -49,51 +44,44 @@ KINDS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "uneven-rows": lambda x: _by_row(x, lambda rows: 2.0 ** (rows * 5 % 13 - 8)),
     "zero-rows": lambda x: _by_row(x, lambda rows: rows % 3 != 0),
 }
+KINDS = (AS_DRAWN, *_CHANGES, BOTH_SIGNS, OTHER_WEIGHTS)
 
 
-class _Drawing(TorchDispatchMode):
-    """Changes the draw of this number, or with None every one. `draws` counts them."""
+@dataclass(frozen=True)
+class Normal:
+    mean: float | torch.Tensor = 0.0
+    deviation: float | torch.Tensor = 1.0
 
-    def __init__(self, kind: str, draw: int | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._kind, self._draw, self.draws = kind, draw, 0
+    def takes(self, kind: str) -> bool:
+        return kind in _CHANGES
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
-        result = func(*args, **kwargs)
-        if "empty" in name and not result.is_meta and result.is_floating_point():
-            return result.fill_(_JUNK)
-        if "empty" in name:
-            return result.zero_()  # an integer may be an index
-        if name not in _NORMAL_DRAWS or not result.is_floating_point():
-            return result
-        self.draws += 1
-        if self._kind == AS_DRAWN or self._draw not in (None, self.draws - 1) or not result.numel():
-            return result
-        mean, deviation = _mean_and_deviation(func, args, kwargs)
-        return result.copy_(KINDS[self._kind]((result.float() - mean) / deviation) * deviation + mean)
+    def harder(self, kind: str, values: torch.Tensor) -> torch.Tensor:
+        deviation = self.deviation if isinstance(self.deviation, torch.Tensor) or self.deviation else 1
+        return _CHANGES[kind]((values - self.mean) / deviation) * deviation + self.mean
+
+    def allows(self, values: torch.Tensor) -> bool:
+        return True
 
 
-def _mean_and_deviation(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    named = named_arguments(func, args, kwargs)
-    deviation = named.get("std", 1)
-    return named.get("mean", 0), deviation if isinstance(deviation, torch.Tensor) or deviation else 1
+@dataclass(frozen=True)
+class Uniform:
+    """Such a draw may be a mere habit, or it may state a domain, as that of a gate or a probability."""
+
+    low: float = 0.0
+    high: float = 1.0
+
+    def takes(self, kind: str) -> bool:
+        return self.low < self.high and (kind in _CHANGES or (kind == BOTH_SIGNS and self.low * self.high >= 0))
+
+    def harder(self, kind: str, values: torch.Tensor) -> torch.Tensor:
+        """Scaling keeps the sign, so that a scale or a variance stays positive."""
+        if kind == BOTH_SIGNS:
+            return (values - (self.low + self.high) / 2) * (2 * _WIDTH_OF_BOTH_SIGNS)
+        unit = max(abs(self.low), abs(self.high))
+        return _CHANGES[kind](values / unit) * unit
+
+    def allows(self, values: torch.Tensor) -> bool:
+        return self.low <= float(values.min()) and float(values.max()) <= self.high
 
 
-@contextmanager
-def drawing(kind: str, draw: int | None, seed: int, device: str) -> Iterator[_Drawing]:
-    """The surroundings of a call of `make`. The generators of torch, NumPy and Python are seeded, and then put back."""
-    gpus = [] if device == "cpu" else [torch.device(device).index or 0]
-    with one_at_a_time(), torch.random.fork_rng(gpus):
-        before = random.getstate(), np.random.get_state()
-        try:
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed)
-            with torch.device(device), _Drawing(kind, draw) as mode:
-                yield mode
-        finally:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
+Distribution = Normal | Uniform

@@ -34,6 +34,7 @@ FEWEST_IN_A_GROUP = 16
 _RARE_CODES = 4
 # An integer of more than 8 bits, such as a sum of codes, may be off by this many sigmas.
 INTEGER_SIGMAS = 4.5
+LONG = (torch.int64, torch.uint64)
 # A later noisy run that is this many of the first runs' sigmas off shows errors with no usual size.
 _ERRATIC = 60
 # A moved value that erred by this many roundings was another value in some run, as after a comparison at a tie.
@@ -67,6 +68,8 @@ class Estimate:
     bounds: tuple[torch.Tensor, torch.Tensor] | None = None
     # Whether the noisy runs were far from one another, so that sixteen of them say little of a rare one.
     is_erratic: bool = False
+    # A 64-bit integer result as it is, since float64 holds only 53 of its bits.
+    integers: torch.Tensor | None = None
 
     @cached_property
     def _sigma_range(self) -> tuple[float, float]:
@@ -169,6 +172,7 @@ class _Totals:
         self.squares, self.runs, self.gains = empty_as(self.exact).zero_(), 0, 0.0
         self.spreads = [1.0] * len(groups_of(self.exact.shape))
         self.is_byte = not output.values.is_floating_point() and output.values.element_size() == 1
+        self.integers = output.values if output.values.dtype in LONG else None
         self.peak = 0.0
         self.early: Estimate | None = None
         self.unwritten: torch.Tensor | None = None
@@ -223,7 +227,7 @@ class _Totals:
             low, high = exact - INTEGER_SIGMAS * sigma, exact + INTEGER_SIGMAS * sigma
         for values in leaning:
             low, high = low.fmin(values), high.fmax(values)
-        return Estimate(exact, self._with_unwritten(sigma), self.fmt, bounds=(low, high))
+        return Estimate(exact, self._with_unwritten(sigma), self.fmt, bounds=(low, high), integers=self.integers)
 
     def _with_unwritten(self, sigma: torch.Tensor) -> torch.Tensor:
         return sigma if self.unwritten is None else sigma.masked_fill_(self.unwritten, math.inf)

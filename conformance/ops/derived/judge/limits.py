@@ -40,6 +40,19 @@ class Judgement:
     estimate: Estimate
     got: torch.Tensor
     factor: float = 1.0
+    # The result in its own type, which the low bits of a 64-bit integer need.
+    given: torch.Tensor | None = None
+
+    @cached_property
+    def _low_bits(self) -> torch.Tensor | None:
+        """The errors of integers that are the same in float64."""
+        integers, exact = self.estimate.integers, self.estimate.exact
+        if integers is None or self.given is None:
+            return None
+        given = torch.atleast_1d(self.given).to(exact.device)
+        errors: torch.Tensor = (given.to(torch.int64) - integers.view(torch.int64)).double()
+        # Under other choices at a tie, `exact` is no longer that of `integers`.
+        return errors.masked_fill_((self.got != exact) | (integers.double() != exact), 0)
 
     @cached_property
     def _is_all_finite(self) -> bool:
@@ -74,6 +87,8 @@ class Judgement:
     def _share_of_bounds(self, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
         exact, unwritten = self.estimate.exact, self.estimate.unwritten
         errors = (self.got - exact).nan_to_num_(0, 0, 0)
+        if self._low_bits is not None:
+            errors += self._low_bits
         room = torch.where(errors > 0, high - exact, exact - low).abs_()
         shares = errors.div_(room).nan_to_num_(0, _HUGE, -_HUGE)
         return shares if unwritten is None else shares.masked_fill_(unwritten, 0)
@@ -176,7 +191,7 @@ class Judgement:
         # A value so small that a kernel may flush it is as good as zero.
         smallest = max(estimate.fmt.min_positive, 2.0**-100) if estimate.fmt else 0
         is_nonzero = (exact.abs() > smallest) & exact.isfinite() & estimate.sigma.isfinite()
-        return bool(is_nonzero.any()) and replace(self, got=torch.where(exact.isfinite(), 0, exact)).passed
+        return bool(is_nonzero.any()) and replace(self, got=torch.where(exact.isfinite(), 0, exact), given=None).passed
 
     @property
     def smallest_visible_error(self) -> float:

@@ -1,5 +1,6 @@
 """A reference with its inputs, and the judgement of a kernel's results against it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,7 +29,7 @@ from conformance.ops.derived.noise.precision import Freedoms, KernelPrecision
 from conformance.ops.derived.noise.rounding import empty
 from conformance.ops.derived.noise.run import Reference
 from conformance.ops.derived.noise.variations import GivenChoices
-from conformance.ops.derived.tracing.plain_run import rehearse
+from conformance.ops.derived.tracing.plain_run import Produced, rehearse
 from conformance.ops.derived.tracing.results import ResultName
 from conformance.ops.derived.tracing.wide import format_for, is_float, least_precise
 from conformance.ops.shared.peaks import sigmas_allowed
@@ -40,6 +41,8 @@ Choices = list[torch.Tensor | None]
 _RUNS_WITH_OTHER_CHOICES = 64
 # A fused quantiser may round its value to the inputs' type this many times more than its reference does.
 _EXTRA_ROUNDINGS = 2
+# Rounding alone seldom takes the reference's own result this far, so an overflow that did has reached that output.
+_SIGMAS_OF_AN_OVERFLOW = 4
 # A result needs no further runs if it uses at most the first share of the rough tolerance, or the second of another.
 _CLEAR_PASS, _NEARLY_CLEAR_PASS = 0.7, 0.9
 
@@ -86,12 +89,31 @@ class Oracle:
 
     def forget(self) -> None:
         self._estimators.clear()
+        vars(self).pop("_overflowed", None)
         self._latest = None
 
     @cached_property
-    def overflows(self) -> bool:
-        """Whether any step of the function, in its own dtypes, makes Inf or NaN of finite values."""
-        return rehearse(self.function, self.inputs, watches_overflow=True).overflows
+    def _overflowed(self) -> list[torch.Tensor] | None:
+        """The function's results in its own dtypes, if any step then makes Inf or NaN of finite values."""
+
+        def by_number(*inputs: Any) -> Produced:
+            return {(number,): result for number, result in enumerate(self.function(*inputs))}
+
+        rehearsal = rehearse(by_number, self.inputs, watches_overflow=True)
+        return list(rehearsal.results.values()) if rehearsal.overflows else None
+
+    def without_overflows(self, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> Judgement:
+        """Leaves out the outputs that an overflow reaches: those that the reference itself then gets wrong."""
+        if self._overflowed is None:
+            return judgement
+        estimate = judgement.estimate
+        own = as_values(self.estimator_of(actual, number).decoded(number, self._overflowed[number]))
+        if own.shape != estimate.exact.shape:
+            return judgement
+        own = own.to(estimate.exact.device)
+        limit = 1 if estimate.bounds else _SIGMAS_OF_AN_OVERFLOW
+        is_reached = ~own.isfinite() | (Judgement(estimate, own).z.abs() > limit)
+        return replace(judgement, estimate=replace(estimate, sigma=estimate.sigma.masked_fill(is_reached, math.inf)))
 
     @cached_property
     def _input_formats(self) -> list[Format]:
@@ -185,7 +207,7 @@ class Oracle:
         self._latest = None
         for group in self.groups([result.dtype for result in actual]):
             estimator = self.estimator_for(group)
-            got = [as_values(estimator.decoded(number, actual[number])) for number in group]
+            got = [estimator.decoded(number, actual[number]) for number in group]
             judgements |= zip(group, self._fitted(estimator, got, is_measured), strict=True)
             self._latest = self._latest or (estimator, judgements[min(group)])
         return dict(sorted(judgements.items()))
@@ -206,12 +228,15 @@ class Oracle:
             extra += estimate.truncation.abs()
         return value, extra.add_(sigma, alpha=sigmas_allowed(value.numel())).masked_fill_(value == 0, 0)
 
-    def _fitted(self, estimator: Estimator, got: Sequence[torch.Tensor], is_measured: bool) -> list[Judgement]:
+    def _fitted(self, estimator: Estimator, given: Sequence[torch.Tensor], is_measured: bool) -> list[Judgement]:
         """Where near ties could explain a failure, the kernel's choices are looked for."""
-        got = [values.to(estimator.device) for values in got]
+        got = [as_values(result).to(estimator.device) for result in given]
 
         def judged(estimates: Sequence[Estimate]) -> list[Judgement]:
-            return list(map(Judgement, estimates, got))
+            return [
+                Judgement(estimate, values, given=result)
+                for estimate, values, result in zip(estimates, got, given, strict=True)
+            ]
 
         # A matmul's error is more than one rounding of its result, wherever that is near zero.
         may_round_once = not (is_measured or estimator.has_noisy_runs or estimator.reference.findings.operand_formats)

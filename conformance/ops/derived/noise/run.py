@@ -29,7 +29,16 @@ from conformance.ops.derived.tracing.op_kinds import (
     written_by,
 )
 from conformance.ops.derived.tracing.results import results_in
-from conformance.ops.derived.tracing.wide import Memory, Origin, Wide, format_for, is_float, whole_storage, widened
+from conformance.ops.derived.tracing.wide import (
+    Memory,
+    Origin,
+    Wide,
+    format_for,
+    has_other_wrappers,
+    is_float,
+    whole_storage,
+    widened,
+)
 
 # No decomposition nests this deep, unless it leads back to itself.
 _DEEPEST = 24
@@ -144,10 +153,14 @@ class WideRun(TorchDispatchMode):
         return self.wrap(tensor, tensor.dtype, self._memories[key][1])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_other_wrappers(types):
+            return NotImplemented
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():
                 return self.__torch_dispatch__(func, types, args, kwargs)
-        kwargs = kwargs or {}
+        return self._operation(func, args, kwargs or {})
+
+    def _operation(self, func: Any, args: Any, kwargs: Any) -> Any:
         written = written_by(func, args, kwargs)
         for tensor in written:
             if not is_float(tensor):

@@ -1,6 +1,5 @@
 """Calls a reference so that it leaves nothing changed: not its inputs, not torch's settings, and no other thread."""
 
-import copy
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from conformance.arguments.tensors import why_unreadable
 from conformance.core.errors import InputError
@@ -53,30 +52,9 @@ def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     return whole_storage(tensor).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
 
 
-class _SharingTensors(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func is torch.Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
-
-
 def own_copy(inputs: Sequence[Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
-    """The arguments for one call. An object such as a KV cache is copied, since the reference may append to it."""
-    converted: dict[int, torch.Tensor] = {}
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            require_dense(value)
-            if id(value) not in converted:
-                converted[id(value)] = convert(value)
-            return converted[id(value)]
-        if callable(value) or not hasattr(value, "__dict__"):
-            return value
-        try:
-            with _SharingTensors():
-                return copy.deepcopy(value)
-        except TypeError:  # it holds a lock, a module or the like
-            return value
-
-    return list(tree_map(copied, list(inputs)))
+    """The same lists and dicts, with each tensor converted."""
+    return list(tree_map_only(torch.Tensor, convert, list(inputs)))
 
 
 def _attention(*args: Any, **kwargs: Any) -> torch.Tensor:

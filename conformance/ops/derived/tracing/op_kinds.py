@@ -86,13 +86,14 @@ def _written_names(func: Any) -> list[tuple[int, str]]:
     if torch.Tag.inplace_view in func.tags:
         return []
     arguments = enumerate(func._schema.arguments)
-    written = [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
-    # The schema of batch normalisation does not say that it updates its running statistics.
-    return [(3, "running_mean"), (4, "running_var")] if name_of(func) == "native_batch_norm" else written
+    return [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 def written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     """The tensors whose values an operation may change."""
+    if name_of(func) in ("native_batch_norm", "cudnn_batch_norm"):
+        # Their schemas do not say that they update the running statistics in training.
+        return tensors_in(args[3:5]) if args[5] else []
     return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in _written_names(func)])
 
 

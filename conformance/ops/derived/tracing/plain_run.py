@@ -8,13 +8,18 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from conformance.arguments.tensors import words_of
 from conformance.core.errors import InputError
+from conformance.ops.derived.tracing.costs import Meter
+from conformance.ops.derived.tracing.graphs import differentiated_in
 from conformance.ops.derived.tracing.isolation import (
     Undo,
     address_of,
@@ -32,11 +37,12 @@ from conformance.ops.derived.tracing.op_kinds import (
     treatment,
     written_by,
 )
-from conformance.ops.derived.tracing.results import Path, results_in
-from conformance.ops.derived.tracing.wide import is_float
+from conformance.ops.derived.tracing.results import Path
+from conformance.ops.derived.tracing.wide import has_other_wrappers, is_float
 
 # A CPU's own 16-bit matmuls can be a hundred times slower than float32 ones.
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_WITH_PRODUCTS = (*_PRODUCTS, "convolution", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm")
 # This many of a matmul's multiplications cost as much as producing one element.
 _TERMS_IN_AN_ELEMENT = 128
 _KEEPS_STATE = (
@@ -45,28 +51,36 @@ _KEEPS_STATE = (
 )
 
 
+# The tensors that a call gave. A path leads into what it returned, and a name to where it stored one.
+Produced = dict[Path | str, torch.Tensor]
+
+
 @dataclass(frozen=True)
 class Rehearsal:
-    """One call. `touched` has the caller's tensors that it read or wrote, and `written` the addresses of the latter.
+    """What one call of a reference did."""
 
-    `trace` lists its operations with their numbers and shapes, `work` counts the elements that they produced, and
-    `keeps_tensors` says whether a tensor that it made outlived the call. `places` has the address of each result, and
-    `differentiable` the numbers of those that require a gradient. `overflows` is set only if that was watched for.
-    """
-
-    results: dict[Path, torch.Tensor]
+    results: Produced
+    # The caller's tensors that it read or wrote, and the addresses of those that it wrote.
     touched: list[torch.Tensor]
     written: set[int]
+    # If that was asked for, what each of the inputs that it wrote then held, by their places.
+    writes: dict[int, torch.Tensor]
+    # Its operations, with their numbers and shapes, and their cost.
     trace: list[Any]
-    work: int
+    meter: Meter
+    # Whether a tensor that it made outlived the call.
     keeps_tensors: bool
+    # The address of each result, and the numbers of those that require a gradient.
     places: list[int]
     differentiable: list[int]
+    # The tensors other than its arguments on which those results depend.
+    weights: list[torch.Tensor]
+    # Whether a step made Inf or NaN of finite values. It is set only if that was watched for.
     overflows: bool
 
-    @property
+    @cached_property
     def has_products(self) -> bool:
-        return any(name_of(func) in _PRODUCTS for func, *_ in self.trace)
+        return any(name_of(func) in _WITH_PRODUCTS for func, *_ in self.trace)
 
     def differs_from(self, other: "Rehearsal") -> bool:
         pairs = zip(self.results.values(), other.results.values(), strict=False)
@@ -83,17 +97,30 @@ def _all_finite(values: Sequence[Any]) -> bool:
     return all(map(math.isfinite, numbers)) and all(bool(tensor.float().isfinite().all()) for tensor in floats)
 
 
+def _elements_from(func: Any, given: Sequence[torch.Tensor]) -> int:
+    """The size of a result, for the operations whose results can be far larger than their arguments."""
+    if name_of(func) in _PRODUCTS:
+        return given[-2].shape[:-1].numel() * given[-1].shape[-1]
+    if len(given) > 1 and torch.Tag.pointwise in func.tags:
+        return math.prod(map(max, zip_longest(*(reversed(tensor.shape) for tensor in given), fillvalue=1)))
+    return 0
+
+
 class _Watching(TorchDispatchMode):
-    def __init__(self, watches_overflow: bool) -> None:
+    def __init__(self, meter: Meter, watches_overflow: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.undo, self.work = Undo(), 0
-        self._watches_overflow, self.overflows = watches_overflow, False
+        self.undo = Undo()
+        self.overflows = False
+        self._meter = meter
+        self._watches_overflow = watches_overflow
         self.trace: list[Any] = []
         self.touched: list[torch.Tensor] = []
         self.made: list[weakref.ref[torch.UntypedStorage]] = []
-        self._own: set[int] = set()
+        self.own: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_other_wrappers(types):
+            return NotImplemented
         kwargs, name = kwargs or {}, name_of(func)
         if is_random(func):
             raise refusal(func)
@@ -101,24 +128,35 @@ class _Watching(TorchDispatchMode):
         for tensor in given:
             require_dense(tensor)
         if name == "lift_fresh":
-            self._own.add(address_of(args[0]))
+            self.own.add(address_of(args[0]))
         if not func.is_view:
-            self.touched += [tensor for tensor in given if address_of(tensor) not in self._own]
+            self.touched += [tensor for tensor in given if address_of(tensor) not in self.own]
         for tensor in written_by(func, args, kwargs):
-            if address_of(tensor) not in self._own:
+            if address_of(tensor) not in self.own:
                 self.undo.save(tensor)
         self.trace.append((func, [arg for arg in args if isinstance(arg, int | float)], [t.shape for t in given]))
         was_finite = self._watches_overflow and _all_finite([*args, *kwargs.values()])
+        self._meter.require_room(_elements_from(func, given))
         result = self._run(func, args, kwargs, given)
         self.overflows |= was_finite and not _all_finite([result])
-        self.work += given[-1].shape[-2] * result.numel() // _TERMS_IN_AN_ELEMENT if name in _PRODUCTS else 0
-        for tensor in tensors_in([result]):
-            require_dense(tensor)
-            self.work += 0 if func.is_view else tensor.numel()
-            if all(address_of(tensor) != address_of(other) for other in given):
-                self._own.add(address_of(tensor))
-                self.made.append(weakref.ref(tensor.untyped_storage()))
+        self._note(func, given, tensors_in([result]))
         return result
+
+    def _note(self, func: Any, given: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        for tensor in results:
+            require_dense(tensor)
+            if all(address_of(tensor) != address_of(other) for other in given):
+                self.own.add(address_of(tensor))
+                self.made.append(weakref.ref(tensor.untyped_storage()))
+        is_a_view = func.is_view or name_of(func) == "_unsafe_view"
+        elements = 0 if is_a_view else sum(tensor.numel() for tensor in results)
+        terms = 0
+        if name_of(func) in _PRODUCTS:
+            terms = given[-1].shape[-2]
+        elif name_of(func) == "convolution":
+            terms = given[1].shape[1:].numel()
+        shape = tuple(results[0].shape) if results else ()
+        self._meter.count(func, shape, elements, terms * elements // _TERMS_IN_AN_ELEMENT)
 
     def _run(self, func: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
         name = name_of(func)
@@ -137,37 +175,45 @@ class _Watching(TorchDispatchMode):
 
 
 def rehearse(
-    function: Callable[..., Any],
+    function: Callable[..., Produced],
     inputs: Sequence[Any],
     junk: torch.Tensor | None = None,
     watches_overflow: bool = False,
+    meter: Meter | None = None,
+    known: Sequence[torch.Tensor] = (),
+    keeps_writes: bool = False,
 ) -> Rehearsal:
-    """For this call, the memory of `junk` holds other values."""
-    mode = _Watching(watches_overflow)
+    """For this call, the memory of `junk` holds other values. `known` has tensors that may be among the weights."""
+    meter = meter or Meter()
+    mode = _Watching(meter, watches_overflow)
     with isolated(mode.undo):
         if junk is not None:
             mode.undo.save(junk)
             _bits(alias_of(junk)).bitwise_xor_(0x35 << 8 * (_bits(junk).element_size() - 1))
         arguments = own_copy(inputs, alias_of)
         with mode:
-            returned = called(function, arguments)
-        found = results_in(returned, "the reference's result")
+            found = called(function, arguments)
         results = {path: alias_of(tensor.detach()).clone() for path, tensor in found.items()}
         places = [tensor.data_ptr() for tensor in found.values()]
-        differentiable = [number for number, tensor in enumerate(found.values()) if tensor.requires_grad]
+        returned = [tensor for path, tensor in found.items() if isinstance(path, tuple)]
+        differentiable = [number for number, tensor in enumerate(returned) if tensor.requires_grad]
+        own = mode.own | {address_of(tensor) for tensor in tree_leaves(arguments)}
+        weights = [tensor for tensor in differentiated_in(returned, known) if address_of(tensor) not in own]
+        inputs_now = enumerate(tree_leaves(arguments)) if keeps_writes else ()
+        writes = {place: x.detach().clone() for place, x in inputs_now if address_of(x) in mode.undo.saved}
         del returned, arguments, found
         keeps_tensors = any(storage() is not None for storage in mode.made)
-    facts = mode.touched, set(mode.undo.saved), mode.trace, mode.work, keeps_tensors
-    return Rehearsal(results, *facts, places, differentiable, mode.overflows)
+    facts = mode.touched, set(mode.undo.saved), writes, mode.trace, meter, keeps_tensors
+    return Rehearsal(results, *facts, places, differentiable, weights, mode.overflows)
 
 
-def settled(function: Callable[..., Any], inputs: Sequence[Any]) -> Rehearsal:
+def settled(call: Callable[[], Rehearsal]) -> Rehearsal:
     """A call after any caches are full. Raises InputError if the result depends on the calls before.
 
     Results may also differ because atomic additions fall in another order. Such calls run the same operations, and
     keep no tensor.
     """
-    first, second = rehearse(function, inputs), rehearse(function, inputs)
+    first, second = call(), call()
     if (second.keeps_tensors or second.trace != first.trace) and second.differs_from(first):
         raise InputError(_KEEPS_STATE)
     return second

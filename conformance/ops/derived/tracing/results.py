@@ -1,7 +1,7 @@
 """Finds the tensors in what a function returned, and pairs a kernel's with its reference's."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ def _leaves(value: Any, path: Path, whose: str) -> Iterator[tuple[Path, torch.Te
     elif isinstance(value, tuple | list):
         for place, item in enumerate(value):
             yield from _leaves(item, (*path, place), whose)
+    elif is_dataclass(value):
+        yield from _leaves({field.name: getattr(value, field.name) for field in fields(value)}, path, whose)
     elif value is not None:
         where = f" at {spelled(path)}" if path else ""
         raise InputError(

@@ -164,6 +164,8 @@ class Wide(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Outside a run, as in a traceback, it acts as a plain tensor."""
+        if has_other_wrappers(types):
+            return NotImplemented
         args, kwargs = tree_map_only(Wide, Wide.plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -179,6 +181,11 @@ class Wide(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.dtype} tensor of shape {list(self.shape)}, held in float64>"
+
+
+def has_other_wrappers(types: Sequence[type]) -> bool:
+    """Whether an operation has a tensor subclass among its arguments that must first take it apart into plain ones."""
+    return any(hasattr(kind, "__tensor_flatten__") for kind in types)
 
 
 def power_of_two_below(values: torch.Tensor) -> torch.Tensor:

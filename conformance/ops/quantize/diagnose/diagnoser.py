@@ -11,6 +11,7 @@ from conformance.core.formats import BF16, FP16, Format
 from conformance.core.sizes import Shape
 from conformance.engine.comparison import Comparison, Observation, Observe, Outputs, Terms
 from conformance.engine.diagnose.experiments import REPEATED_FAILURE, Description, Laboratory
+from conformance.engine.guards import JUNK_BYTE, NAN_BYTE
 from conformance.engine.samples import PLAIN, Operand, Sample, seeded
 from conformance.ops.quantize import layouts
 from conformance.ops.quantize.diagnose.known_faults import Diagnosis, Stage
@@ -44,9 +45,11 @@ class QuantizeDiagnoser(ArrayDiagnoser):
         if observe and all(each.sample["x"].bits.ndim > 2 for each in failing):
             return "is wrong only on 3-D inputs, whose leading axes should all count as rows"
         if all(miss.layer == layouts.PADDING for each in failing for miss in each.misses):
-            return _with_keywords(
-                "leaves stale bytes in the padding of its scales, which cuBLAS reads", {"padding": "any"}
-            )
+            codes = np.unique(np.concatenate([miss.got.bits[miss.wrong] for each in failing for miss in each.misses]))
+            # Fresh memory holds two kinds of junk in turn.
+            is_filled = len(codes) == 1 and codes[0] not in (JUNK_BYTE, NAN_BYTE)
+            how = f"puts the code {codes[0]}, and not 0," if is_filled else "leaves stale bytes"
+            return _with_keywords(f"{how} in the padding of its scales, which cuBLAS reads", {"padding": "any"})
         judged = [each for each in observations if isinstance(each.comparisons[0].facts, Quantized)]
         narrow_global_scale = _narrow_global_scale(observations)
         if not narrow_global_scale and (other_policy := self._other_policy(judged, terms)):

@@ -1,0 +1,47 @@
+"""Puts torch's global state back after an interrupt, which can strike between any change and its undoing."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch.overrides import _get_current_function_mode_stack, _pop_mode
+from torch.utils import _python_dispatch as dispatch
+
+
+@contextmanager
+def torch_left_as_it_was() -> Iterator[None]:
+    function_modes = len(_get_current_function_mode_stack())
+    dispatch_modes = len(dispatch._get_current_dispatch_mode_stack())
+    # The flags with which torch notes that it is under a dispatch mode. dynamo compiles nothing while one is set.
+    flags = {
+        name: value for name, value in vars(dispatch).items() if name.startswith("_is_in_") and not callable(value)
+    }
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    stance = frames._stance if frames else None
+    records_gradients = torch.is_grad_enabled()
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        _end_abandoned_contexts(interrupt)
+        while len(_get_current_function_mode_stack()) > function_modes:
+            _pop_mode()
+        while len(dispatch._get_current_dispatch_mode_stack()) > dispatch_modes:
+            dispatch._pop_mode()
+        vars(dispatch).update(flags)
+        if tell_dynamo := getattr(dispatch, "set_is_in_mode_without_ignore_compile_internals", None):
+            tell_dynamo(flags["_is_in_any_mode_without_ignore_compile_internals"])
+        if frames := sys.modules.get("torch._dynamo.eval_frame"):
+            frames._set_stance(stance or frames.DynamoStance())
+        torch.set_grad_enabled(records_gradients)
+        raise
+
+
+def _end_abandoned_contexts(interrupt: KeyboardInterrupt) -> None:
+    """A generator that was left inside its `with` would undo its changes only when it is freed, long after this."""
+    for frame, _ in reversed(list(traceback.walk_tb(interrupt.__traceback__))):
+        generator = getattr(frame.f_locals.get("self"), "gen", None)
+        if frame.f_globals.get("__name__") == "contextlib" and generator:
+            with suppress(Exception):
+                generator.close()
