@@ -12,6 +12,7 @@ import torch
 import conformance as cf
 from benchmarks.timing import median_seconds
 from conformance.engine.large_shapes import peak_bytes
+from conformance.ops.derived.tracing.wide import is_float
 from tests.kernels import any_kernel as kernels
 
 CASES = {
@@ -51,9 +52,7 @@ def in_float64(reference, inputs):
     torch.set_default_dtype(torch.float64)
     with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
         # A cache is read in its own type, and only the part that is read is widened.
-        reference(
-            *(each.double() if each.is_floating_point() and reference is not paged_decode else each for each in inputs)
-        )
+        reference(*(value.double() if is_float(value) and reference is not paged_decode else value for value in inputs))
     torch.set_default_dtype(default)
 
 

@@ -21,7 +21,7 @@ from conformance.core.errors import DeviceLost, InputError, Unsupported
 from conformance.core.sizes import Shape
 from conformance.engine import guards
 from conformance.engine.check import Check
-from conformance.engine.comparison import Outputs, Terms, TypedOutputs
+from conformance.engine.comparison import Observation, Outputs, Terms, TypedOutputs
 from conformance.engine.guards import Guarded
 from conformance.engine.harness import Call, Kernel, Uncheckable
 from conformance.engine.returned import CallFault, NotTensors, Returned
@@ -30,8 +30,8 @@ from conformance.engine.shapes import Space
 
 # On a CPU a block this large comes as fresh pages, where a smaller one may be cut from freed memory.
 _DIRTY_LIMIT = 1 << 30
-# A wrong result needs all the noisy runs of a reference, where a right one needs few. About half a diagnosis's fail.
-_COST_OF_A_FAILING_CALL = 2
+# A wrong result needs all the noisy runs of a reference, where a right one needs few. So it costs this many times more.
+_COST_OF_A_FAILURE = 2.5
 # More shapes than any check tries. Past its limit, dynamo would run a compiled kernel eagerly.
 _RECOMPILES = 1 << 20
 # These errors come from a kernel that was already running, so they are never a refusal of the input.
@@ -157,11 +157,15 @@ class Caller:
             left = 0 if self.work_left == math.inf else max(self.work_left, 0)
             self.work_left = left + share * space.work_to_diagnose
 
-    def _charge(self, sample: Sample) -> None:
-        if self.work_left <= 0:
-            raise OutOfWork
+    def _charge(self, sample: Sample, times: float) -> None:
         if self.work_left < math.inf and (space := self.pricing):
-            self.work_left -= _COST_OF_A_FAILING_CALL * space.work(sample.shape)
+            self.work_left -= times * space.work(sample.shape)
+
+    def judged(self, observation: Observation) -> Observation:
+        """Charges for a result that was wrong."""
+        if observation.misses:
+            self._charge(observation.sample, _COST_OF_A_FAILURE)
+        return observation
 
     def __call__(self, sample: Sample) -> Outputs:
         outputs = TypedOutputs.of(self._launch(sample))
@@ -178,7 +182,9 @@ class Caller:
         return [tensors.words_of(output) for output in self._launch(sample) if output is not None]
 
     def _launch(self, sample: Sample) -> Sequence[torch.Tensor | None]:
-        self._charge(sample)
+        if self.work_left <= 0:
+            raise OutOfWork
+        self._charge(sample, 1)
         self.first_of_shape.setdefault(sample.shape, sample.name)
         arguments = self._arguments(sample, self.check.call(sample, self.terms))
         return self._run_after_another(sample, arguments) if sample.conditions.reused else self._run(sample, arguments)

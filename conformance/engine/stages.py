@@ -12,7 +12,7 @@ from conformance.catalogue import LARGE_SIZES
 from conformance.core.errors import Unsupported
 from conformance.core.sizes import Shape
 from conformance.engine import call_history, large_shapes, random_search, sweep
-from conformance.engine.call import BitsDiffer, Caller, OutOfTime, is_refusal
+from conformance.engine.call import BitsDiffer, Caller, OutOfTime, OutOfWork, is_refusal
 from conformance.engine.comparison import Observation, Outputs, Terms
 from conformance.engine.diagnose.registry_entry import witness_samples
 from conformance.engine.parts import BulkRunner, Sweep
@@ -30,8 +30,8 @@ _PROGRESS_EVERY = 10.0
 _REPLAYS = 16
 # A library may lack a kernel for some shapes of a built-in case, but not for more than this share of a stage.
 _MOST_UNSUPPORTED = 0.25
-# Once an example has failed, Hypothesis may take this share of a diagnosis's work to shrink it.
-_SHARE_OF_SHRINKING = 0.1
+# Once an input has failed, the rest of its stage may take this share of a diagnosis's work.
+_SHARE_AFTER_A_FAILURE = 0.1
 
 
 class Stages:
@@ -94,6 +94,8 @@ class Stages:
         try:
             self._watch_the_clock(name)
             run()
+        except OutOfWork:
+            pass  # the check has failed already
         except OutOfTime:
             self._left_out.append(self._remaining)
 
@@ -142,7 +144,10 @@ class Stages:
             outputs = ()
         if not outputs or not (any(output.size for output in outputs) or self._expects_values(sample)):
             return Observation(sample, (), [])
-        return self.tally.judge(sample, outputs)
+        observation = self.tally.judge(sample, outputs)
+        if observation.misses and self.call.work_left == math.inf:
+            self.call.allow(_SHARE_AFTER_A_FAILURE)
+        return self.call.judged(observation)
 
     def _expects_values(self, sample: Sample) -> bool:
         return any(math.prod(spec.shape) for spec in self.check.returns(sample))
@@ -199,10 +204,7 @@ class Stages:
     def _search(self, depth: str) -> None:
         def observe(sample: Sample) -> Observation:
             self._watch_the_clock("some of the random inputs")
-            observation = self.observe(sample.under(nan_guards=sample.size % 2 == 0))
-            if observation.misses and self.call.work_left == math.inf:
-                self.call.allow(_SHARE_OF_SHRINKING)
-            return observation
+            return self.observe(sample.under(nan_guards=sample.size % 2 == 0))
 
         if smallest := random_search.smallest_failure(self.tally, observe, depth):
             self.observations.append(self.tally.count(smallest))

@@ -138,7 +138,7 @@ class Explainer:
 
     def _observe(self, sample: Sample) -> Observation:
         assert self.call
-        return self.tally.judge(sample, self.call(sample))
+        return self.call.judged(self.tally.judge(sample, self.call(sample)))
 
     def _fails(self, sample: Sample) -> bool:
         return self._still_fails(sample) is not None

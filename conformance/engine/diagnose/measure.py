@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from conformance.core.sizes import Shape
 from conformance.engine.call import Caller, OutOfTime, OutOfWork
 from conformance.engine.check import Check
-from conformance.engine.comparison import Observation
+from conformance.engine.comparison import Observation, Outputs
 from conformance.engine.diagnose import when
 from conformance.engine.diagnose.experiments import MOST_VALUES, REPEATED_FAILURE, Laboratory, OutOfCalls
 from conformance.engine.returned import CallFault
@@ -103,8 +103,11 @@ def laboratory(
     def trials(shape: Shape, turn: int, seed: int) -> Iterable[Sample]:
         return check.parts.diagnoser.trials(shape, turn, seed, lab.failing) or sweep.at_shape(shape, turn)
 
+    def judge(sample: Sample, outputs: Outputs) -> Observation:
+        return call.judged(tally.judge(sample, outputs))
+
     layouts, passing = check.inputs.plain_layouts, [each for each in observations if not each.misses]
-    lab = Laboratory(accepts, trials, layouts, space, tally.terms, call, tally.judge, failing, base, passing)
+    lab = Laboratory(accepts, trials, layouts, space, tally.terms, call, judge, failing, base, passing)
     return lab
 
 
@@ -151,6 +154,9 @@ def _prefer_whole_blocks(lab: Laboratory) -> None:
 
 def _edges(lab: Laboratory) -> str:
     """What can be learnt where every call is costly."""
+    if lab.space.is_listed and (edges := when.lower_edges(lab)):
+        sizes = " and ".join(when.in_words(lab.space.axes[axis], condition) for axis, condition in edges.items())
+        return f"It is wrong when {sizes}, as far as a few costly calls can show."
     passing, names = when.halve(lab), [axis.name for axis in lab.space.axes]
     pairs = zip(lab.space.axes, lab.base, strict=True)
     wrong = ", ".join(f"{axis.name} = {axis.named(size):,}" for axis, size in pairs if axis.is_a_size)

@@ -50,6 +50,23 @@ def halve(lab: Laboratory) -> dict[int, int]:
     return dict(sorted(passing.items()))
 
 
+def lower_edges(lab: Laboratory) -> dict[int, str]:
+    """For a base that is as small as fails: the axes on which it is just past an edge, from a few calls on each.
+
+    The sizes below the edge must pass, and a whole tile and a ragged size above it must fail.
+    """
+    edges = {}
+    for axis, size in enumerate(lab.base):
+        sizes = lab.space.axes[axis].sizes
+        if lab.space.axes[axis].labels or size not in sizes[1:] or (below := sizes[sizes.index(size) - 1]) < 1:
+            continue
+        smaller = [lab.resized(axis, other) for other in (below, below * 3 // 4)]
+        larger = [lab.resized(axis, other) for other in (size * 9 // 8, round_up(size, max(below // 2, 1)))]
+        if all(map(lab.space.admits, smaller + larger)) and not any(map(lab.fails, smaller)):
+            edges |= {axis: f">{below}"} if all(map(lab.fails, larger)) else {}
+    return edges
+
+
 def find(lab: Laboratory) -> None:
     """Sets the laboratory's trigger, if one is confirmed."""
     if lab.space.is_listed and (relation := _relation(lab)):
@@ -302,7 +319,8 @@ def in_words(axis: Axis, condition: str) -> str:
         return f"{name} is {' or '.join(f'{int(size):,}' for size in condition.replace('==', '').split('|'))}"
     *bounds, last = clauses = condition.split(",")
     residue = re.fullmatch(r"%(\d+)(==|!=)(\d+)", last)
-    name = {"rows": "the row count", "columns": "the column count", "length": "the length"}.get(name, name)
+    if not axis.sizes:  # a user's own names stay as they are
+        name = {"rows": "the row count", "columns": "the column count", "length": "the length"}.get(name, name)
     phrases = []
     for clause in bounds if residue else clauses:
         comparison, size = re.findall(r"(\D+)(\d+)", clause)[0]

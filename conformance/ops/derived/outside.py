@@ -188,18 +188,18 @@ class Outside:
         return [*named, *map(Held.unnamed, wanted.values())]
 
     def is_shared(self, held: Held) -> bool:
-        return any(address_of(other.tensor) == address_of(held.tensor) for other in self.of_the_kernel)
+        return any(other.tensor is held.tensor for other in self.of_the_kernel)
 
-    def twin(self, held: Held, used: Collection[int]) -> Held | None:
-        """The kernel's own tensor of the same values, or else of the same name. The reference reads those at `used`."""
+    def twin(self, held: Held, in_use: Collection[Held]) -> Held | None:
+        """The kernel's own tensor of the same values, or else of the same name. The reference has those `in_use`."""
         if id(held.tensor) not in self._twins:
-            taken = {twin for _, twin in self._twins.values()}
+            # Tests often give two modules the same memory, so only the other tensors of the reference are ruled out.
+            taken = {id(other.tensor) for other in in_use if address_of(other.tensor) != address_of(held.tensor)}
+            taken |= {id(held.tensor), *(id(twin.tensor) for _, twin in self._twins.values() if twin)}
             ranks = {
                 other: (have_equal_values(held.tensor, other.tensor), common_ending(held.name, other.name))
                 for other in self.of_the_kernel
-                if other.tensor.shape == held.tensor.shape
-                and other not in taken
-                and address_of(other.tensor) not in used
+                if other.tensor.shape == held.tensor.shape and id(other.tensor) not in taken
             }
             best = max(ranks, key=ranks.__getitem__, default=None)
             self._twins[id(held.tensor)] = held, best if best and any(ranks[best]) else None

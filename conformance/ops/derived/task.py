@@ -146,16 +146,16 @@ class Task:
         """The addresses of the caller's tensors that the reference reads or writes."""
         return {address_of(tensor) for tensor in (*self.rehearsal.touched, *self.rehearsal.weights)}
 
-    @property
+    @cached_property
     def weights_in_use(self) -> list[Held]:
         """The tensors that the reference reads without being passed them, as far as they can be named."""
-        return [held for held in self.setup.outside.of_the_reference if address_of(held.tensor) in self.used]
+        return [held for held in self.setup.outside.of_the_reference if self._address(held) in self.used]
 
     def _address(self, held: Held) -> int:
         return address_of(self.weights.get(held, held.tensor))
 
     def twin(self, held: Held) -> Held | None:
-        return self.setup.outside.twin(held, self.used | {address_of(held.tensor)})
+        return self.setup.outside.twin(held, self.weights_in_use)
 
     @cached_property
     def written_outside(self) -> list[Held]:

@@ -26,13 +26,32 @@ from conformance.reference.compiled import Array
 _JUNK = 3
 # An array that enters torch is taken for a draw of NumPy's if their first values correlate this well.
 _GLANCE, _CORRELATION = 64, 0.7
+_SHAPING = frozenset(
+    [
+        "_local_scalar_dense",
+        "gt",
+        "ge",
+        "lt",
+        "le",
+        "sigmoid",
+        "log_sigmoid_forward",
+        "softplus",
+        "tanh",
+        "exp",
+        "log",
+        "erfinv",
+        "_softmax",
+        "_log_softmax",
+        "linalg_vector_norm",
+    ]
+)
 
 
 @dataclass
 class Draw:
     distribution: Distribution
-    # Whether `make` turned it into a Python number, such as a length.
-    is_read: bool = False
+    # Whether `make` turned it into a Python number, such as a length, or into a mask, a gate, a probability or a unit vector.
+    is_shaped: bool = False
     # Whether its harder values lie outside the range that it was drawn from.
     left_its_range: bool = False
 
@@ -80,9 +99,9 @@ class Drawing(TorchDispatchMode):
         takes_only_the_form = "_like" in name or name.startswith("new_")
         sources = frozenset[int]().union(*map(self.sources_of, () if takes_only_the_form else given))
         result = func(*args, **kwargs)
-        if name == "_local_scalar_dense":
+        if name in _SHAPING:
             for number in sources:
-                self.draws[number].is_read = True
+                self.draws[number].is_shaped = True
         for tensor in tensors_in([result]):
             if not why_unreadable(tensor):
                 self.meter.count(

@@ -31,16 +31,16 @@ class Rejected(Exception):
 class Flow:
     """One draw, and the inputs that it went into.
 
-    A uniform draw often decides a length, an index or a mask. One that `decides` in that way stays as it is drawn.
+    A uniform draw that becomes a length, an index, a mask or a gate states a domain, so it `stays` as it is drawn.
     """
 
     distribution: Distribution
     inputs: tuple[str, ...]
-    decides: bool
+    stays: bool
 
     def takes(self, kind: str, kept: Collection[str]) -> bool:
         is_kept = any(name in kept or root_of(name) in kept for name in self.inputs)
-        return self.distribution.takes(kind) and not is_kept and not self.decides
+        return self.distribution.takes(kind) and not is_kept and not self.stays
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Maker:
         flows = []
         for draw, names in zip(mode.draws, reached, strict=True):
             is_mere_values = (
-                bool(names) and not draw.is_read and all(is_float(arguments.tensors[name]) for name in names)
+                bool(names) and not draw.is_shaped and all(is_float(arguments.tensors[name]) for name in names)
             )
             flows.append(
                 Flow(draw.distribution, tuple(names), isinstance(draw.distribution, Uniform) and not is_mere_values)

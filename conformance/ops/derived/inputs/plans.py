@@ -31,7 +31,7 @@ QUICK = Depth(
     Budget(40 * MILLION, 300 * MILLION, reserved=600 * MILLION, most=900 * MILLION, usual=380 * MILLION),
     fixed=350 * MILLION,
     repeated=60 * MILLION,
-    diagnosis=1400 * MILLION,
+    diagnosis=2400 * MILLION,
     volume=60 * MILLION,
     volume_in_rows=1 << 27,
 )

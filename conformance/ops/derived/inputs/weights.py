@@ -14,7 +14,6 @@ from conformance.engine.samples import seeded
 from conformance.ops.derived.arguments import CallArguments, root_of
 from conformance.ops.derived.outside import Held, have_equal_values, reachable
 from conformance.ops.derived.task import Task
-from conformance.ops.derived.tracing.isolation import address_of
 
 _SPREAD = 0.5
 
@@ -69,11 +68,13 @@ def other_weights_outside(task: Task, kept: Collection[str], seed: int) -> dict[
     wanted = [held for held in constant_weights(task) if not {held.name, root_of(held.name)} & {*kept}]
     if not wanted:
         return {}
-    known = [held for held in outside.of_the_reference if held.slot or address_of(held.tensor) in task.used]
+    known = [held for held in outside.of_the_reference if held.slot or held in task.weights_in_use]
     twins = {held: task.twin(held) for held in known}
-    paired = {address_of(held.tensor) for held in (*known, *twins.values()) if held}
+    paired = {id(held.tensor) for held in (*known, *twins.values()) if held}
     # A kernel may have packed its weights in its first call, so it is searched again.
-    own = [held.tensor.numel() for held in reachable(outside.kernel) if address_of(held.tensor) not in paired]
+    unpaired = [held.tensor for held in reachable(outside.kernel) if id(held.tensor) not in paired]
+    # A bias of zeros that the reference goes without holds nothing.
+    own = [x.numel() for x in unpaired if not (isinstance(x, torch.nn.Parameter) and _constant_of(x) == 0)]
 
     def can_follow(held: Held) -> bool:
         twin = twins[held]
