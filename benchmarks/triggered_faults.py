@@ -3,6 +3,7 @@
 Usage: python -m benchmarks.triggered_faults [any-kernel] [FIRST_SEED] [FAULTS] [TWINS]
 
 With `any-kernel`, the faults are in norms, RoPE and attention, and it also counts the triggers that are named.
+Half as many again then need two large sizes at once.
 """
 
 import sys
@@ -43,15 +44,20 @@ def main(first: int = 1_000_000, faults: int = 300, twins: int = 300) -> None:
     print(f"{sum(not result[2] for result in corrected)} of {twins} corrected twins were flagged.")
 
 
+def _seeds(first: int, count: int) -> list[tuple[int, bool]]:
+    """Each with whether its fault needs two large sizes."""
+    return [(first + number, number >= count) for number in range(count + count // 2)]
+
+
 def any_kernel(first: int = 1_000_000, faults: int = 60, twins: int = 20) -> None:
     with get_context("spawn").Pool() as pool:
-        results = pool.map(swept_faults.outcome, range(first, first + faults), 1)
-        corrected = pool.map(swept_faults.twin_passes, range(first, first + twins), 1)
+        results = pool.starmap(swept_faults.outcome, _seeds(first, faults), 1)
+        corrected = pool.starmap(swept_faults.twin_passes, _seeds(first, twins), 1)
     print("| Trigger | Faults | Caught | Trigger named |\n|---|---|---|---|")
     for kind in [*sorted({result[0] for result in results}), "All"]:
         chosen = [result for result in results if kind in (result[0], "All")]
         print(f"| {kind} | {len(chosen)} | {sum(each[1] for each in chosen)} | {sum(each[2] for each in chosen)} |")
-    print(f"{corrected.count(False)} of {twins} corrected twins were flagged.")
+    print(f"{corrected.count(False)} of {len(corrected)} corrected twins were flagged.")
 
 
 if __name__ == "__main__":

@@ -31,6 +31,18 @@ class DeviceLost(BaseException):
     """
 
 
+def interrupt_behind(error: BaseException | None) -> KeyboardInterrupt | None:
+    """Ctrl-C in the midst of torch's own bookkeeping can end in another error, for which nobody is to blame."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error
+
+
+def raise_any_interrupt(error: BaseException) -> None:
+    if interrupt := interrupt_behind(error):
+        raise interrupt from None
+
+
 def unknown(kind: str, word: object, valid: Iterable[str]) -> str:
     """A message for a word that is not in a closed vocabulary, naming the nearest one that is."""
     nearest = difflib.get_close_matches(str(word).lower(), list(valid), n=1, cutoff=_SIMILAR)

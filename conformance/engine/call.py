@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from conformance.arguments import tensors
-from conformance.core.errors import DeviceLost, InputError, Unsupported
+from conformance.core.errors import DeviceLost, InputError, Unsupported, raise_any_interrupt
 from conformance.core.sizes import Shape
 from conformance.engine import guards
 from conformance.engine.check import Check
@@ -254,6 +254,7 @@ class Caller:
 
     def _fault_from(self, error: BaseException, sample: Sample, call: Call) -> Exception:
         """What to raise for an error of the kernel."""
+        raise_any_interrupt(error)
         if isinstance(error, TypeError) and _is_about_the_signature(error):
             problem, source = str(error).partition("\n")[0], call.source(self.check.accepts.out)
             return InputError(f"the function does not take the call that this check makes, {source}: {problem}")

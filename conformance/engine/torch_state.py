@@ -9,6 +9,8 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode
 from torch.utils import _python_dispatch as dispatch
 
+from conformance.core.errors import interrupt_behind
+
 
 @contextmanager
 def torch_left_as_it_was() -> Iterator[None]:
@@ -20,10 +22,12 @@ def torch_left_as_it_was() -> Iterator[None]:
     }
     frames = sys.modules.get("torch._dynamo.eval_frame")
     stance = frames._stance if frames else None
-    records_gradients = torch.is_grad_enabled()
+    records_gradients, random_state = torch.is_grad_enabled(), torch.get_rng_state()
     try:
         yield
-    except KeyboardInterrupt as interrupt:
+    except BaseException as error:
+        if not (interrupt := interrupt_behind(error)):
+            raise
         _end_abandoned_contexts(interrupt)
         while len(_get_current_function_mode_stack()) > function_modes:
             _pop_mode()
@@ -35,13 +39,13 @@ def torch_left_as_it_was() -> Iterator[None]:
         if frames := sys.modules.get("torch._dynamo.eval_frame"):
             frames._set_stance(stance or frames.DynamoStance())
         torch.set_grad_enabled(records_gradients)
-        raise
+        torch.set_rng_state(random_state)
+        raise interrupt from None
 
 
 def _end_abandoned_contexts(interrupt: KeyboardInterrupt) -> None:
-    """A generator that was left inside its `with` would undo its changes only when it is freed, long after this."""
+    """A generator or an ExitStack that was left halfway would undo its changes never, or only when it is freed."""
     for frame, _ in reversed(list(traceback.walk_tb(interrupt.__traceback__))):
-        generator = getattr(frame.f_locals.get("self"), "gen", None)
-        if frame.f_globals.get("__name__") == "contextlib" and generator:
-            with suppress(Exception):
-                generator.close()
+        manager = frame.f_locals.get("self") if frame.f_globals.get("__name__") == "contextlib" else None
+        with suppress(Exception):
+            getattr(manager, "gen", manager).close()  # type: ignore[union-attr]

@@ -73,16 +73,32 @@ def _of_values(rng):
     )
 
 
-def drawn(seed):
+def _of_two_sizes(rng, first, second):
+    """Each is past an edge from 64 to 1,024, and one may have to be ragged too."""
+    edges = {name: 2 ** rng.randint(6, 10) for name in (first, second)}
+    tiles = dict.fromkeys(edges, 0) | {rng.choice([first, second]): rng.choice([0, 0, 32, 128])}
+
+    def holds(sizes, x):
+        return all(
+            sizes[name] > edge and (not tiles[name] or sizes[name] % tiles[name]) for name, edge in edges.items()
+        )
+
+    return Trigger("two large sizes", holds, ".*".join(f"{name} > {edge:,}" for name, edge in edges.items()))
+
+
+def drawn(seed, two_sizes=False):
     rng = random.Random(seed)
+    if two_sizes:
+        name = rng.choice(["RMSNorm", "SiLU-mul", "attention"])
+        return name, _of_two_sizes(rng, *list(SWEPT[name].sizes)[:2]), rng.choice(list(EFFECTS))
     name, effect = rng.choice(list(SIZES)), rng.choice(list(EFFECTS))
     sizes = {size: allowed for size, allowed in SWEPT[name].sizes.items() if size not in ("width", "half")}
     trigger = _of_values(rng) if rng.random() < 0.25 else _of_sizes(rng, *rng.choice(list(sizes.items())))
     return name, trigger, effect
 
 
-def verdict_on(seed, active):
-    name, trigger, effect = drawn(seed)
+def verdict_on(seed, active, two_sizes=False):
+    name, trigger, effect = drawn(seed, two_sizes)
 
     def kernel(*inputs):
         out = SWEPT[name].kernel(*inputs).contiguous()
@@ -96,14 +112,14 @@ def verdict_on(seed, active):
         return SWEPT[name].verdict(kernel)
 
 
-def outcome(seed):
+def outcome(seed, two_sizes=False):
     """The kind of trigger, whether the fault was caught, and whether its trigger was named."""
-    (name, trigger, effect), verdict = drawn(seed), verdict_on(seed, active=True)
+    (name, trigger, effect), verdict = drawn(seed, two_sizes), verdict_on(seed, True, two_sizes)
     is_named = not verdict and bool(re.search(trigger.words, verdict.diagnosis))
     if not is_named:
         print(f"seed {seed}, {name}, {effect}, {trigger.words}: {verdict.diagnosis}", flush=True)
     return trigger.kind, not verdict, is_named
 
 
-def twin_passes(seed):
-    return verdict_on(seed, active=False).passed
+def twin_passes(seed, two_sizes=False):
+    return verdict_on(seed, False, two_sizes).passed

@@ -55,7 +55,7 @@ def lower_edges(lab: Laboratory) -> dict[int, str]:
 
     The sizes below the edge must pass, and a whole tile and a ragged size above it must fail.
     """
-    edges = {}
+    edges: dict[int, str] = {}
     for axis, size in enumerate(lab.base):
         sizes = lab.space.axes[axis].sizes
         if lab.space.axes[axis].labels or size not in sizes[1:] or (below := sizes[sizes.index(size) - 1]) < 1:

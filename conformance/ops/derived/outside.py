@@ -14,7 +14,6 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from conformance.arguments.tensors import dtype_name, why_unreadable
 from conformance.ops.derived.tracing.isolation import address_of
@@ -130,15 +129,15 @@ def with_values(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[
     if not pairs:
         yield
         return
-    with _disable_current_modes():
+    with torch._C._DisableTorchDispatch():
         before = [(tensor, tensor.data) for tensor, _ in pairs]
     try:
-        with _disable_current_modes():
+        with torch._C._DisableTorchDispatch():
             for tensor, values in pairs:
                 tensor.data = values.to(tensor.device, tensor.dtype)
         yield
     finally:
-        with _disable_current_modes():
+        with torch._C._DisableTorchDispatch():
             for tensor, values in before:
                 tensor.data = values
 

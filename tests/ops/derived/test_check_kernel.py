@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import astuple, replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import conformance as cf
-from conformance.ops.derived.inputs import builder as inputs
+from conformance.engine.planner import Budget
+from conformance.ops.derived.inputs import plans
 from tests.helpers import faked, overlay, running
 from tests.kernels import swept
 from tests.kernels.swept import SWEPT, fused_rms_norm, norm_inputs, rms_norm
@@ -22,16 +24,15 @@ check_one_shape = partial(check_norm, sizes={"tokens": [5], "hidden": [24]}, var
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    monkeypatch.setattr(inputs, "_QUICK", (4_000_000, 40_000_000))
+    sweep = Budget(*(work / 10 for work in astuple(plans.QUICK.sweep)))
+    monkeypatch.setattr(plans, "QUICK", replace(plans.QUICK, sweep=sweep))
 
 
 @pytest.mark.whole_sweep
 @pytest.mark.usefixtures("small_budget")
 @pytest.mark.parametrize("name", SWEPT)
 def test_a_right_kernel_passes(name):
-    # Every size is tried once whatever the budget, which for an MoE takes long.
-    small = {"tokens": range(1, 40), "hidden": [64, 192], "inner": [64], "experts": [4]}
-    verdict = SWEPT[name].verdict(sizes=small if name == "MoE" else SWEPT[name].sizes)
+    verdict = SWEPT[name].verdict()
     assert verdict and "Swept" in verdict.coverage and verdict.policies["deterministic"] == "yes", verdict
 
 

@@ -37,7 +37,8 @@ class SweepDiagnoser(Diagnoser):
 
     def opening(self, failing: Sequence[Observation], smallest: Observation) -> str:
         """Of inputs that fail as the smallest does, it describes the first that is large enough to show a place."""
-        alike = [each for each in failing if each.sample.shape[-1] == smallest.sample.shape[-1]]
+        how = smallest.sample.shape[-1], built(smallest.sample).recipe.view
+        alike = [each for each in failing if (each.sample.shape[-1], built(each.sample).recipe.view) == how]
         shown = next((each for each in alike if each.misses[0].wrong.size >= _TELLING), (alike or [smallest])[0])
         name, smallest_name = (each.sample.name.removesuffix(", shrunk") for each in (shown, smallest))
         sentences = _what_is_wrong(shown)

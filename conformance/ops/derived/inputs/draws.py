@@ -50,7 +50,7 @@ _SHAPING = frozenset(
 @dataclass
 class Draw:
     distribution: Distribution
-    # Whether `make` turned it into a Python number, such as a length, or into a mask, a gate, a probability or a unit vector.
+    # Whether `make` turned it into a Python number, a mask, a gate, a probability or a unit vector.
     is_shaped: bool = False
     # Whether its harder values lie outside the range that it was drawn from.
     left_its_range: bool = False
@@ -127,7 +127,7 @@ class Drawing(TorchDispatchMode):
         self.draws.append(Draw(distribution))
         if is_chosen and values.numel() and distribution.takes(self._kind):
             harder = distribution.harder(self._kind, values if values.dtype == torch.float64 else values.float())
-            self.draws[-1].left_its_range = not distribution.allows(harder)
+            self.draws[-1].left_its_range = not distribution.allows(self._kind, harder)
             values.copy_(harder)
 
     def of_numpy(self, values: Array, distribution: Distribution) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from hypothesis.errors import UnsatisfiedAssumption
 
-from conformance.core.errors import InputError
+from conformance.core.errors import InputError, raise_any_interrupt
 from conformance.core.sizes import Shape
 from conformance.engine.call import SKIPS
 from conformance.ops.derived.arguments import CallArguments, root_of
@@ -83,6 +83,7 @@ class Maker:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
+            raise_any_interrupt(error)
             advice = _TO_REJECT if isinstance(error, AssertionError | ValueError) and self.sizes else ""
             raise InputError(f"make raised {type(error).__name__}: {error}{advice}") from error
 

@@ -40,6 +40,11 @@ def _parameters(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     return kind(float(given[first]), float(given[second])) if is_plain else None, given.get("size")
 
 
+class _LikeRandomState(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, _RandomState)
+
+
 class _StandIns:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
@@ -68,10 +73,14 @@ class _StandIns:
         if type(value) in (_Generator, _RandomState):
             return self._generator(value)
         name, seed = _FUNCTIONS.get(id(value)), self._watcher.seed
-        if name in ("default_rng", "RandomState"):
-            return lambda given=None, **named: self._generator(
-                value(named.get("seed", seed) if given is None else given)
-            )
+
+        def seeded(given: Any = None, **named: Any) -> Any:
+            return self._generator(value(named.get("seed", seed) if given is None else given))
+
+        if name == "default_rng":
+            return seeded
+        if name == "RandomState":
+            return _LikeRandomState("RandomState", (), {"__new__": lambda kind, *args, **named: seeded(*args, **named)})
         if name == "seed":
             return lambda *args, **kwargs: (value(*args, **kwargs), np.random.bytes(8 * (seed % _MOST_SKIPPED)))[0]
         return self._draw(name, value) if name else None

@@ -61,7 +61,7 @@ class Normal:
         deviation = self.deviation if isinstance(self.deviation, torch.Tensor) or self.deviation else 1
         return _CHANGES[kind]((values - self.mean) / deviation) * deviation + self.mean
 
-    def allows(self, values: torch.Tensor) -> bool:
+    def allows(self, kind: str, values: torch.Tensor) -> bool:
         return True
 
 
@@ -84,8 +84,9 @@ class Uniform:
         unit = max(abs(self.low), abs(self.high))
         return _CHANGES[kind](values / unit) * unit
 
-    def allows(self, values: torch.Tensor) -> bool:
-        return self.low <= float(values.min()) and float(values.max()) <= self.high
+    def allows(self, kind: str, values: torch.Tensor) -> bool:
+        """It never gives a whole row of zeros."""
+        return kind != "zero-rows" and self.low <= float(values.min()) and float(values.max()) <= self.high
 
 
 Distribution = Normal | Uniform

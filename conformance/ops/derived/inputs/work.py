@@ -150,7 +150,13 @@ class WorkModel:
         self._growth: list[dict[int, Array]] = [{size: np.zeros(len(self._keys))} for size in base]
         self._grown = cache(self._grown_at)
         self.load = cache(self._load_at)
-        for place in range(len(axes)):
+
+        # A size that `make` takes only along with others comes last, when the growth with those is known.
+        def moves_others(place: int) -> bool:
+            larger = resized(base, place, axes[place].at_least(base[place] * _STEP))
+            return self.load(larger).largest_made <= _MOST_DRAWN and near(larger, place) != larger
+
+        for place in sorted(range(len(axes)), key=moves_others):
             self._measure_along(place, measure, near)
 
     def _measure_along(self, place: int, measure: Measure, near: Near) -> None:

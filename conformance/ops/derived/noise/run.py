@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils.weak import WeakIdKeyDictionary
 
-from conformance.core.errors import InputError
+from conformance.core.errors import InputError, raise_any_interrupt
 from conformance.core.formats import Format
 from conformance.ops.derived.noise.op_errors import Float64Op
 from conformance.ops.derived.noise.precision import KernelPrecision
@@ -203,6 +203,7 @@ class WideRun(TorchDispatchMode):
         except (InputError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the call itself is right, since the rehearsal made it too
+            raise_any_interrupt(error)
             raise refusal(func) from error
         finally:
             self._depth -= 1

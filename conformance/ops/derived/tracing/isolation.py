@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from conformance.arguments.tensors import why_unreadable
-from conformance.core.errors import InputError
+from conformance.core.errors import InputError, raise_any_interrupt
 from conformance.ops.derived.tracing.wide import is_float, whole_storage
 
 # torch keeps part of the state of a dispatch mode, and the stance of its compiler, for the whole process.
@@ -112,4 +112,5 @@ def called(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        raise_any_interrupt(error)
         raise InputError(f"the reference raised {type(error).__name__}: {error}") from error
