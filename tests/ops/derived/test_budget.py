@@ -213,16 +213,13 @@ def test_an_interrupt_leaves_torch_and_the_modules_as_they_were():
     run = partial(check, norm, norm, partial(torch.randn, 4, 8), vary_values=True)
     assert run()
     before = torch_s_state()
-    for moment in [*range(150), *range(150, 4000, 61)]:
+    for moment in [*range(250), *range(250, 6000, 97)]:
         events = count()
 
         def interrupt(frame, event, argument, moment=moment, events=events):
-            if (
-                frame.f_code.co_name in ("__enter__", "__exit__")
-                and event in ("call", "return")
-                and next(events) == moment
-            ):
-                del frame  # a real interrupt does not keep it alive
+            # A signal is handled as a function begins, and when a call that it made returns.
+            struck = {"call": frame, "c_return": frame, "return": frame.f_back}.get(event)
+            if struck and struck.f_code.co_name in ("__enter__", "__exit__") and next(events) == moment:
                 raise KeyboardInterrupt
 
         try:
