@@ -27,6 +27,7 @@ from conformance.engine.harness import Call, Kernel, Uncheckable
 from conformance.engine.returned import CallFault, NotTensors, Returned
 from conformance.engine.samples import Operand, Sample
 from conformance.engine.shapes import Space
+from conformance.reference.compiled import Array
 
 # On a CPU a block this large comes as fresh pages, where a smaller one may be cut from freed memory.
 _DIRTY_LIMIT = 1 << 30
@@ -115,6 +116,11 @@ class Arguments:
     def out(self) -> list[torch.Tensor]:
         return [buffer.tensor for buffer in self.buffers]
 
+    def kept_bits(self, output: torch.Tensor) -> Array:
+        """A kernel may use a buffer of its own again, so that is copied. No other call gets these inputs."""
+        is_in_place = output.is_contiguous() and any(guarded.holds(output) for guarded in self.inputs.values())
+        return tensors.shared_bits(output) if is_in_place else tensors.bits_of(output)
+
     @property
     def args(self) -> list[Any]:
         return self.call.arguments(self.tensors, self.out)[0]
@@ -168,7 +174,8 @@ class Caller:
         return observation
 
     def __call__(self, sample: Sample) -> Outputs:
-        outputs = TypedOutputs.of(self._launch(sample))
+        returned, arguments = self._launch(sample)
+        outputs = TypedOutputs.of(returned, arguments.kept_bits)
         conditions, sweep = sample.conditions, self.check.parts.sweep
         if conditions.twice:
             _require_same(sample, outputs, self(sample.under(twice=False)), "in a second call on the same input")
@@ -179,15 +186,16 @@ class Caller:
 
     def launch(self, sample: Sample) -> list[torch.Tensor]:
         """The kernel's outputs as integer codes, still on the device."""
-        return [tensors.words_of(output) for output in self._launch(sample) if output is not None]
+        return [tensors.words_of(output) for output in self._launch(sample)[0] if output is not None]
 
-    def _launch(self, sample: Sample) -> Sequence[torch.Tensor | None]:
+    def _launch(self, sample: Sample) -> tuple[Sequence[torch.Tensor | None], Arguments]:
         if self.work_left <= 0:
             raise OutOfWork
         self._charge(sample, 1)
         self.first_of_shape.setdefault(sample.shape, sample.name)
         arguments = self._arguments(sample, self.check.call(sample, self.terms))
-        return self._run_after_another(sample, arguments) if sample.conditions.reused else self._run(sample, arguments)
+        run = self._run_after_another if sample.conditions.reused else self._run
+        return run(sample, arguments), arguments
 
     def _arguments(self, sample: Sample, call: Call) -> Arguments:
         arguments = Arguments.of(self.check, sample, call, self.device)

@@ -128,6 +128,7 @@ class Planner:
         budget = self.budget
         self._reserve([[wish] for wish in self._listed_values()], budget.reserved * _FOR_LISTED_VALUES)
         self._reserve([*self._far_ends(), *self._two_tiles()], budget.reserved)
+        self._reserve(list(self._ragged_far_ends()), budget.reserved)
         self._take_each(self._largest_pairs(), min(self._spent + budget.usual * _FOR_LARGE_PAIRS, budget.most))
         singles = [{place: size} for place, axis in enumerate(self.axes) for size in axis.notable]
         singles += self._orders()
@@ -225,6 +226,12 @@ class Planner:
         for place, axis in self._numbered:
             if axis.is_a_range:
                 yield [{place: size} for size in reversed(axis.notable)]
+
+    def _ragged_far_ends(self) -> Iterator[list[Wish]]:
+        """A range usually ends at a round size, which hides a fault in the last tile of a large input."""
+        for place, axis in self._numbered:
+            if axis.is_a_range and axis.sizes[-1] % TILE == 0:
+                yield [{place: size} for size in reversed(axis.notable) if size & size - 1]
 
     def _two_tiles(self) -> Iterator[list[Wish]]:
         """For each two sizes, both past one tile and ragged. There a kernel must combine what its tiles found."""

@@ -160,6 +160,7 @@ class Stages:
             observation = self.tally.count(self.observe(self._varied(sample)))
             if observation.outputs:
                 yield observation
+            del sample, observation  # before the next one is built, since both may be large
         if len(self._unsupported) - before > _MOST_UNSUPPORTED * tried:
             raise self._unsupported[before]
         self.tally.unsupported = list(dict.fromkeys(fault.sample.shape for fault in self._unsupported))
@@ -223,16 +224,17 @@ class Stages:
                 for sample in part.at_shape(shape, turn):
                     trying[:] = shape, sample.shape
                     yield sample
+                    del sample
 
         try:
             for observation in self._observed(samples()):
                 if observation.misses:
                     self.observations.append(observation)
                     return
-                if not observation.judged_anything:
-                    continue
-                judged = observation.sample.shape
-                done.append(trying[0] if judged == trying[1] else judged)
+                if observation.judged_anything:
+                    judged = observation.sample.shape
+                    done.append(trying[0] if judged == trying[1] else judged)
+                del observation
         finally:
             self.tally.coverage.append(sweep.coverage(space, self.check.accepts, list(dict.fromkeys(done))))
         if depth != BRIEF and (missed := sweep.listed_values_missed(space, done)):

@@ -1,10 +1,12 @@
 """Puts torch's global state back after an interrupt, which can strike between any change and its undoing."""
 
+import random
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode
 from torch.utils import _python_dispatch as dispatch
@@ -23,6 +25,8 @@ def torch_left_as_it_was() -> Iterator[None]:
     frames = sys.modules.get("torch._dynamo.eval_frame")
     stance = frames._stance if frames else None
     records_gradients, random_state = torch.is_grad_enabled(), torch.get_rng_state()
+    # While `make` runs, NumPy's functions are stood in for, and all generators are seeded.
+    of_numpy, numpy_state, python_state = dict(vars(np.random)), np.random.get_state(), random.getstate()
     try:
         yield
     except BaseException as error:
@@ -40,6 +44,9 @@ def torch_left_as_it_was() -> Iterator[None]:
             frames._set_stance(stance or frames.DynamoStance())
         torch.set_grad_enabled(records_gradients)
         torch.set_rng_state(random_state)
+        vars(np.random).update(of_numpy)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
         raise interrupt from None
 
 

@@ -68,7 +68,7 @@ class Explainer:
     def mismatch(self, also: CallFault | None = None) -> tuple[Failure, Witness]:
         """Explains wrong values. `also` is a later call that went wrong."""
         failing = [each for each in self.observations if each.misses]
-        smallest = min(failing, key=lambda each: each.sample.size)
+        smallest = min(failing, key=lambda each: (each.sample.size, each.sample.shape))
         trigger: dict[str, str] = {}
         self._allow(_FOR_REPEATS)
         unsteady = self._unsteadiness(failing)

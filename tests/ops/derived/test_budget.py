@@ -7,6 +7,7 @@ import weakref
 from functools import partial
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -202,7 +203,7 @@ def test_a_check_lets_go_of_its_inputs(kernel):
 def torch_s_state():
     modes = _get_current_function_mode_stack(), _python_dispatch._get_current_dispatch_mode_stack()
     settings = torch.is_grad_enabled(), torch._dynamo.eval_frame._stance, _python_dispatch.is_in_torch_dispatch_mode()
-    return modes, settings, torch.get_rng_state().tolist()
+    return modes, settings, torch.get_rng_state().tolist(), dict(vars(np.random)), np.random.get_state()[1].tolist()
 
 
 @pytest.mark.integration

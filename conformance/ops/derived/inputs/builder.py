@@ -19,7 +19,7 @@ from conformance.ops.derived.inputs.calls import TaskInputs, named_inputs
 from conformance.ops.derived.inputs.keys import BuiltKey, Recipe, built
 from conformance.ops.derived.inputs.maker import Made, Maker, Rejected
 from conformance.ops.derived.inputs.plans import Plans
-from conformance.ops.derived.inputs.rows import in_rows
+from conformance.ops.derived.inputs.rows import in_rows, release_memory
 from conformance.ops.derived.inputs.sizes import Size
 from conformance.ops.derived.inputs.tried import listed
 from conformance.ops.derived.inputs.values import AS_DRAWN, KINDS, OTHER_WEIGHTS
@@ -113,6 +113,7 @@ class MadeInputs(TaskInputs, Sweep):
             if self._measured(shape):
                 return shape
             if self.maker.admits(shape):
+                assert not self._has_no_cheap_shape, "without a limit, no shape is too costly"
                 self._has_no_cheap_shape = True
                 self._measurements.clear()
         raise self.maker.skip or InputError("make rejects every combination of sizes that was tried; narrow the sizes")
@@ -184,13 +185,15 @@ class MadeInputs(TaskInputs, Sweep):
     def _key(self, shape: Shape, recipe: Recipe, is_measured: bool) -> BuiltKey | None:
         """None if there are no such harder values, or if the shape is too costly after all."""
         kind, seed, kept = KINDS[shape[-1] - 1], self._seed(recipe), (*self._kept, *recipe.kept)
+        is_whole = self._plans.is_affordable(self._plans.work_whole(shape))
+        if self._plans.fills_memory(shape):
+            release_memory()
         if kind in (AS_DRAWN, OTHER_WEIGHTS):
             made: Made | None = self.maker.as_drawn(shape, seed, self._meter())
         else:
             made = self.maker.harder(shape, seed, kind, recipe.varied, kept, self._meter())
         if made is None:
             return None
-        is_whole = self._plans.is_affordable(self._plans.work_whole(shape))
         task = self._task(made.arguments, is_measured, keeps_writes=not is_whole)
         harder, outside = made.harder, made.outside
         if kind == OTHER_WEIGHTS:
@@ -222,6 +225,7 @@ class MadeInputs(TaskInputs, Sweep):
         """None if `make` rejects the shape, if that is too costly, or if there are no such harder values."""
         if self._latest:
             self._latest.forget()
+            self._latest = None
         try:
             key = self._key(shape, recipe, is_measured)
             if key is None:

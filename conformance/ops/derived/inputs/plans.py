@@ -45,6 +45,8 @@ FULL = Depth(
 )
 # The cost of a shape that does not fit in memory is at least this.
 _UNAFFORDABLE = 1e15
+# From this share of the memory that one shape may take, it matters what earlier shapes have left behind.
+_MUCH_MEMORY = 0.3
 # The fixed inputs and those of Hypothesis do this much work beyond that of the smallest shape, or have every size at
 # least `_ROOMY` if this many of them are then affordable.
 _MODERATE, _ROOMY, _FIXED_INPUTS = 500_000, 5, 30
@@ -117,6 +119,9 @@ class Plans:
         limit = self.depth.volume_in_rows
         fits = load.inputs + load.results <= limit and max(load.largest, load.largest_made) <= limit / 2
         return self.prices.work_in_rows(load) + (0 if fits else _UNAFFORDABLE)
+
+    def fills_memory(self, shape: Shape) -> bool:
+        return self.prices.volume(self._model.load(shape[: self._rank])) > self.depth.volume * _MUCH_MEMORY
 
     def is_affordable(self, work: float) -> bool:
         return work <= self.depth.sweep.reserved_shape

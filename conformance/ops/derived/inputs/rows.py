@@ -4,6 +4,9 @@ The reference runs whole once, in its own types. That shows whether its rows are
 differs most from it. Those rows, and some at the edges of tiles, then make a small task of their own.
 """
 
+import ctypes
+import gc
+import platform
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -66,9 +69,13 @@ class Rows:
         distances = torch.zeros(self.length)
         for got, plain, axis in zip(as_results(outputs), _plain_results(self.whole), self.of_results, strict=False):
             if got is not None and got.shape == plain.shape and axis is not None:
-                distances = distances.maximum(_distances(got, plain, axis))
-        suspects = distances.topk(_SUSPECTS)
-        return np.union1d(self.chosen, suspects.indices[suspects.values > 0].numpy())
+                _raise_to_distances(distances, got, plain, axis)
+        suspects = []
+        for _ in range(_SUSPECTS):  # topk would copy all the distances, with their numbers
+            if distances[row := int(distances.argmax())] > 0:
+                suspects.append(row)
+                distances[row] = 0
+        return np.union1d(self.chosen, np.array(suspects, int))
 
 
 def _plain_results(task: Task) -> list[torch.Tensor]:
@@ -78,18 +85,16 @@ def _plain_results(task: Task) -> list[torch.Tensor]:
     return [as_real(result) for result in (*map(rehearsal.results.get, task.paths), *stored) if result is not None]
 
 
-def _distances(got: torch.Tensor, plain: torch.Tensor, axis: int) -> torch.Tensor:
+def _raise_to_distances(distances: torch.Tensor, got: torch.Tensor, plain: torch.Tensor, axis: int) -> None:
     """For each row, the largest error. It is a share of the value, but of a usual one where that is near zero."""
     got, plain = got.movedim(axis, 0), plain.movedim(axis, 0)
     count = max(_AT_ONCE * len(plain) // plain.numel(), 1)
-    distances = []
-    for own, right in zip(got.split(count), plain.split(count), strict=True):
+    for largest, own, right in zip(distances.split(count), got.split(count), plain.split(count), strict=True):
         own, right = own.float(), right.float().cpu()
         sizes = right.abs().nan_to_num_(0, 0, 0)
         errors = (own - right).abs_().div_(sizes.add_(sizes.mean()))
         errors.masked_fill_((own == right) | (own.isnan() & right.isnan()), 0)
-        distances.append(errors.nan_to_num_(torch.inf).reshape(len(right), -1).amax(1))
-    return torch.cat(distances)
+        largest.clamp_(min=errors.nan_to_num_(torch.inf).reshape(len(right), -1).amax(1))
 
 
 def _chosen_rows(length: int, count: int) -> Array:
@@ -130,6 +135,13 @@ def _comes_apart(rows: Rows) -> bool:
     except (InputError, ValueError):
         return False
     return all(each.judgement.passed and not each.wrong_form for each in judged)
+
+
+def release_memory() -> None:
+    """Before a large shape. glibc keeps what smaller arrays have freed, but takes new pages for large ones."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def in_rows(task: Task) -> Rows | None:

@@ -88,11 +88,13 @@ class Prices:
 
     def volume(self, load: Load) -> float:
         """The memory follows this, at about 10 bytes for each unit."""
-        return max(self.memory * (load.elements + load.inputs), load.largest_made)
+        return max(self.memory * (load.elements + load.inputs), _A_WRONG_RESULT * load.results, load.largest_made)
 
 
 _A_MADE_ELEMENT, _A_MADE_OPERATION = 0.3, 1_500
 _A_PLAIN_ELEMENT = 0.4
+# A wrong result needs all the estimates, and a diagnosis keeps those of one failure while it judges the next.
+_A_WRONG_RESULT = 18
 
 
 @dataclass(frozen=True)
