@@ -28,7 +28,9 @@ _MARKER = "sku(requires=(), case=None, expects_mismatch=False): a check under th
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("sku", "fp8-conformance")
     group.addoption("--sku-device", metavar="DEVICE", help="cpu, cuda or cuda:N (default: CUDA if torch can use it)")
-    group.addoption("--sku-emulate", metavar="SKU", help="run the GEMM suites on a model of this GPU")
+    group.addoption(
+        "--sku-emulate", metavar="SKU", help="run Triton kernels and the GEMM suites as this GPU, on the CPU"
+    )
     group.addoption(
         "--sku-file",
         metavar="PATH",
@@ -41,6 +43,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--sku-report", metavar="DIR", help="where reports go (default: reports/ in the root directory)")
     group.addoption("--sku-exit-after", type=float, help=argparse.SUPPRESS)
     parser.addini("sku_files", "your own registry files, read before any --sku-file", type="paths")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A library may look for its GPU as a conftest.py imports it."""
+    if early_config.known_args_namespace.sku_emulate and _package_is_ours():
+        from conformance.plugin.emulating import start
+
+        start(early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -182,4 +192,4 @@ def device(pytestconfig: pytest.Config) -> "torch.device":
     """The device that this run is on."""
     import torch
 
-    return torch.device(_runner(pytestconfig).environment.device)
+    return torch.empty(0, device=_runner(pytestconfig).environment.device).device  # an emulated GPU's says cuda

@@ -66,6 +66,7 @@ features:
   fbgemm: {description: FBGEMM imports, default: probe}
   fbgemm_cuda: {description: "FBGEMM's CUDA operators loaded", default: probe}
 
+# `boards` are the GPUs as which Triton kernels are emulated. Their shared memory is that of the CUDA programming guide.
 skus:
   cpu:
     description: Any CPU. IEEE float32 accumulation.
@@ -85,12 +86,20 @@ skus:
     capabilities: ["8.0", "8.6", "8.7"]
     aliases: [a100, a800, a2, a10, a10g, a30, a40, a6000, rtx3080, rtx3090, orin]
     arithmetic: {float16: ampere-16bit, bfloat16: ampere-16bit, tf32: ampere-tf32}
+    boards:
+      - {name: NVIDIA A100-SXM4-80GB, capability: "8.0", multiprocessors: 108, shared_memory: 166912, memory_gib: 80}
+      - {name: NVIDIA A10, capability: "8.6", multiprocessors: 72, shared_memory: 101376, memory_gib: 24,
+         stands_for: [a2, a10, a10g, a40, a6000, rtx3080, rtx3090]}
   ada:
     usual_name: L40S, RTX 4090
     capabilities: ["8.9"]
     aliases: [l4, l20, l40, l40s, rtx4060, rtx4070, rtx4080, rtx4090, rtx6000ada]
     arithmetic: {float16: ampere-16bit, bfloat16: ampere-16bit, tf32: ampere-tf32, fp8: ada-fp8}
     features: {fp8_gemm: true, fp8_rowwise_gemm: probe}
+    boards:
+      - {name: NVIDIA L40S, capability: "8.9", multiprocessors: 142, shared_memory: 101376, memory_gib: 48}
+      - {name: NVIDIA GeForce RTX 4090, capability: "8.9", multiprocessors: 128, shared_memory: 101376, memory_gib: 24,
+         stands_for: [rtx4060, rtx4070, rtx4080, rtx4090]}
   hopper:
     usual_name: H100, H200
     capabilities: ["9.0"]
@@ -103,6 +112,8 @@ skus:
       fp8_block_gemm: {cuda: ">=12.9", torch: ">=2.9"}
       fp8_grouped_gemm: probe
     aligned_partials: float32
+    boards:
+      - {name: NVIDIA H100 80GB HBM3, capability: "9.0", multiprocessors: 132, shared_memory: 232448, memory_gib: 80}
   blackwell-datacenter:
     usual_name: B200
     description: The arithmetic of 10.3 is inferred from 10.0.
@@ -115,6 +126,10 @@ skus:
       {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe,
        mxfp4_gemm: probe, mx_grouped_gemm: probe}
     aligned_partials: float32
+    boards:
+      - &b200 {name: NVIDIA B200, capability: "10.0", multiprocessors: 148, shared_memory: 232448, memory_gib: 180}
+      - {name: NVIDIA B300 SXM6 AC, capability: "10.3", multiprocessors: 148, shared_memory: 232448, memory_gib: 270,
+         stands_for: [b300, gb300]}
   rubin:
     usual_name: Rubin
     description: Not measured. Its arithmetic is inferred from datacenter Blackwell, whose code it runs.
@@ -124,6 +139,7 @@ skus:
       {fp8_gemm: probe, fp8_rowwise_gemm: probe, mxfp8_gemm: probe, mxfp8_cast: probe, nvfp4_gemm: probe,
        mxfp4_gemm: probe, mx_grouped_gemm: probe}
     aligned_partials: float32
+    boards: [*b200]
   blackwell-rtx:
     usual_name: RTX 5090
     description: Also the RTX PRO 6000 Server Edition. The arithmetic of 12.1 is inferred from 12.0.
@@ -131,6 +147,10 @@ skus:
     aliases: [rtx5060, rtx5060ti, rtx5070, rtx5070ti, rtx5080, rtx5090, rtxpro6000, gb10, dgx-spark]
     arithmetic: *blackwell
     features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: true, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe}
+    boards:
+      - {name: NVIDIA GeForce RTX 5090, capability: "12.0", multiprocessors: 170, shared_memory: 101376, memory_gib: 32}
+      - {name: NVIDIA GB10, capability: "12.1", multiprocessors: 48, shared_memory: 101376, memory_gib: 120,
+         stands_for: [gb10, dgx-spark]}
   thor:
     usual_name: Jetson Thor
     description: Capability 10.1 before CUDA 13. Its arithmetic is inferred from datacenter Blackwell.
@@ -138,6 +158,8 @@ skus:
     aliases: [jetson-thor]
     arithmetic: *blackwell
     features: {fp8_gemm: true, fp8_rowwise_gemm: probe, mxfp8_gemm: probe, mxfp8_cast: {cuda: ">=12.8"}, nvfp4_gemm: probe}
+    boards:
+      - {name: NVIDIA Thor, capability: "11.0", multiprocessors: 20, shared_memory: 232448, memory_gib: 120}
   unknown:
     description: Any other GPU. The loosest arithmetic known.
     arithmetic: {float16: volta-16bit, bfloat16: volta-16bit, tf32: ampere-tf32, fp8: ada-fp8}

@@ -1,6 +1,10 @@
-"""The tensor-core model behind torch's signatures. Results are bit-exact for the plan that is asked for."""
+"""A GPU on a CPU: for Triton kernels, and as the tensor-core model behind torch's signatures.
 
-from collections.abc import Mapping
+The model's results are bit-exact for the plan that is asked for.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +17,31 @@ from conformance.arguments.gemm import read_gemm
 from conformance.core.errors import InputError, one_of
 from conformance.core.formats import BF16, E2M1, FP16, FP32, GEMM_FLOATS, MX_ELEMENTS, OCP_FP8, format_of
 from conformance.reference.gemm import Gemm
-from conformance.skus import context
+from conformance.skus import context, detection
 from conformance.skus.schema import Arithmetic
 from conformance.tensorcore import plans, step, wide
 from conformance.tensorcore.allowance import Allowance
+from conformance.triton_emulator import session
+from conformance.triton_emulator.gpu import Gpu
 
-__all__ = ["addmm", "mma", "scaled_mm"]
+__all__ = ["addmm", "gpu", "mma", "scaled_mm"]
 
 _ADDER_KINDS = {**dict.fromkeys(MX_ELEMENTS, "fp8"), FP16: "float16", BF16: "bfloat16", FP32: "tf32"}
+
+
+@contextmanager
+def gpu(sku: object) -> Iterator[None]:
+    """Inside this context, Triton kernels run on the CPU as that GPU would compute them, and checks judge them so.
+
+    Code that asks `torch.cuda` about the GPU gets the emulated one, and tensors for "cuda" lie in the CPU's memory.
+    Import a library inside the context if it looks for a GPU as it is imported.
+
+    Args:
+        sku: The GPU to emulate, such as "h100".
+    """
+    registry = context.current().registry
+    with session.running_as(Gpu.named(registry, sku)), context.emulating(detection.emulated(registry, sku)):
+        yield
 
 
 def mma(

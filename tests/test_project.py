@@ -24,6 +24,7 @@ LAYERS = [
     "reporting",
     "reference",
     "tensorcore",
+    "triton_emulator",
     "arguments",
     "emulate",
     "engine",
@@ -106,7 +107,7 @@ def test_everything_imported_is_declared_and_its_floor_is_tested():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 modules.add(getattr(node, "module", node.names[0].name).partition(".")[0])
     providers = metadata.packages_distributions()
-    for module in modules - sys.stdlib_module_names - {"conformance", "torchao", "fbgemm_gpu"}:
+    for module in modules - sys.stdlib_module_names - {"conformance", "torchao", "fbgemm_gpu", "triton"}:
         assert set(map(plain, providers[module])) & floors.keys(), module
     lowest = (ROOT / "tox.ini").read_text()
     assert [name for name, floor in floors.items() if f"{name}=={floor}" not in lowest] == ["pydantic-core", "torch"]

@@ -56,7 +56,7 @@ def assert_close(
         defaults = [_DEFAULTS.get(each.dtype, (0.0, 0.0)) for pair in leaves for each in pair] or [(0.0, 0.0)]
         own = max(each[0] for each in defaults), max(each[1] for each in defaults)
     now = context.current()
-    if leaves and leaves[0][0].is_cuda:
+    if leaves and (leaves[0][0].is_cuda or now.is_emulated):
         now = now.on(str(leaves[0][0].device))
     pair, tolerance = (
         own,

@@ -17,6 +17,7 @@ from conformance.engine.accepts import Accepts
 from conformance.engine.check import Check
 from conformance.engine.harness import Kernel
 from conformance.skus import context
+from conformance.triton_emulator.session import configurations_in_turn
 
 # A dtype is a `torch.dtype`, its name, or a short name such as "e4m3".
 DType = torch.dtype | str | Format
@@ -77,7 +78,8 @@ def accepts_of(options: Mapping[str, Any]) -> Accepts:
 def run(check: Check, fn: Kernel, options: Mapping[str, Any]) -> Verdict:
     __tracebackhide__ = True
     given = {key: value for key, value in options.items() if key in driver.RunOptions.__annotations__}
-    return driver.run(check, fn, context.current(), driver.RunOptions(**given))
+    with configurations_in_turn():
+        return driver.run(check, fn, context.current(), driver.RunOptions(**given))
 
 
 def require_unused(because: str, **keywords: object) -> None:

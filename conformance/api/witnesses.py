@@ -12,6 +12,7 @@ from conformance.engine.harness import Kernel
 from conformance.engine.witness import Witness
 from conformance.skus import context
 from conformance.skus.loading import load_registry
+from conformance.triton_emulator.session import configurations_in_turn
 
 
 @public()
@@ -37,7 +38,8 @@ def replay(
     if fn is not None:
         if skus is not None:
             raise InputError("skus applies to stored outputs only; leave out the function, or use --sku-file in pytest")
-        return driver.rerun(witness, fn, context.current(), driver.RunOptions(device=device, raises=raises))
+        with configurations_in_turn():
+            return driver.rerun(witness, fn, context.current(), driver.RunOptions(device=device, raises=raises))
     overlays = [skus] if isinstance(skus, str | Path) else skus
     registry = None if overlays is None else load_registry([Path(path) for path in overlays])
     return driver.judge_recorded(witness, registry, context.current(), raises)

@@ -24,6 +24,7 @@ __all__ = [
     "cases",
     "matches",
     "matching",
+    "runs_in_the_emulator",
 ]
 
 _OPERATIONS = (cast, quantize, gemm, embedding)
@@ -80,3 +81,8 @@ def matches(patterns: Iterable[str], text: str, any_case: bool = True) -> bool:
 
 def matching(patterns: Iterable[str]) -> list[str]:
     return [case_id for case_id in cases() if matches(patterns, case_id)]
+
+
+def runs_in_the_emulator(case_id: str) -> bool:
+    """Whether an emulated run takes the real code of this case. For `EMULATED_OPERATIONS`, a model stands in."""
+    return case_id.startswith((USER_PREFIX, "mx-kernel/triton-"))

@@ -25,7 +25,11 @@ def run(
     pytest_arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- PYTEST ARGUMENTS]")] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N, or all for one run on each GPU.")] = None,
     emulate: Annotated[
-        str | None, typer.Option(metavar="SKU|all", help="Run the GEMM suites on a model of this GPU.")
+        str | None, typer.Option(metavar="SKU|all", help="Run as this GPU on the CPU, or as each in turn.")
+    ] = None,
+    tests: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", exists=True, help="Your own tests, to run in place of the built-in suites."),
     ] = None,
     skus: SkuFiles = None,
     require: Annotated[str | None, typer.Option(metavar="SKU", help="Fail unless the device is this SKU.")] = None,
@@ -33,7 +37,7 @@ def run(
     report: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the reports.")] = Path("reports"),
     timeout: Annotated[float | None, typer.Option(min=1, help="Seconds after which a case counts as hung.")] = None,
 ) -> None:
-    """Run the built-in suites, and write one report per device."""
+    """Run the built-in suites or your own tests, and write one report per device."""
     registry = load_registry(skus or ())
     if require:
         for name in require.split(","):
@@ -46,13 +50,11 @@ def run(
     else:
         targets = [[f"--sku-device={each}"] for each in _devices(device)] if device else [[]]
 
-    suites, seconds = shipped("suites"), timeout or _TIMEOUTS[one_of("depth", depth, DEPTHS)]
+    seconds = timeout or _TIMEOUTS[one_of("depth", depth, DEPTHS)]
     workers = worker_count("quick" if emulate else depth)
     command = [
-        *(sys.executable, "-m", "pytest", str(suites), "-m", "sku", "-q", "-p", "no:cacheprovider"),
-        *("-c", str(suites / "run.ini"), f"--confcutdir={suites}", f"--sku-depth={one_of('depth', depth, DEPTHS)}"),
-        # Any other mode puts the folder that holds this package first on the path, ahead of PYTHONPATH.
-        "--import-mode=importlib",
+        *(sys.executable, "-m", "pytest", *(map(str, tests) if tests else _built_in_suites())),
+        *("-m", "sku", "-q", "-p", "no:cacheprovider", f"--sku-depth={one_of('depth', depth, DEPTHS)}"),
         f"--sku-report={report.resolve()}",
         *(f"--sku-file={path.resolve()}" for path in skus or ()),
         *([f"--sku-require={require}"] if require else []),
@@ -76,6 +78,12 @@ def run(
             if statuses[-1] in (_USAGE_ERROR, _INTERRUPTED):
                 break
     raise typer.Exit(2 if _USAGE_ERROR in statuses else int(any(statuses)))
+
+
+def _built_in_suites() -> list[str]:
+    suites = shipped("suites")
+    # Any other import mode puts the folder that holds this package first on the path, ahead of PYTHONPATH.
+    return [str(suites), "-c", str(suites / "run.ini"), f"--confcutdir={suites}", "--import-mode=importlib"]
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:

@@ -18,12 +18,14 @@ import torch
 
 from conformance.arguments import tensors
 from conformance.core.errors import DeviceLost, InputError, Unsupported, raise_any_interrupt
+from conformance.core.launches import LaunchFault, Watch, not_emulated_in, watching
 from conformance.core.sizes import Shape
 from conformance.engine import guards
 from conformance.engine.check import Check
 from conformance.engine.comparison import Observation, Outputs, Terms, TypedOutputs
 from conformance.engine.guards import Guarded
 from conformance.engine.harness import Call, Kernel, Uncheckable
+from conformance.engine.launch_log import LaunchLog
 from conformance.engine.returned import CallFault, NotTensors, Returned
 from conformance.engine.samples import Operand, Sample
 from conformance.engine.shapes import Space
@@ -138,6 +140,8 @@ class Caller:
     kernel: Kernel
     device: str
     terms: Terms = field(default_factory=Terms)
+    is_emulated: bool = False
+    launches: LaunchLog = field(default_factory=LaunchLog)
     # The name of the first input of each shape, in the order of the calls, for telling a fault of a first call.
     first_of_shape: dict[Shape, str] = field(default_factory=dict)
     has_returned: bool = False
@@ -250,14 +254,24 @@ class Caller:
         return outputs
 
     def _result(self, sample: Sample, arguments: Arguments, allocations: guards.GuardedAllocations) -> Any:
+        watch = Watch(sample.conditions.configuration, sample.conditions.trial_run)
+        device = torch.cuda.device(self.device if self.device != "cpu" else -1)
         try:
-            with torch.cuda.device(self.device if self.device != "cpu" else -1), _unlimited_recompiles(), allocations:
+            with device, _unlimited_recompiles(), watching(watch), allocations:
                 result = arguments.call.run(self.kernel, arguments.tensors, arguments.out)
             synchronize(self.device)
         except (Unsupported, Uncheckable, CallFault):
-            raise
+            if not watch.problem:
+                raise
         except (Exception, SystemExit) as error:
-            raise self._fault_from(error, sample, arguments.call) from error
+            if not watch.problem:
+                raise self._fault_from(error, sample, arguments.call) from error
+        finally:
+            self.launches.add(sample.shape, watch)
+        if isinstance(watch.problem, LaunchFault):
+            raise CallFault(sample, watch.problem.what, watch.problem.details)
+        if watch.problem:
+            raise watch.problem
         return result
 
     def _fault_from(self, error: BaseException, sample: Sample, call: Call) -> Exception:
@@ -266,6 +280,8 @@ class Caller:
         if isinstance(error, TypeError) and _is_about_the_signature(error):
             problem, source = str(error).partition("\n")[0], call.source(self.check.accepts.out)
             return InputError(f"the function does not take the call that this check makes, {source}: {problem}")
+        if self.is_emulated and (not_emulated := not_emulated_in(error)):
+            return not_emulated
         require_live_device(self.device, f"{sample.name} ({sample})")
         if sample.repeats > 1 and is_out_of_memory(error):
             return Unsupported(f"the kernel ran out of memory on {sample}")

@@ -28,14 +28,14 @@ def _some_shapes(part: Sweep, accepts: Accepts, depth: str) -> list[Shape]:
     return chosen
 
 
-def _one_at(part: Sweep, shape: Shape) -> Iterator[Sample]:
+def one_at(part: Sweep, shape: Shape) -> Iterator[Sample]:
     """The first input of a shape, which has random values."""
     return islice(part.at_shape(shape, 0), 1)
 
 
 def reused(part: Sweep, accepts: Accepts, depth: str) -> Iterator[Sample]:
     for shape in _some_shapes(part, accepts, depth):
-        for sample in _one_at(part, shape):
+        for sample in one_at(part, shape):
             yield sample.under(reused=True)
 
 
@@ -44,14 +44,14 @@ def properties(part: Sweep, accepts: Accepts, depth: str) -> Iterator[tuple[str,
     yield "deterministic", accepts.deterministic, _repeated(part, accepts, depth)
     batches = list(_batches(part, accepts, depth)) if part.first_rows else []
     if batches:
-        samples = (sample.under(fewer_rows=rows) for shape, rows in batches for sample in _one_at(part, shape))
+        samples = (sample.under(fewer_rows=rows) for shape, rows in batches for sample in one_at(part, shape))
         yield "batch_invariant", accepts.batch_invariant, samples
 
 
 def _repeated(part: Sweep, accepts: Accepts, depth: str) -> Iterator[Sample]:
     shapes = sweep.planned(part, accepts, depth)[1] if accepts.deterministic else _some_shapes(part, accepts, depth)
     for shape in shapes:
-        for sample in _one_at(part, shape):
+        for sample in one_at(part, shape):
             yield sample.under(twice=True)
 
 

@@ -75,12 +75,17 @@ def _run(
         raise InputError(f"the kernel must be a function, got {type(kernel).__name__}")
     call = Caller(check, kernel, now.device_for(options.device))
     now = now.on(call.device)
+    call.is_emulated = now.is_emulated
     stages = Stages(call, now, replaying._terms if replaying else Terms(), options.time_limit)
     tally = stages.tally
     # Overflow and NaN are what the inputs are for, whatever the caller has told NumPy to do about them.
     with torch_left_as_it_was(), check.parts.settings(), np.errstate(all="ignore"):
         fault = _fault_in(stages, work)
         explained = _explained(stages, fault, replaying) if fault or stages.failed else _nothing_judged(tally)
+    if stages.predicted:
+        explained = stages.predicted, None
+    if now.is_emulated and not (now.is_built_in or call.launches.emulated):
+        tally.coverage.append("It launched no Triton kernel, so it ran with the CPU's own arithmetic.")
     if fault:
         return _conclude(tally, now, explained, options.raises, error=fault.error)
     return _conclude(tally, now, explained, options.raises, observations=stages.observations)
@@ -183,8 +188,12 @@ def _conclude(
 ) -> Verdict:
     __tracebackhide__ = True
     failure, witness = explained or (None, None)
-    outcome = "passed"
+    outcome, origin = "passed", ""
+    if now.environment and now.is_emulated and not now.is_built_in:
+        origin = f" The GPU was emulated, as {now.environment.sku}."
+        tally.coverage.append(origin.strip())
     if failure:
+        failure.diagnosis += "" if failure.diagnosis.endswith(origin) else origin
         outcome = "failed" if error is None else "crashed"
     raised = () if error is None else tuple(each.__name__ for each in type(error).__mro__[:-1])
     record = tally.record().model_copy(update={"outcome": outcome, "failure": failure, "raised": raised})
@@ -196,7 +205,7 @@ def _conclude(
         passed=failure is None,
         checked=record.checked,
         mismatched=record.mismatched,
-        diagnosis=failure.diagnosis if failure else _summary(record),
+        diagnosis=failure.diagnosis if failure else _summary(record) + origin,
         witness=witness,
         layers=record.layers,
         policies=record.policies or {},

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.arguments import tensors
 from conformance.core.formats import Format
+from conformance.core.launches import OWN_BYTES
 from conformance.core.sizes import Shape
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Layout, Operand
@@ -58,6 +59,7 @@ class Guarded:
     ) -> "Guarded":
         # The tensor's own storage starts after the first guard, so its storage offset is that of a plain tensor.
         storage = memory.untyped_storage()[_GUARD_BYTES:]
+        setattr(storage, OWN_BYTES, len(memory) - 2 * _GUARD_BYTES)
         tensor = memory.new_empty(0, dtype=dtype).set_(storage, offset, tuple(shape), strides)
         return Guarded(tensor, memory, filler)
 

@@ -261,6 +261,9 @@ class Conditions:
     twice: bool = False
     # The call is made again on only this many rows, which must give the same bits.
     fewer_rows: int = 0
+    # Each autotuned Triton kernel takes the configuration of this number, and may first make the tuner's trial run.
+    configuration: int = 0
+    trial_run: bool = False
 
 
 class Source:

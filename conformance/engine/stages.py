@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, islice
 
 from conformance.catalogue import LARGE_SIZES
 from conformance.core.errors import Unsupported
+from conformance.core.records import Failure
 from conformance.core.sizes import Shape
-from conformance.engine import call_history, large_shapes, random_search, sweep
+from conformance.engine import call_history, configurations, large_shapes, random_search, sweep
 from conformance.engine.call import BitsDiffer, Caller, OutOfTime, OutOfWork, is_refusal
 from conformance.engine.comparison import Observation, Outputs, Terms
 from conformance.engine.diagnose.registry_entry import witness_samples
@@ -48,6 +49,9 @@ class Stages:
         self._unsupported: list[CallFault] = []
         self._left_out: list[str] = []
         self._remaining = ""
+        self._swept: list[Shape] = []
+        # A failure that was found without an input on which it could be shown.
+        self.predicted: Failure | None = None
 
     @property
     def failed(self) -> bool:
@@ -65,11 +69,19 @@ class Stages:
         if usual and swept:
             self._stage("the sweep of shapes", partial(self._sweep, swept, self.now.sweep_depth(depth)))
             self._stage("the repeated calls", partial(self._history, swept, self.now.sweep_depth(depth)))
+        if usual and self.call.launches.offered:
+            self._stage("the autotune configurations", partial(self._configurations, swept, depth))
+        if usual and self.call.launches.emulated:
+            self._stage("the dry run", self._dry_run)
         if usual and depth == "exhaustive":
             self._stage("the exhaustive pass", self._exhaust)
         for size in LARGE_SIZES:
             if size in sizes:
                 self._stage("the large shapes", partial(self._large, size, len(sizes) == 1))
+        self._say_what_was_covered()
+
+    def _say_what_was_covered(self) -> None:
+        self.tally.coverage += self.call.launches.coverage()
         if self._left_out:
             gap = f"The time limit of {self._time_limit:g} s left out {'; '.join(dict.fromkeys(self._left_out))}."
             self.tally.coverage.append(gap)
@@ -212,7 +224,7 @@ class Stages:
 
     def _sweep(self, part: Sweep, depth: str) -> None:
         space, shapes = sweep.planned(part, self.check.accepts, depth)
-        done: list[Shape] = []
+        done = self._swept
 
         # The shape that is being tried, and the shape of its input before the kernel could refuse that.
         trying: list[Shape] = []
@@ -253,6 +265,23 @@ class Stages:
                 self.tally.properties[policy] = "no"
                 if required:
                     raise
+
+    def _configurations(self, part: Sweep | None, depth: str) -> None:
+        log = self.call.launches
+        samples: Iterable[Sample] = islice(self._fitted(self.check.inputs.fixed(depth)), 1)
+        if part and self._swept:
+            space, _ = sweep.planned(part, self.check.accepts, self.now.sweep_depth(depth))
+            shapes = configurations.telling_shapes(space, self._swept, log)
+            samples = (sample for shape in shapes for sample in call_history.one_at(part, shape))
+        # The built-in cases have to share the time, and on a GPU each configuration takes seconds to compile.
+        self._until_one_fails(self._timed(configurations.in_turn(samples, log, self.now.is_built_in)))
+
+    def _dry_run(self) -> None:
+        outcome = self.check.parts.dry_run(self.call.kernel)
+        if isinstance(outcome, Failure):
+            self.predicted = outcome
+        elif outcome:
+            self.tally.coverage.append(outcome)
 
     def _timed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:

@@ -21,8 +21,10 @@ NAMED = pytest.StashKey[bool]()
 _KEYWORDS = {"requires", "case", "expects_mismatch"}
 
 
-def registry_of(config: pytest.Config) -> Registry:
-    return load_registry([*config.getini("sku_files"), *(Path(path).expanduser() for path in config.option.sku_file)])
+def registry_of(config: pytest.Config, options: Any = None) -> Registry:
+    """`options` takes the place of the run's own, while those are not read yet."""
+    given = (Path(path).expanduser() for path in (options or config.option).sku_file)
+    return load_registry([*config.getini("sku_files"), *given])
 
 
 def mark_named_tests(config: pytest.Config, items: list[pytest.Item]) -> None:

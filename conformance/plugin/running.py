@@ -13,11 +13,12 @@ import pytest
 import torch
 from filelock import FileLock
 
-from conformance.catalogue import EMULATED_OPERATIONS, USER_PREFIX, Case
+from conformance.catalogue import EMULATED_OPERATIONS, USER_PREFIX, Case, runs_in_the_emulator
 from conformance.core.errors import DeviceLost, InputError, Unsupported
 from conformance.core.records import CaseRecord, Environment
 from conformance.engine.call import require_live_device
 from conformance.plugin.attempts import Attempts
+from conformance.plugin.emulating import CANNOT_EMULATE
 from conformance.plugin.messages import SHARED_PREFIX, Message, Refusal, report_folder
 from conformance.plugin.naming import NAMED, case_of, left_to_other_shards, registry_of
 from conformance.reporting.terminal import header_lines
@@ -96,8 +97,8 @@ class Runner:
 
     def _is_part_of_the_run(self, case: Case) -> bool:
         """Built-in cases beyond the depth, or without a model in an emulated run, are not."""
-        has_model = case.operation in EMULATED_OPERATIONS and not case.compiled and case.size == "corpus"
-        emulable = has_model or case.operation == "user"
+        has_model = case.operation in EMULATED_OPERATIONS and not case.compiled
+        emulable = (has_model or runs_in_the_emulator(case.id)) and case.size == "corpus"
         return case.runs_at(self.options.sku_depth) and (emulable or not self.options.sku_emulate)
 
     def select(self, items: list[pytest.Item], collected: list[pytest.Item]) -> None:
@@ -208,9 +209,12 @@ class Runner:
 
     def _why_unsupported(self, case: Case, trial: Callable[[str, str], str | None]) -> str | None:
         device = self.environment.device
-        reason = why_unsupported(self.registry, self.environment, case.requires, partial(trial, device))
-        if case.operation == "user" and self.environment.origin == "emulated":
-            return "an emulated run cannot run your own kernel"
+        requires = case.requires
+        if self.environment.origin == "emulated" and runs_in_the_emulator(case.id):
+            if CANNOT_EMULATE in self.config.stash:
+                return self.config.stash[CANNOT_EMULATE]
+            requires = tuple(name for name in requires if name != "cuda")
+        reason = why_unsupported(self.registry, self.environment, requires, partial(trial, device))
         if not reason and case.trial and device != "cpu":
             return trials.scaled_mm_variant(device, case.params, case.operation)
         return reason

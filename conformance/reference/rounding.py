@@ -150,13 +150,23 @@ def _look_up(table: Array, codes: Array, values: Array) -> None:
         values[i] = table[codes[i]]
 
 
+@cache
+def _table_in(fmt: Format, dtype: type) -> Array:
+    return value_table(fmt).astype(dtype)
+
+
+def looked_up(codes: Array, fmt: Format, dtype: type = np.float64) -> Array:
+    """The values of codes of at most 16 bits."""
+    values: Array = np.empty(codes.shape, dtype)
+    _look_up(_table_in(fmt, dtype), np.require(codes, code_dtype(fmt), ["C", "W"]).reshape(-1), values.reshape(-1))
+    return values
+
+
 def values_of(codes: Array, fmt: Format) -> Array:
     if codes.ndim == 2 and 0 < codes.strides[0] < codes.strides[1]:
         return values_of(codes.T, fmt).T  # in memory order, which is several times faster
     if fmt.bits <= 16:
-        values = np.empty(codes.shape)
-        _look_up(value_table(fmt), np.require(codes, code_dtype(fmt), ["C", "W"]).reshape(-1), values.reshape(-1))
-        return values
+        return looked_up(codes, fmt)
     with np.errstate(invalid="ignore"):
         return codes.view(fmt.name).astype(np.float64)
 

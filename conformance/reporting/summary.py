@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from conformance.catalogue import EMULATED_OPERATIONS, cases
+from conformance.catalogue import EMULATED_OPERATIONS, cases, runs_in_the_emulator
 from conformance.core.records import ACCUMULATIONS, RED, CaseRecord, Environment, ExpectationResult
 from conformance.reporting.store import Stored
 from conformance.skus.expectations import covers
@@ -197,8 +197,9 @@ class Device:
     def why_absent(self, case: str) -> str:
         """Why the report lacks a case that another device ran."""
         report = self.stored.report
-        if self.environment.origin == "emulated" and case.partition("/")[0] not in EMULATED_OPERATIONS:
-            return "only the built-in GEMMs are emulated"
+        is_emulable = case.partition("/")[0] in EMULATED_OPERATIONS or runs_in_the_emulator(case)
+        if self.environment.origin == "emulated" and not is_emulable:
+            return "only the built-in GEMMs and Triton kernels are emulated"
         if case in report.awaited:
             return _SHARD_IS_MISSING
         if case in self._unreached:

@@ -41,6 +41,10 @@ class Context:
         return self.witness_folder is not None
 
     @property
+    def is_emulated(self) -> bool:
+        return self.environment is not None and self.environment.origin == "emulated"
+
+    @property
     def is_built_in(self) -> bool:
         return self.case_id in cases()
 
@@ -54,6 +58,8 @@ class Context:
 
     def device_for(self, device: object) -> str:
         """The one named, else that of the pytest run, else the default."""
+        if self.is_emulated and str(device).startswith("cuda"):
+            return "cpu"
         return self.environment.device if device is None and self.environment else resolve_device(device)
 
     def environment_of(self, device: str) -> Environment:
@@ -64,16 +70,16 @@ class Context:
         """A result belongs to the device that its tensors ran on, which a test may choose for itself."""
         if self.environment is None:
             return self
-        self.ran_on[device] = self.environment_of(device)
-        return replace(self, environment=self.ran_on[device])
+        environment = self.environment_of(device)
+        self.ran_on[f"{environment.sku} (emulated)" if environment.origin == "emulated" else device] = environment
+        return replace(self, environment=environment)
 
     def sweep_depth(self, depth: str) -> str:
         """How far to sweep. A user's check sweeps as deep as it runs, but the built-in cases have to share the time."""
         case = cases().get(self.case_id)
         if case is None:
             return depth
-        emulated = self.environment is not None and self.environment.origin == "emulated"
-        if case.compiled or emulated or self.device_for(None) == "cpu":
+        if case.compiled or self.device_for(None) == "cpu":
             return BRIEF
         return depth if case.sweeps_deep else "quick"
 
@@ -88,10 +94,22 @@ class Context:
 _detected = cache(detect)
 # Not a ContextVar: a test may call a check from another thread.
 _active: list[Context] = []
+# A fixture may emulate a GPU for longer than one case, so this is kept apart.
+_emulated: list[Environment] = []
 
 
 def current() -> Context:
-    return _active[-1] if _active else Context(shipped_registry())
+    now = _active[-1] if _active else Context(shipped_registry())
+    return replace(now, environment=_emulated[-1]) if _emulated and now.environment != _emulated[-1] else now
+
+
+@contextmanager
+def emulating(environment: Environment) -> Iterator[None]:
+    _emulated.append(environment)
+    try:
+        yield
+    finally:
+        _emulated.pop()
 
 
 @contextmanager

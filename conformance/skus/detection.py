@@ -67,9 +67,11 @@ def detect(registry: Registry, device: object = None) -> Environment:
     return Environment(origin="measured", sku="cpu", device="cpu", name=name, versions=versions, notices=nvml.notices)
 
 
-def emulated(registry: Registry, name: str) -> Environment:
-    sku = registry.sku(name)
-    capability = next(iter(sku.capabilities), None)
+def emulated(registry: Registry, name: object) -> Environment:
+    sku, board = registry.sku(name), registry.board(name)
+    capability = (
+        board.capability if board and board.capability in sku.capabilities else next(iter(sku.capabilities), None)
+    )
     versions = {key: version for key, version in _versions([]).items() if key != "cuda"}
     return Environment(
         origin="emulated", sku=sku.id, device="cpu", name="tensor-core model", capability=capability, versions=versions

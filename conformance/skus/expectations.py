@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from conformance.catalogue import runs_in_the_emulator
 from conformance.core.records import REGISTRY_SKIP, CaseRecord, Environment
 from conformance.skus.registry import VERSION_KEYS, Registry, in_range, is_final_release, ranges_of
 from conformance.skus.schema import ExpectedFailure, Override, Rule
@@ -31,8 +32,8 @@ def claims_for(registry: Registry, environment: Environment, case_id: str, node:
     """Of several overrides or policies for one case, the last one written wins."""
     overrides = list(registry.applying("overrides", environment, case_id, node).items())
     override = overrides[-1] if overrides else None
-    if environment.origin == "emulated":
-        return Claims(override=override)
+    if environment.origin == "emulated" and not runs_in_the_emulator(case_id):
+        return Claims(override=override)  # a model stands in, which has none of the library's faults
     expectations = []
     for name, entry in registry.applying("expected_failures", environment, case_id, node).items():
         measured = _is_measured_on(entry, environment)
@@ -63,7 +64,8 @@ def skip_for(registry: Registry, environment: Environment, case_id: str, node: s
 
 
 def _is_measured_on(entry: ExpectedFailure, environment: Environment) -> bool:
-    return entry.evidence == "measured" and environment.device_type in entry.measured_on
+    """Emulation is no evidence for or against an entry."""
+    return entry.evidence == environment.origin == "measured" and environment.device_type in entry.measured_on
 
 
 def is_past_our_evidence(registry: Registry, name: str, environment: Environment) -> bool:

@@ -14,7 +14,7 @@ from conformance.catalogue import matches
 from conformance.core.errors import InputError, unknown
 from conformance.core.records import Environment
 from conformance.skus.node_patterns import NodePatterns
-from conformance.skus.schema import RULE_SECTIONS, Arithmetic, Availability, RegistryFile, Rule, Scope, Versions
+from conformance.skus.schema import RULE_SECTIONS, Arithmetic, Availability, Board, RegistryFile, Rule, Scope, Versions
 from conformance.skus.source import Source
 
 VERSION_KEYS = tuple(Versions.model_fields)
@@ -77,6 +77,12 @@ class Registry:
             entry.max_splits,
             {name: feature.default for name, feature in self.file.features.items()} | entry.features,
         )
+
+    def board(self, name: object) -> Board | None:
+        """The one that stands for this alias, or else the first of its SKU."""
+        boards = self.file.skus[self.sku_id(name)].boards
+        own = [board for board in boards if squeezed(str(name)) in map(squeezed, board.stands_for)]
+        return next(iter(own or boards), None)
 
     def sku_for(self, capability: str | None) -> str:
         return next((key for key, sku in self.file.skus.items() if capability in sku.capabilities), "unknown")

@@ -164,6 +164,18 @@ class Feature(Entry):
     default: Availability = False
 
 
+class Board(Entry):
+    """One GPU of a SKU, as far as a Triton kernel can tell. It is emulated for the aliases that it `stands_for`."""
+
+    name: str
+    capability: Annotated[str, _AS_TEXT, AfterValidator(_capability)]
+    multiprocessors: int = Field(ge=1)
+    # The bytes that one block of threads may have.
+    shared_memory: int = Field(ge=1)
+    memory_gib: int = Field(ge=1)
+    stands_for: Annotated[tuple[str, ...], _ONE_OR_MANY] = ()
+
+
 class SkuEntry(Entry):
     description: str = ""
     usual_name: str = ""
@@ -174,6 +186,7 @@ class SkuEntry(Entry):
     # What cuBLAS is reported to do on aligned shapes with reduced-precision reduction. Only emulated runs use it.
     aligned_partials: Literal["float32", "output"] = "output"
     features: dict[str, Availability] = {}
+    boards: list[Board] = []
 
 
 class Rule(Entry):

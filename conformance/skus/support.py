@@ -9,6 +9,8 @@ from conformance.skus.schema import Availability, Versions
 
 # Takes a feature's name, and returns why a trial call of it failed, or None.
 Trial = Callable[[str], str | None]
+# In an emulated run, only the features of these libraries depend on the machine.
+_LIBRARIES = ("torchao", "fbgemm")
 
 
 def why_unsupported(registry: Registry, environment: Environment, features: Iterable[str], trial: Trial) -> str | None:
@@ -27,7 +29,7 @@ def why_unsupported(registry: Registry, environment: Environment, features: Iter
 def _why_missing(name: str, availability: Availability, environment: Environment, trial: Trial) -> str | None:
     if availability is False:
         return f"SKU {environment.sku} does not have it"
-    if environment.origin == "emulated":
+    if environment.origin == "emulated" and not name.startswith(_LIBRARIES):
         return "an emulated run has no device" if name == "cuda" else None
     if availability == "probe":
         return trial(name)

@@ -1,8 +1,5 @@
 """torchao's MX and float8 entry points. Each imports torchao when asked for, since it is optional."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +23,6 @@ MX_KERNELS: dict[str, dict[str, Any]] = {
     "to-mx-transposed": {"axis": 0, "scale_layout": "transposed", "column_major": (True, False)},
 }
 _BLOCKWISE = {(1, 128): "act_quant_lhs", (128, 1): "act_quant_rhs", (128, 128): "weight_quant"}
-_TRITON_KERNELS = {"triton-dim0": "to_mxfp8_dim0_kernel", "triton-dim1": "to_mxfp8_dim1_kernel"}
 
 
 def _mx_element(element: Format) -> object:
@@ -104,28 +100,12 @@ def mx_kernel(kernel: str, element: Format, scale_mode: str) -> Kernel:
     def quantize(x: torch.Tensor) -> Any:
         if x.dtype == torch.float16:
             raise TypeError("fp16 would pass the CUDA operator's validation and then exit the process")
-        with _two_tiles(getattr(kernels, _TRITON_KERNELS.get(kernel, ""), None)):
-            outputs = getattr(kernels, name)(x, scaling_mode=scale_mode)
+        outputs = getattr(kernels, name)(x, scaling_mode=scale_mode)
         return outputs[1::2] if kernel == "cuda-dim1" else outputs
 
     return with_source(
         quantize, f"from {_MX}.kernels import {name}\nfn = lambda x: {name}(x, scaling_mode={scale_mode!r})"
     )
-
-
-@contextmanager
-def _two_tiles(autotuner: Any) -> Iterator[None]:
-    """Leaves Triton only the smallest and the largest tile. Compiling all 24 configurations takes minutes."""
-    configs = getattr(autotuner, "configs", None)
-    if not configs:
-        yield
-        return
-    by_area = sorted(configs, key=lambda config: math.prod(config.kwargs.values()))
-    autotuner.configs = by_area[:: max(len(by_area) - 1, 1)]
-    try:
-        yield
-    finally:
-        autotuner.configs = configs
 
 
 def opcheck_mxfp8_quantize(x: torch.Tensor, scale_mode: str) -> dict[str, str]:

@@ -51,7 +51,7 @@ class Factor:
         shape = list(self.values.shape)
         shape[axis] = ceil_div(k, length) * width
         place = np.arange(k) // length * width + np.arange(k) % length
-        index = (slice(None), place) if axis else (place,)
+        index: Any = (*[slice(None)] * axis, place)
         padded = Factor(np.zeros(shape), np.full(shape, _ZERO_EXPONENT, np.int16))
         padded.values[index], padded.exponents[index] = self.values, self.exponents
         return padded
@@ -61,13 +61,10 @@ def _padded(length: int) -> int:
     return round_up(length, _UNROLL)
 
 
-def chain(a: Factor, b: Factor, c: Array, arithmetic: Arithmetic, accumulator: Format = FP32) -> Array:
-    """c + a @ b, block after block in increasing k, each result becoming the next c."""
-    length = arithmetic.block_length
-    a, b = a.in_blocks(length, 1), b.in_blocks(length, 0)
+def _spec(arithmetic: Arithmetic, accumulator: Format) -> tuple[Any, ...]:
     narrow = accumulator != FP32
-    spec = (
-        _padded(length),
+    return (
+        _padded(arithmetic.block_length),
         arithmetic.alignment_bits,
         accumulator.mantissa_bits if narrow else arithmetic.result_bits,
         arithmetic.exponent_floor_fp16 if accumulator == FP16 else arithmetic.exponent_floor,
@@ -75,12 +72,27 @@ def chain(a: Factor, b: Factor, c: Array, arithmetic: Arithmetic, accumulator: F
         2.0 ** (accumulator.emax + 1),
         narrow or arithmetic.rounding == "nearest-even",
     )
+
+
+def chain(a: Factor, b: Factor, c: Array, arithmetic: Arithmetic, accumulator: Format = FP32) -> Array:
+    """c + a @ b, block after block in increasing k, each result becoming the next c."""
+    length, spec = arithmetic.block_length, _spec(arithmetic, accumulator)
+    a, b = a.in_blocks(length, 1), b.in_blocks(length, 0)
     d = np.array(c, np.float64, order="C")
     in_parallel(
-        lambda rows: _chain(a.values[rows], a.exponents[rows], b.values, b.exponents, d[rows], spec),
+        lambda rows: _chain(a.values[rows], a.exponents[rows], b.values, b.exponents, d[rows], d.shape[1], spec),
         len(d),
         d.size * len(b.values) // 4,
     )
+    return d
+
+
+def chain_each(a: Factor, b: Factor, c: Array, arithmetic: Arithmetic, accumulator: Format = FP32) -> Array:
+    """`chain` for a stack of tiles, which may be padded with zeros. The stack of a or of b may have just one."""
+    length = arithmetic.block_length
+    a, b = a.in_blocks(length, 2), b.in_blocks(length, 1)
+    d = np.array(c, np.float64, order="C")
+    _chain_each(a.values, a.exponents, b.values, b.exponents, d, _spec(arithmetic, accumulator))
     return d
 
 
@@ -138,13 +150,13 @@ def reciprocal_of(power: Any) -> Any:
 
 
 @kernel
-def _chain(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, spec: Any) -> None:  # noqa: C901
+def _chain(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, columns: int, spec: Any) -> None:  # noqa: C901
     """One function, so that Numba vectorises its loops. `plain.block_step` is the readable twin."""
     length, alignment_bits, result_bits, floor, min_normal, overflow, nearest = spec
     alignment, last_place = 2.0**alignment_bits, 0.5**result_bits
     largest, cut, total = np.empty(_PANEL, np.int16), np.empty(_PANEL), np.empty(_PANEL)
-    for left in range(0, d.shape[1], _PANEL):
-        width = min(_PANEL, d.shape[1] - left)
+    for left in range(0, columns, _PANEL):
+        width = min(_PANEL, columns - left)
         for start in range(0, len(b), length):
             for i in range(len(d)):
                 c = d[i, left:]
@@ -180,3 +192,27 @@ def _chain(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, spec: Any) 
                     steps = exact * reciprocal_of(step)
                     result = (np.rint(steps) if nearest else np.trunc(steps)) * step + 0.0
                     c[j] = result * np.inf if abs(result) >= overflow else result
+
+
+@inlined
+def _is_zero(values: Array) -> bool:
+    """A negative zero does not count, since a step would make it positive."""
+    bits = 0
+    for value in values:
+        bits |= bitcast(value)
+    return bits == 0
+
+
+@kernel
+def _chain_each(a: Array, a_exp: Array, b: Array, b_exp: Array, d: Array, spec: Any) -> None:
+    for at in range(len(d)):
+        left, right, sums = at % len(a), at % len(b), d[at]
+        rows, columns = sums.shape
+        # The last rows and columns are often padding, whose sums stay 0 unless the other operand is Inf or NaN.
+        while rows and _is_zero(a[left, rows - 1]) and _is_zero(sums[rows - 1]):
+            rows -= 1
+        while columns and _is_zero(b[right, :, columns - 1]) and _is_zero(sums[:, columns - 1]):
+            columns -= 1
+        if rows * columns < sums.size and not (np.isfinite(a[left]).all() and np.isfinite(b[right]).all()):
+            rows, columns = sums.shape
+        _chain(a[left], a_exp[left], b[right], b_exp[right], sums[:rows], columns, spec)

@@ -13,7 +13,7 @@ from conformance.core.records import Failure
 from conformance.engine.call import REFUSALS, BitsDiffer, Caller, OutOfTime, is_refusal
 from conformance.engine.check import check_from, options_of
 from conformance.engine.comparison import Observation, Outputs
-from conformance.engine.diagnose import forms, measure, registry_entry, snippet, where
+from conformance.engine.diagnose import forms, measure, registry_entry, snippet, tuning, where
 from conformance.engine.diagnose.experiments import MOST_VALUES, Laboratory
 from conformance.engine.parts import Form
 from conformance.engine.returned import CallFault
@@ -63,7 +63,7 @@ class Explainer:
             diagnosis += forms.declaration(form)
         elif form:
             diagnosis += f" That is a crash on {form.name}. To refuse them, raise {' or '.join(REFUSALS[1:3])}."
-        return self._failure(diagnosis, fault.details, fault.sample, (), "")
+        return self._failure(diagnosis + self._tuning(fault.sample), fault.details, fault.sample, (), "")
 
     def mismatch(self, also: CallFault | None = None) -> tuple[Failure, Witness]:
         """Explains wrong values. `also` is a later call that went wrong."""
@@ -80,6 +80,7 @@ class Explainer:
             self._allow(_FOR_SHRINKING)
             smallest = self._shrunk(smallest)
             diagnosis, trigger = self._diagnosis(failing, smallest)
+        diagnosis += self._tuning(smallest.sample)
         if self.call and self.call.ran_out_of_time:
             diagnosis += " The time limit ran out, so the search for the cause was cut short."
         details = "\n".join(self._details(failing, smallest))
@@ -90,6 +91,13 @@ class Explainer:
         if self.now.case_id and not also:
             self._add_entry(failure, failing, smallest, is_steady=not unsteady)
         return failure, witness
+
+    def _tuning(self, sample: Sample) -> str:
+        if self.call and self.call.launches.offered and sample.repeats == 1:
+            self._allow(_FOR_CIRCUMSTANCES)
+            with suppress(OutOfTime):
+                return tuning.explanation(self.call.launches, sample, self._observe)
+        return ""
 
     def _add_entry(self, failure: Failure, failing: list[Observation], smallest: Observation, is_steady: bool) -> None:
         region = registry_entry.narrowest_region([*self.observations, smallest], failure.trigger)

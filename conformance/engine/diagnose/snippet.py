@@ -37,6 +37,7 @@ def reproduction(
     lines = [
         "# To reproduce:",
         f"# on {where}",
+        f'# inside `with conformance.emulate.gpu("{environment.sku}"):`' if call.launches.emulated else "",
         "import torch",
         source_of(call.kernel),
     ]

@@ -55,7 +55,12 @@ class DerivedCheck(Check):
     def parts(self) -> Parts:
         inputs = self.own_inputs
         if isinstance(inputs, MadeInputs):
-            return Parts(sweep=inputs, diagnoser=SweepDiagnoser(inputs), annotate=self._say_what_was_tried)
+            return Parts(
+                sweep=inputs,
+                diagnoser=SweepDiagnoser(inputs),
+                dry_run=inputs.dry_run,
+                annotate=self._say_what_was_tried,
+            )
         return Parts(diagnoser=ResultDiagnoser(), annotate=self._say_what_was_tried)
 
     def _say_what_was_tried(self, record: CaseRecord, observations: Sequence[Observation], is_compared: bool) -> None:

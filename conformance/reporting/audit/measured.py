@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from conformance import catalogue
+from conformance.catalogue import runs_in_the_emulator
 from conformance.reporting.audit.evidence import Evidence, Red, Sighting, Sightings
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.audit.narrowing import narrowed, upper_bound
@@ -77,8 +78,8 @@ def _still_red(evidence: Evidence) -> Iterator[Finding]:
         fix = "an entry now covers it; run the test again to get a green report"
         if record.outcome == "xpassed":
             fix = "narrow or remove the expected failure, and run the test again"
-        elif each.stored.environment.origin == "emulated":
-            fix = "no entry applies to an emulated run; check any override, and any SKU that you have changed"
+        elif each.stored.environment.origin == "emulated" and not runs_in_the_emulator(record.id):
+            fix = "no entry applies to the model of a GEMM; check any override, and any SKU that you have changed"
         message = f"{record.outcome} on {', '.join(skus)}: {record.explanation}"
         details = tuple(f"{record.outcome} on {sku}" for sku in skus)
         yield Finding("red-outcome", record.id, place_of(record, each.stored), message, fix, details=details)

@@ -1,6 +1,7 @@
 """Which shapes `check_kernel` spends its budget on, what it says of them, and what it leaves behind."""
 
 import gc
+import inspect
 import re
 import sys
 import weakref
@@ -220,6 +221,8 @@ def test_an_interrupt_leaves_torch_and_the_modules_as_they_were():
         def interrupt(frame, event, argument, moment=moment, events=events):
             # A signal is handled as a function begins, and when a call that it made returns.
             struck = {"call": frame, "c_return": frame, "return": frame.f_back}.get(event)
+            if event == "return" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+                return  # an error here would skip the generator's own handlers, which no signal does
             if struck and struck.f_code.co_name in ("__enter__", "__exit__") and next(events) == moment:
                 raise KeyboardInterrupt
 

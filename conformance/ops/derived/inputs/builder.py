@@ -8,14 +8,17 @@ from itertools import chain, zip_longest
 from hypothesis import strategies as st
 
 from conformance.core.errors import InputError
+from conformance.core.records import Failure
 from conformance.core.sizes import Shape
 from conformance.engine.admission import Admission
+from conformance.engine.harness import Kernel
 from conformance.engine.parts import Form, Sweep
 from conformance.engine.samples import Sample
 from conformance.engine.shapes import Axis, Space, resized
 from conformance.ops.derived.arguments import CallArguments, root_of, without_overlaps
 from conformance.ops.derived.inputs import plans
 from conformance.ops.derived.inputs.calls import TaskInputs, named_inputs
+from conformance.ops.derived.inputs.dry_run import dry_run
 from conformance.ops.derived.inputs.keys import BuiltKey, Recipe, built
 from conformance.ops.derived.inputs.maker import Made, Maker, Rejected
 from conformance.ops.derived.inputs.plans import Plans
@@ -369,6 +372,11 @@ class MadeInputs(TaskInputs, Sweep):
         yield Form(
             what, "as_drawn", plain, inputs=names, others=others, may_refuse=not is_of_weights, only=f"only on {what}"
         )
+
+    def dry_run(self, kernel: Kernel) -> Failure | str:
+        if all(axis.labels or len(axis.sizes) == 1 for axis in self._axes):
+            return ""
+        return dry_run(self.maker, self._admission, self._base, built(self._usual).task.with_gradients, kernel)
 
     def generated(self) -> st.SearchStrategy[Sample] | None:
         """It draws only the sizes, and holds nothing else, since Hypothesis keeps its strategies for good."""

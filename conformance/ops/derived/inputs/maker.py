@@ -71,11 +71,22 @@ class Maker:
         pairs = zip(self.sizes, shape, strict=False)
         return ", ".join(f"{size.axis.name}={size.axis.named(number)}" for size, number in pairs)
 
+    def keywords(self, shape: Shape) -> dict[str, Any]:
+        return {size.axis.name: size.value(number) for size, number in zip(self.sizes, shape, strict=False)}
+
+    def arguments_in(self, returned: object) -> CallArguments:
+        if isinstance(returned, Mapping):
+            return CallArguments.of((), returned, self.setup.reference)
+        if not isinstance(returned, tuple | list | torch.Tensor):
+            problem = f"make must return a tuple of arguments or a dict of keywords, got {type(returned).__name__}"
+            raise InputError(problem + (_TO_REJECT if returned is None else ""))
+        args = [returned] if isinstance(returned, torch.Tensor) else returned
+        return CallArguments.of(args, {}, self.setup.reference)
+
     def _called(self, shape: Shape, kind: str, chosen: Collection[int], seed: int, meter: Meter) -> tuple[Any, Drawing]:
-        named = {size.axis.name: size.value(number) for size, number in zip(self.sizes, shape, strict=False)}
         try:
             with drawing(kind, chosen, seed, self.device, self.make, meter) as mode:
-                return self.make(**named), mode
+                return self.make(**self.keywords(shape)), mode
         except (UnsatisfiedAssumption, *SKIPS) as error:
             self.skip = self.skip if isinstance(error, UnsatisfiedAssumption) else error
             self._rejects_late |= bool(meter.operations)
@@ -103,16 +114,7 @@ class Maker:
 
     def _made(self, shape: Shape, kind: str, chosen: Collection[int], seed: int, meter: Meter) -> Made:
         returned, mode = self._called(shape, kind, chosen, seed, meter)
-        if not isinstance(returned, Mapping | tuple | list | torch.Tensor):
-            problem = f"make must return a tuple of arguments or a dict of keywords, got {type(returned).__name__}"
-            raise InputError(problem + (_TO_REJECT if returned is None else ""))
-        args = [returned] if isinstance(returned, torch.Tensor) else returned
-        reference = self.setup.reference
-        arguments = (
-            CallArguments.of((), args, reference)
-            if isinstance(args, Mapping)
-            else CallArguments.of(args, {}, reference)
-        )
+        arguments = self.arguments_in(returned)
         reached: list[list[str]] = [[] for _ in mode.draws]
         for name, tensor in arguments.tensors.items():
             for number in mode.sources_of(tensor):
