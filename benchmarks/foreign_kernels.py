@@ -6,7 +6,6 @@ The Triton kernels run on a CPU under Triton's interpreter, in float16 and float
 import importlib.abc
 import importlib.util
 import os
-import sys
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,61 +21,10 @@ from transformers import AutoModel, AutoTokenizer, MixtralConfig
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, eager_attention_forward
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
+from benchmarks.foreign_sources import vllm
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, HEADS, HEAD, WIDTH, INNER = 96, 3, 64, 576, 1536
-FOLDERS = {name: Path(spec.origin).parent for name in ("vllm", "sglang") if (spec := importlib.util.find_spec(name))}
-
-
-class _TheRest(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """vLLM and SGLang do not import without a GPU. The kernels' files need little of them, so the rest is a mock."""
-
-    def find_spec(self, name, path, target=None):
-        return importlib.util.spec_from_loader(name, self, is_package=True) if name.split(".")[0] in FOLDERS else None
-
-    def create_module(self, spec):
-        platform = mock.MagicMock(
-            **{f"is_{each}.return_value": False for each in ("cuda", "rocm", "xpu", "cuda_alike")}
-        )
-        known = {"tl": tl, "triton": triton, "current_platform": platform, "RCP_LN2": 1.4426950408889634}
-        known |= dict.fromkeys(("is_hip", "is_arch_support_pdl", "is_batch_invariant_mode_enabled"), lambda: False)
-        known["triton_kernel_dispatcher_with_warmup"] = _launching
-        known["unpack_aux_tensors"] = lambda *_: (None, 0, 0, 0)
-        return mock.MagicMock(__path__=[], __spec__=spec, register_op=_as_it_is, **known)
-
-    def exec_module(self, module):
-        pass
-
-
-def _as_it_is(function=None, **options):
-    return mock.MagicMock(plain=function) if function else _as_it_is
-
-
-def _launching(kernel, **options):
-    """vLLM's decorator for a function that returns the grid and the arguments of a kernel."""
-
-    def decorator(function):
-        def launch(*args, **kwargs):
-            grid, arguments = function(*args, **kwargs)
-            kernel[grid](**arguments)
-
-        return launch
-
-    return decorator
-
-
-sys.meta_path.insert(0, _TheRest())
-
-
-@cache
-def source_file(project, path):
-    name = ".".join([project, *Path(path).with_suffix("").parts])
-    spec = importlib.util.spec_from_file_location(name, FOLDERS[project] / path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-vllm, sglang = partial(source_file, "vllm"), partial(source_file, "sglang")
 
 
 def liger(name):

@@ -13,7 +13,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks.foreign_kernels import liger, sglang, vllm, vllm_experts
+from benchmarks.foreign_kernels import liger, vllm_experts
+from benchmarks.foreign_sources import sglang, vllm
 from tests.kernels import swept
 from tests.kernels.swept import Swept
 

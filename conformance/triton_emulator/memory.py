@@ -25,6 +25,7 @@ _NEAR_NULL = 1 << 16
 # The history of an element is 0 at first, p + 1 once program p has changed it, and -p - 1 once p has only read it.
 # A store that changes nothing counts as a read, and so does an atomic, since either may happen in any order.
 _READ_BY_SEVERAL = -(1 << 31)
+_SHORTEST_RUN = 8
 _NO_HISTORY = np.zeros(0, np.int32)
 _FINE, OUTSIDE, MISALIGNED, WRITTEN_BY_ANOTHER, READ_BY_ANOTHER = range(5)
 
@@ -92,38 +93,84 @@ def _remember(history: Array, cell: Any, me: Any, changes: Any) -> Any:
     return _FINE
 
 
+@inlined
+def _run_of(pointers: Array, mask: Array, count: int, size: Any) -> Any:
+    """The number of active lanes in a row if those come first and lie side by side, and otherwise -1."""
+    active, gaps = count * np.int64(mask[0]), 0
+    if len(mask) > 1:
+        active = 0
+        for lane in range(count):
+            active += mask[lane]
+        for lane in range(active):
+            gaps |= not mask[lane]
+    if len(pointers) < active or (active > 1 and pointers[1] - pointers[0] != size):
+        return -1
+    first = pointers[0]
+    for lane in range(active):
+        gaps |= pointers[lane] ^ (first + lane * size)
+    return -1 if gaps else active
+
+
+@inlined
+def _move_run(words: Array, history: Array, values: Array, me: Any, is_store: bool) -> bool:
+    """The quick way for elements that lie side by side. It gives up if another program has been there."""
+    others = False
+    for lane in range(len(history)):
+        others |= (history[lane] != 0) & (history[lane] != me) & (history[lane] != -me)
+    if others:
+        return False
+    for lane in range(len(history)):
+        history[lane] = me if (history[lane] == me) | (is_store & (words[lane] != values[lane])) else -me
+    source, destination = (values, words) if is_store else (words, values)
+    for lane in range(len(words)):
+        destination[lane] = source[lane]
+    return True
+
+
 @kernel
 def _transfer(words: Array, history: Array, lanes: Any, ids: Array, data: Array, spec: Any) -> Any:  # noqa: C901
-    """Loads into `data`, or stores it. It stops at the first bad lane, and returns what is wrong and where."""
-    pointers, pointer_steps, mask, mask_steps = lanes
-    origin, grain, is_store, moves_data = spec
-    size, has_history = np.uint64(words.itemsize), len(history) > 0
-    end = np.uint64(len(words)) * size
+    """Loads into `data`, or stores it. It stops at the first bad lane, and returns what is wrong and where.
+
+    It is one function, since a call for each row would cost as much as moving that row.
+    """
+    all_pointers, pointer_steps, masks, mask_steps = lanes
+    origin, shift, grain, is_store, is_dry = spec
+    size, end, count = 1 << shift, len(words) << shift, data.shape[2]
+    has_history = len(history) > 0
+    takes_runs = count >= _SHORTEST_RUN and not is_dry and (grain == shift or not has_history)
     for program in range(data.shape[0]):
-        me = ids[program] + 1
+        me = np.int32(ids[program] + 1)
         for row in range(data.shape[1]):
-            at = np.uint64(program * pointer_steps[0] + row * pointer_steps[1])
-            active = np.uint64(program * mask_steps[0] + row * mask_steps[1])
-            values = data[program, row]
-            for lane in range(len(values)):
-                if not mask[active + np.uint64(lane * mask_steps[2])]:
+            at = program * pointer_steps[0] + row * pointer_steps[1]
+            active = program * mask_steps[0] + row * mask_steps[1]
+            pointers = all_pointers[at : at + (count if pointer_steps[2] else 1)]
+            mask, values = masks[active : active + (count if mask_steps[2] else 1)], data[program, row]
+            run, offset = _run_of(pointers, mask, count, size) if takes_runs else -1, pointers[0] - origin
+            if run == 0:
+                continue
+            if run > 0 and 0 <= offset <= end - run * size and not offset & size - 1:
+                first = offset >> shift
+                if _move_run(words[first : first + run], history[first : first + run], values, me, is_store):
                     continue
-                offset = np.uint64(pointers[at + np.uint64(lane * pointer_steps[2])] - origin)
-                if offset >= end or offset % size:
-                    return OUTSIDE if offset >= end else MISALIGNED, program, np.int64(offset)
+            for lane in range(count):
+                if not mask[np.uint64(lane * mask_steps[2])]:
+                    continue
+                offset = pointers[np.uint64(lane * pointer_steps[2])] - origin
+                if np.uint64(offset) >= np.uint64(end) or offset & size - 1:
+                    return MISALIGNED if 0 <= offset < end else OUTSIDE, program, offset
+                element = np.uint64(offset >> shift)
                 if has_history:
-                    cell = offset >> np.uint64(grain)
-                    changes = is_store and words[offset // size] != values[lane]
-                    race = _remember(history, cell, me, changes)
+                    changes = is_store and words[element] != values[lane]
+                    race = _remember(history, offset >> grain, me, changes)
                     if race and is_store and not changes:
-                        history[cell] = _READ_BY_SEVERAL  # both programs store the same value
+                        history[offset >> grain] = _READ_BY_SEVERAL  # both programs store the same value
                     elif race:
-                        return race, program, np.int64(offset)
+                        return race, program, offset
                 if not is_store:
-                    values[lane] = words[offset // size]
-                elif moves_data:
-                    words[offset // size] = values[lane]
-    return _FINE, 0, np.int64(0)
+                    values[lane] = words[element]
+                elif not is_dry:
+                    words[element] = values[lane]
+    return _FINE, 0, 0
 
 
 def _flat(x: Array, shape: Shape) -> tuple[Array, tuple[int, int, int]]:
@@ -218,7 +265,7 @@ class Memory:
         if is_store and self.finds_races:
             allocation.keep_history(data.itemsize)
         lanes = *_flat(pointers, shape), *_flat(mask, shape)
-        spec = self._origin(number), allocation.grain, is_store, not self.is_dry
+        spec = self._origin(number), data.itemsize.bit_length() - 1, allocation.grain, is_store, self.is_dry
         tiles = data.reshape(len(data), math.prod(shape[1:-1]), -1)
         kind, row, offset = _transfer(allocation.words(data.dtype), allocation.history, lanes, ids, tiles, spec)
         if kind == _FINE:

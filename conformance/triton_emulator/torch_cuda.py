@@ -27,6 +27,7 @@ _CUDA_VERSION = "13.0"
 # CUDA keeps this much of a multiprocessor's shared memory for itself.
 _RESERVED_SHARED_MEMORY = 1024
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _GET_DEVICE, _REAL_GENERATOR = torch.Tensor.device.__get__, torch.Generator
 
 # A library may keep one of our functions after the emulation has ended. It must then give the real answer.
@@ -58,6 +59,8 @@ def _on_the_cpu(device: Any) -> Any:
 class _CudaOnTheCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
+        if not kwargs and func not in _HANDLED and type(func) not in _OPERATORS:
+            return func(*args)  # most calls end here, and a check makes very many
         kwargs = kwargs or {}
         if "device" in kwargs:
             kwargs = {**kwargs, "device": _on_the_cpu(kwargs["device"])}
@@ -78,7 +81,7 @@ class _CudaOnTheCpu(TorchFunctionMode):
 
 
 def _runs_python_code(func: Any) -> bool:
-    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if type(func) in _OPERATORS:
         return not str(func).startswith(("aten.", "prims."))
     return func in _BACKWARD
 
@@ -96,6 +99,7 @@ _SEEN_DIFFERENTLY: dict[Any, Callable[[torch.Tensor, Any], Any]] = {
     # From a GPU this is a copy, which a later store does not reach.
     torch.Tensor.cpu: lambda tensor, same: same.clone(),
 }
+_HANDLED = {*_SEEN_DIFFERENTLY, *_BACKWARD, torch.Tensor.cuda, torch.Tensor.pin_memory, torch.Tensor.to}
 
 
 class _Queue:

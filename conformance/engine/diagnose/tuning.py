@@ -29,8 +29,8 @@ def explanation(log: LaunchLog, sample: Sample, observe: Observe) -> str:
     chosen, count = log.latest.chosen, log.configurations
     if sample.conditions.trial_run and passes(sample.under(trial_run=False)):
         return (
-            f" It is wrong only after the trial runs that the autotuner makes in a first call, here of "
-            f"{_spelled(chosen)}. Name the tensors that the kernel updates in the tuner's restore_value or reset_to_zero."
+            " It is wrong only after the trial runs that the autotuner makes in a first call, here of "
+            f"{_spelled(chosen)}. List the tensors that it updates in restore_value or reset_to_zero."
         )
     spread = dict.fromkeys(count * step // _OTHERS for step in range(_OTHERS))
     for number in (number for number in spread if number != sample.conditions.configuration):

@@ -96,6 +96,8 @@ def _as(fmt: Format, x: Array) -> Array:
 
 def _of_float32(operation: Operation, target: Target) -> Product:
     precision = _PRECISIONS[operation.integer("inputPrecision", _PRECISIONS.index("ieee"))]
+    if precision == "ieee" or (precision == "tf32" and _instruction_for(operation, target) is None):
+        return _in_float32
     if precision.startswith("bf16"):
         product = partial(_on_tensor_cores, _adder(target, "bfloat16"), (BF16, BF16), FP32)
         return partial(_in_parts, product, partial(_as, BF16), 2 if precision == "bf16x3" else 3)
@@ -120,10 +122,10 @@ def _product(operation: Operation, target: Target) -> Product:
     left, right, out = operation.operand_types
     if not (left.fmt and right.fmt and out.fmt) or left.element == "f64":
         return _exactly
-    if (instruction := _instruction_for(operation, target)) is None:
-        return _in_float32
     if left.fmt == FP32:
         return _of_float32(operation, target)
+    if (instruction := _instruction_for(operation, target)) is None:
+        return _in_float32
     used = instruction.operand_types[0].fmt or left.fmt
     if not used.narrow:
         return partial(_on_tensor_cores, _adder(target, used.name), (used, used), out.fmt)

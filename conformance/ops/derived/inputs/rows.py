@@ -139,7 +139,7 @@ def _comes_apart(rows: Rows) -> bool:
 
 def release_memory() -> None:
     """Before a large shape. glibc keeps what smaller arrays have freed, but takes new pages for large ones."""
-    gc.collect()
+    gc.collect(1)
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
