@@ -112,12 +112,12 @@ def prefill(run):
     return cf.check_kernel(kernel, causal_attention, make, sizes=SEQUENCES, contiguous_only=True)
 
 
-def paged(kernel):
+def paged(kernel, groups=range(1, 33)):
     def make(sequences, length, kv_heads, group):
         *tensors, table, lengths = swept.paged_inputs(sequences, length, kv_heads, group, 64, 16, torch.bfloat16)
         return *tensors, table.int(), lengths.int()
 
-    sizes = {"sequences": range(1, 257), "length": range(1, 8193), "kv_heads": range(1, 9), "group": range(1, 33)}
+    sizes = {"sequences": range(1, 257), "length": range(1, 8193), "kv_heads": range(1, 9), "group": groups}
     return cf.check_kernel(kernel, swept.paged_attention, make, sizes=sizes, contiguous_only=True)
 
 
@@ -184,7 +184,9 @@ def torchao_gemm(step):
 
 
 def torchao_quantizer(name, block):
-    return cf.check_quantize(torchao(f"blockwise_{name}"), block=block, contiguous_only=True, multiple_of=128)
+    return cf.check_quantize(
+        torchao(f"blockwise_{name}"), block=block, contiguous_only=True, multiple_of=128, nan="dropped"
+    )
 
 
 def elementwise(name):
@@ -227,7 +229,9 @@ CHECKS = {
     "vLLM prefill attention": lambda: prefill(
         vllm("v1/attention/ops/triton_prefill_attention.py").context_attention_fwd
     ),
-    "vLLM decode attention": lambda: paged(decode),
+    # vLLM has one kernel for heads that share their keys, and another for those that do not.
+    "vLLM decode attention": lambda: paged(decode, [1]),
+    "vLLM grouped decode attention": lambda: paged(decode, range(2, 33)),
     "vLLM unified attention": lambda: paged(unified),
     "vLLM merge of attentions": lambda: merged(vllm_merge),
     "vLLM gated RMSNorm": lambda: of_rows(vllm_gated_norm, gated_norm, 2, 1, trains=False),

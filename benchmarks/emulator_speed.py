@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.emulator_speed [launches|checks]
 
-Times are CPU times, so run it with OMP_NUM_THREADS=1. Those of launches leave out compiling, and those of checks do not.
+Times are CPU times, so run it with OMP_NUM_THREADS=1. Only those of checks include compiling.
 """
 
 import os

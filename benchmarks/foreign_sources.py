@@ -18,7 +18,10 @@ class _TheRest(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """vLLM and SGLang do not import without a GPU. The kernels' files need little of them, so the rest is a mock."""
 
     def find_spec(self, name, path, target=None):
-        return importlib.util.spec_from_loader(name, self, is_package=True) if name.split(".")[0] in FOLDERS else None
+        project, *inner = name.split(".")
+        if project in FOLDERS and name.endswith("attention_helpers"):  # these hold parts of kernels
+            return importlib.util.spec_from_file_location(name, FOLDERS[project].joinpath(*inner).with_suffix(".py"))
+        return importlib.util.spec_from_loader(name, self, is_package=True) if project in FOLDERS else None
 
     def create_module(self, spec):
         platform = mock.MagicMock(

@@ -82,7 +82,9 @@ def _run(
     with torch_left_as_it_was(), check.parts.settings(), np.errstate(all="ignore"):
         fault = _fault_in(stages, work)
         explained = _explained(stages, fault, replaying) if fault or stages.failed else _nothing_judged(tally)
-    if stages.predicted:
+    if stages.predicted and explained:
+        explained[0].diagnosis += f" There is a second fault. {stages.predicted.diagnosis}"
+    elif stages.predicted:
         explained = stages.predicted, None
     if now.is_emulated and not (now.is_built_in or call.launches.emulated):
         tally.coverage.append("It launched no Triton kernel, so it ran with the CPU's own arithmetic.")

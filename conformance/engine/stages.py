@@ -72,7 +72,7 @@ class Stages:
         if usual and self.call.launches.offered:
             self._stage("the autotune configurations", partial(self._configurations, swept, depth))
         if usual and self.call.launches.emulated:
-            self._stage("the dry run", self._dry_run)
+            self._stage("the dry run", self._dry_run, after_a_failure=True)
         if usual and depth == "exhaustive":
             self._stage("the exhaustive pass", self._exhaust)
         for size in LARGE_SIZES:

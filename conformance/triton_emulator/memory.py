@@ -96,7 +96,7 @@ def _remember(history: Array, cell: Any, me: Any, changes: Any) -> Any:
 @inlined
 def _run_of(pointers: Array, mask: Array, count: int, size: Any) -> Any:
     """The number of active lanes in a row if those come first and lie side by side, and otherwise -1."""
-    active, gaps = count * np.int64(mask[0]), 0
+    active, gaps = count if mask[0] else 0, 0
     if len(mask) > 1:
         active = 0
         for lane in range(count):
