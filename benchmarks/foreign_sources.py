@@ -28,7 +28,9 @@ class _TheRest(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             **{f"is_{each}.return_value": False for each in ("cuda", "rocm", "xpu", "cuda_alike", "arch_support_pdl")}
         )
         known = {"tl": tl, "triton": triton, "current_platform": platform, "RCP_LN2": 1.4426950408889634}
-        known |= dict.fromkeys(("is_hip", "is_arch_support_pdl", "is_batch_invariant_mode_enabled"), lambda: False)
+        known |= dict.fromkeys(
+            ("is_hip", "is_cpu", "is_arch_support_pdl", "is_batch_invariant_mode_enabled"), lambda: False
+        )
         known["triton_kernel_dispatcher_with_warmup"] = _launching
         known["get_fp8_min_max"] = lambda: (-448.0, 448.0)
         platform.fp8_dtype.return_value = torch.float8_e4m3fn
