@@ -165,7 +165,7 @@ def to_int8(kernel):
 
 def vllm_scaled_mm():
     run = vllm("model_executor/layers/quantization/compressed_tensors/triton_scaled_mm.py").triton_scaled_mm
-    return cf.check_scaled_mm(lambda a, b, scale_a, scale_b: run(a, b, scale_a, scale_b, torch.bfloat16))
+    return cf.check_scaled_mm(lambda a, b, scale_a, scale_b, out_dtype, **_: run(a, b, scale_a, scale_b, out_dtype))
 
 
 def torchao_gemm(step):

@@ -24,7 +24,7 @@ class LaunchLog:
         self.emulated += watch.launches
         for kernel, configurations in watch.offered.items():
             self.offered[shape] |= {(kernel, configuration) for configuration in configurations}
-        self._tried.update(watch.chosen.items())
+        self._tried.update(watch.chosen.items() - watch.unfit)
         self._unfit |= watch.unfit
         self._synchronised |= watch.synchronised
 
@@ -36,7 +36,7 @@ class LaunchLog:
     def coverage(self) -> list[str]:
         sentences = []
         if offered := set().union(*self.offered.values()):
-            unfit = f", and {len(self._unfit - self._tried)} do not fit the GPU" if self._unfit - self._tried else ""
+            unfit = f", and {len(self._unfit - self._tried)} did not fit the GPU" if self._unfit - self._tried else ""
             sentences.append(f"Of {len(offered)} autotune configurations, {len(self._tried)} ran{unfit}.")
         if self._synchronised:
             kernels = ", ".join(sorted(self._synchronised))

@@ -30,7 +30,7 @@ from conformance.triton_emulator.values import Unknown
 
 # The errors for which the autotuner passes over a configuration.
 UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
-_COMPILE_PARAMETERS = ["self", "key", "signature", "device", "constexprs", "options", "attrs", "warmup"]
+_COMPILE_PARAMETERS = ["key", "signature", "device", "constexprs", "options", "attrs", "warmup"]
 _TENSOR_MEMORY_COLUMNS, _MOST_THREADS = 512, 1024
 # Before the kernel's own arguments come its stream, its handle, two kinds of metadata and two hooks.
 _BEFORE_THE_ARGUMENTS = 6
@@ -38,7 +38,7 @@ _BEFORE_THE_ARGUMENTS = 6
 
 def require_known_hooks() -> None:
     """Raises AttributeError if this Triton lacks one."""
-    if list(inspect.signature(JITFunction._do_compile).parameters) != _COMPILE_PARAMETERS:
+    if list(inspect.signature(JITFunction._do_compile).parameters)[1:] != _COMPILE_PARAMETERS:
         raise AttributeError("JITFunction._do_compile takes other arguments")
     _ = triton.runtime.driver._active, Autotuner.prune_configs, Autotuner._bench, Autotuner.check_disk_cache
     _ = nvidia.passes.ttgpuir.add_to_llvmir, ir.parse_mlir_module, triton.compiler.ASTSource.make_ir

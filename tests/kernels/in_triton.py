@@ -123,10 +123,12 @@ def _scaled_mm(a, b, scale_a, scale_b, out, m, n, k, ROWS: tl.constexpr, PROMOTE
     tl.store(out + rows[:, None].to(tl.int64) * n + columns, sums * tl.load(scale_a) * tl.load(scale_b), inside)
 
 
-def scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16, promote=128, rows=64):
+def scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16, use_fast_accum=False, promote=128):
     """With `promote=None`, an H100 keeps the whole sum in its tensor cores."""
     (m, k), n = a.shape, b.shape[1]
     out = a.new_empty(m, n, dtype=out_dtype)
-    grid = triton.cdiv(m, rows), triton.cdiv(n, 128)
-    _scaled_mm[grid](a.contiguous(), b.T.contiguous(), scale_a, scale_b, out, m, n, k, rows, promote)
+    grid = triton.cdiv(m, 64), triton.cdiv(n, 128)
+    _scaled_mm[grid](
+        a.contiguous(), b.T.contiguous(), scale_a, scale_b, out, m, n, k, 64, None if use_fast_accum else promote
+    )
     return out

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ import torch
 import conformance as cf
 from conformance import catalogue
 from conformance.arguments import tensors
-from conformance.core.formats import E4M3
 from conformance.skus.expectations import claims_for
 from conformance.skus.loading import shipped_registry
 from conformance.skus.support import why_unsupported
@@ -307,17 +305,6 @@ def test_the_dim1_kernel_gets_only_whole_tiles():
     inputs = check.inputs
     samples = [*inputs.fixed("full"), inputs.period(32), inputs.period(1056), inputs.from_values([1.0])]
     assert {(rows % 512, cols % 256) for rows, cols in (each["x"].shape for each in samples)} == {(0, 0)}
-
-
-def test_triton_tunes_between_two_tiles_only(monkeypatch):
-    from torchao.prototype.mx_formats import kernels
-
-    tiles = [{"rows": rows, "cols": cols} for rows in (128, 256, 512) for cols in (128, 256) for _ in range(4)]
-    autotuner = SimpleNamespace(configs=[SimpleNamespace(kwargs=each) for each in tiles])
-    monkeypatch.setattr(kernels, "to_mxfp8_dim0_kernel", autotuner, raising=False)
-    monkeypatch.setattr(kernels, "triton_to_mxfp8_dim0", lambda x, scaling_mode: autotuner.configs)
-    offered = torchao_ops.mx_kernel("triton-dim0", E4M3, "rceil")(torch.ones(1))
-    assert [each.kwargs for each in offered] == [tiles[0], tiles[-1]] and len(autotuner.configs) == 24
 
 
 @pytest.mark.usefixtures("known_causes_only")

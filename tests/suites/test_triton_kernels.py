@@ -1,21 +1,18 @@
-"""Our adapters on torchao's real Triton kernels. The interpreter runs them, so this is no GPU run."""
-
-import json
+"""torchao's real Triton casts, in an emulated run. This is no GPU run."""
 
 import pytest
 
-from tests.helpers import python
+from tests.helpers import only_report, python
 
 
 @pytest.mark.integration
-def test_the_real_kernels_pass_inside_their_outputs_and_the_guard_bands_show_a_stray_store():
+def test_the_real_kernels_show_only_their_known_faults(tmp_path):
     pytest.importorskip("triton")
-    result = python("-m", "tests.suites.interpreted")
-    assert result.returncode == 0, result.stderr
-    found = json.loads(result.stdout)
-    unsafe = found.pop("multiples of 128")
-    assert unsafe["stray bytes"] > 0 and unsafe["outcome"] == "failed"
-    assert len(found) == 6
-    for name, each in found.items():
-        assert (each["outcome"], each["stray bytes"]) == ("xfailed", 0) and each["checked"] > 100_000, (name, each)
-        assert ("torchao-kernels-lose-nan" in each["excused by"]) == ("floor" in name)
+    arguments = "suites/test_mx.py", "-k", "triton and bfloat16", "--sku-emulate=b200", f"--sku-report={tmp_path}"
+    result = python("-m", "pytest", "-m", "sku", *arguments)
+    assert result.returncode == 0, result.stdout
+    records = only_report(tmp_path).cases
+    assert len(records) == 4
+    for each in records:
+        assert each.outcome == "xfailed" and each.checked > 100_000 and "2 ran" in each.coverage
+        assert ("torchao-kernels-lose-nan" in each.reason) == ("floor" in each.id)
