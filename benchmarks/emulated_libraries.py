@@ -208,9 +208,11 @@ CHECKS = {
     "Liger softmax": lambda: of_rows(liger("softmax"), lambda x: x.softmax(-1)),
     "Liger cross entropy": lambda: cross_entropy(liger("cross_entropy")),
     "Liger group norm": group_norm,
-    "FLA RMSNorm": lambda: of_rows(partial(fla("modules.layernorm", "rms_norm"), bias=None, eps=1e-6), rms_norm, 1, 1),
-    "FLA LayerNorm": lambda: of_rows(partial(fla("modules.layernorm", "layer_norm"), eps=1e-6), layer_norm, 1, 2),
-    "FLA L2 norm": lambda: of_rows(fla("modules.l2norm", "l2norm"), l2_norm),
+    "FLA RMSNorm": lambda: of_rows(
+        partial(fla("modules.norm.layernorm", "rms_norm"), bias=None, eps=1e-6), rms_norm, 1, 1
+    ),
+    "FLA LayerNorm": lambda: of_rows(partial(fla("modules.norm.layernorm", "layer_norm"), eps=1e-6), layer_norm, 1, 2),
+    "FLA L2 norm": lambda: of_rows(fla("modules.norm.l2norm", "l2norm"), l2_norm),
     "FLA SwiGLU": lambda: of_rows(fla("modules.activations", "swiglu"), lambda a, b: F.silu(a) * b, 2),
     "FLA sigmoid": lambda: of_rows(fla("modules.activations", "sigmoid"), torch.sigmoid),
     "FLA log sigmoid": lambda: of_rows(fla("modules.activations", "logsigmoid"), F.logsigmoid),

@@ -16,3 +16,12 @@ def test_an_example_passes(name, tests, tmp_path):
     result = python("-m", "pytest", ROOT / "examples" / name, f"--sku-report={tmp_path}", "-p", "no:cacheprovider")
     assert result.returncode == 0, result.stdout
     assert list(outcomes_of(only_report(tmp_path)).values()) == ["passed"] * tests
+
+
+@pytest.mark.integration
+def test_the_example_of_two_emulated_gpus_leaves_a_report_for_each(tmp_path):
+    pytest.importorskip("triton")
+    example = ROOT / "examples" / "emulated-gpus"
+    result = python("-m", "pytest", example, f"--sku-report={tmp_path}", "-p", "no:cacheprovider")
+    assert result.returncode == 0, result.stdout
+    assert {path.stem for path in tmp_path.glob("*.json")} == {"hopper-emulated", "blackwell-datacenter-emulated"}

@@ -81,7 +81,11 @@ class Collector:
         yield
         records = [record for writer in self.writers.values() for record in writer.records.values()]
         complete = self.last is not None and len(records) >= self.last.selected and not self.problems
-        for writer in self.writers.values():
+        for key, writer in list(self.writers.items()):
+            if complete and records and not writer.records:
+                # Every test chose another device or an emulated GPU, so this report would speak of nothing.
+                self.writers.pop(key).path.unlink(missing_ok=True)
+                continue
             # Ctrl-C is not the fault of the case that it interrupted.
             writer.begun.clear()
             with self._writing():

@@ -1,6 +1,12 @@
-import os
+from contextlib import nullcontext
 
+import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+import conformance as cf
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    with nullcontext() if torch.cuda.is_available() else cf.emulate.gpu("h100"):
+        yield

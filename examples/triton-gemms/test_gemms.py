@@ -1,4 +1,4 @@
-"""Run with `pytest examples/triton-gemms`. Without a GPU, Triton's interpreter runs the kernels."""
+"""Run with `pytest examples/triton-gemms`. Without a GPU, they run on an emulated H100."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ import conformance as cf
 pytestmark = pytest.mark.sku
 OPTIONS = {"dtype": "float16", "contiguous_only": True}
 if not torch.cuda.is_available():
-    # The interpreter takes milliseconds for each tile, so it gets a few small shapes.
+    # A few shapes keep the example short. Emulating the whole sweep takes a minute or two.
     OPTIONS["shapes"] = [(1, 72, 200), (70, 64, 512)]
 
 
