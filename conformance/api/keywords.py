@@ -28,7 +28,7 @@ Size = Literal["corpus", "grid", "index"]
 
 
 class Options(TypedDict, total=False):
-    """Every `check_*` function also takes these.
+    """Every `check_*` function but `check_kernel` also takes these.
 
     multiple_of: The kernel's sizes are multiples of this. A tuple has one number for each dimension, and fixes the
         rank. For a GEMM it is (M, N, K). Like a block, it may span up to 65,536 along one axis and 2^24 in all.
