@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 
 from conformance.core.errors import InputError
-from conformance.triton_emulator import torch_cuda
 from conformance.triton_emulator.gpu import Gpu
 
 _ADVICE = 'Emulating a GPU takes Triton 3.6 to 3.9: pip install "fp8-conformance[triton]"'
@@ -30,7 +29,7 @@ def why_unavailable() -> str:
 def running_as(gpu: Gpu) -> Iterator[None]:
     if reason := why_unavailable():
         raise InputError(reason)
-    from conformance.triton_emulator import hooks, tuning
+    from conformance.triton_emulator import hooks, torch_cuda, tuning
 
     with torch_cuda.seen_as(gpu), hooks.compiling_for(gpu), tuning.without_timing():
         yield
