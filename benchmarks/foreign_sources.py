@@ -32,7 +32,7 @@ class _TheRest(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             ("is_hip", "is_cpu", "is_xpu", "is_arch_support_pdl", "is_batch_invariant_mode_enabled"), lambda: False
         )
         known["triton_kernel_dispatcher_with_warmup"] = _launching
-        known["current_arch"] = lambda: mock.MagicMock(major=9, minor=0, capability=(9, 0))
+        known["current_arch"] = lambda: mock.MagicMock(props=torch.cuda.get_device_properties(0))
         known["get_fp8_min_max"] = lambda: (-448.0, 448.0)
         platform.fp8_dtype.return_value = torch.float8_e4m3fn
         known["unpack_aux_tensors"] = lambda *_: (None, 0, 0, 0)
