@@ -204,7 +204,8 @@ class Memory:
 
     def addresses(self, pointers: Array) -> Array:
         starts = np.array([tensor.allocation.address + tensor.start for tensor in self.tensors])
-        numbers = np.clip(pointers >> _OFFSET_BITS, 0, len(starts) - 1)
+        numbers = pointers >> _OFFSET_BITS
+        numbers = np.where((numbers > 0) & (numbers < len(starts)), numbers, 0)
         return np.asarray(pointers - (numbers << _OFFSET_BITS) - _MIDDLE + starts[numbers])
 
     def pointers(self, addresses: Array) -> Array:

@@ -124,7 +124,13 @@ def _add_to_pointer(operation: Operation, target: Target) -> Step:
     size = operation.result_type.element_bytes
     if size == 1:
         return lambda frame, pointers, offsets: pointers + offsets
-    return lambda frame, pointers, offsets: pointers + np.multiply(offsets, size, dtype=np.int64)
+
+    def run(frame: Frame, pointers: Array, offsets: Array) -> Array:
+        steps = np.multiply(offsets, size, dtype=np.int64)
+        # A large new array costs more than the addition does.
+        return np.add(steps, pointers, out=steps if pointers.size == 1 else None)
+
+    return run
 
 
 BUILDERS: dict[str, Builder] = {
