@@ -78,4 +78,4 @@ def test_an_editable_build_installed_as_a_wheel_has_its_version(tmp_path, monkey
 
 
 def test_the_version(cli):
-    assert cli("--version")[:2] == (0, "fp8-conformance 0.3.0\n")
+    assert cli("--version")[:2] == (0, "fp8-conformance 0.4.0\n")
