@@ -152,7 +152,7 @@ def check_kernel(
         seed=seed,
         own_inputs=inputs,
     )
-    return _run(check, kernel, setup, {**options, "depth": depth, "device": where})
+    return _run(check, kernel, setup, {**options, "depth": depth, "device": where, "dry_run": inputs.dry_run})
 
 
 @public(ReferencePrecision, KernelOptions)

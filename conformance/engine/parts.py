@@ -9,7 +9,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from conformance.core.records import CaseRecord, Failure
+from conformance.core.records import CaseRecord
 from conformance.core.sizes import Shape
 from conformance.engine.comparison import Observation, Observe, Outputs, Terms
 from conformance.engine.diagnose.experiments import Description, Laboratory
@@ -193,7 +193,5 @@ class Parts:
     settings: Callable[[], AbstractContextManager[list[str]]] = lambda: nullcontext([])
     # Runs what the exhaustive depth adds, and yields the calls that failed.
     exhaust: Callable[[BulkRunner], Iterable[Observation]] | None = None
-    # Tries an emulated kernel at sizes beyond the budget. It gives a failure, or a sentence for the coverage.
-    dry_run: Callable[[Callable[..., Any]], Failure | str] = lambda kernel: ""
     # Adds to the record what only this operation has. It is told whether a report will compare the case across GPUs.
     annotate: Callable[[CaseRecord, Sequence[Observation], bool], None] = lambda record, observations, compared: None

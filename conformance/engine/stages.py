@@ -16,6 +16,7 @@ from conformance.engine import call_history, configurations, large_shapes, rando
 from conformance.engine.call import BitsDiffer, Caller, OutOfTime, OutOfWork, is_refusal
 from conformance.engine.comparison import Observation, Outputs, Terms
 from conformance.engine.diagnose.registry_entry import witness_samples
+from conformance.engine.harness import Kernel
 from conformance.engine.parts import BulkRunner, Sweep
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
@@ -33,6 +34,9 @@ _REPLAYS = 16
 _MOST_UNSUPPORTED = 0.25
 # Once an input has failed, the rest of its stage may take this share of a diagnosis's work.
 _SHARE_AFTER_A_FAILURE = 0.1
+
+# Tries an emulated kernel at sizes beyond the budget. It gives a failure, or a sentence for the coverage.
+DryRun = Callable[[Kernel], Failure | str]
 
 
 class Stages:
@@ -57,7 +61,7 @@ class Stages:
     def failed(self) -> bool:
         return any(observation.misses for observation in self.observations)
 
-    def everything(self, depth: str, sizes: Sequence[str]) -> None:
+    def everything(self, depth: str, sizes: Sequence[str], dry_run: DryRun | None = None) -> None:
         self._find_policies()
         usual, swept = "corpus" in sizes, self.check.parts.sweep
         if usual:
@@ -71,8 +75,8 @@ class Stages:
             self._stage("the repeated calls", partial(self._history, swept, self.now.sweep_depth(depth)))
         if usual and self.call.launches.offered:
             self._stage("the autotune configurations", partial(self._configurations, swept, depth))
-        if usual and self.call.launches.emulated:
-            self._stage("the dry run", self._dry_run, after_a_failure=True)
+        if dry_run and self.call.launches.emulated:
+            self._stage("the dry run", partial(self._dry_run, dry_run), after_a_failure=True)
         if usual and depth == "exhaustive":
             self._stage("the exhaustive pass", self._exhaust)
         for size in LARGE_SIZES:
@@ -276,8 +280,8 @@ class Stages:
         # The built-in cases have to share the time, and on a GPU each configuration takes seconds to compile.
         self._until_one_fails(self._timed(configurations.in_turn(samples, log, self.now.is_built_in)))
 
-    def _dry_run(self) -> None:
-        outcome = self.check.parts.dry_run(self.call.kernel)
+    def _dry_run(self, dry_run: DryRun) -> None:
+        outcome = dry_run(self.call.kernel)
         if isinstance(outcome, Failure):
             self.predicted = outcome
         elif outcome:

@@ -58,7 +58,6 @@ class DerivedCheck(Check):
             return Parts(
                 sweep=inputs,
                 diagnoser=SweepDiagnoser(inputs),
-                dry_run=inputs.dry_run,
                 annotate=self._say_what_was_tried,
             )
         return Parts(diagnoser=ResultDiagnoser(), annotate=self._say_what_was_tried)
