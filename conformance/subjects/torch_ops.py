@@ -71,7 +71,7 @@ def scaled_mm_accepts(scaling: str) -> dict[str, Any]:
 @contextmanager
 def blas_backend(name: str, device: torch.device) -> Iterator[None]:
     """Always set on CUDA, because the default has changed between releases."""
-    if device.type != "cuda":
+    if device.type != "cuda" or emulated_sku():
         yield
         return
     before = torch.backends.cuda.preferred_blas_library()

@@ -74,7 +74,8 @@ def _outer_product(device: str) -> None:
 def lacks_bmm_of_one_term(device: str) -> bool:
     """On a GPU, torch 2.13 and later send K = 1 to a Triton kernel, which needs a compiler."""
     has_triton_kernel = bool(find_spec("torch._native") and find_spec("torch._native.ops.bmm_outer_product"))
-    return device != "cpu" and has_triton_kernel and bool(isolation.why_it_fails(_outer_product, device))
+    is_a_gpu = device != "cpu" and not torch_ops.emulated_sku()
+    return is_a_gpu and has_triton_kernel and bool(isolation.why_it_fails(_outer_product, device))
 
 
 def _cublaslt(device: str) -> None:

@@ -219,7 +219,7 @@ def test_a_slow_kernel_shows_progress_and_stops_at_the_time_limit(monkeypatch, c
     with pytest.warns(cf.ConformanceWarning, match="time limit of 30 s"):
         verdict = cf.check_cast(cast, time_limit=30)
     assert "left out the fixed inputs after the first 9; the random inputs; the sweep of shapes" in verdict.coverage
-    assert "still to run: some of the fixed inputs" in capsys.readouterr().err
+    assert "still to run: the fixed inputs after the first 3" in capsys.readouterr().err
 
 
 def test_every_two_classes_meet_unless_that_is_too_dear():
