@@ -308,7 +308,7 @@ def bands_spaced_by_the_unpadded_width(x):
     return torch.from_numpy(codes[:, ::2] | codes[:, 1::2] << 4), torch.from_numpy(flat)
 
 
-@shelf.add("only when the row count >= 2", **NVFP4 | {"block": (16, 16)})
+@shelf.add("only when the row count > 1", **NVFP4 | {"block": (16, 16)})
 def squares_that_fill_only_their_first_row(x):
     data, scales, outer = nvfp4_in_squares(x)
     return data, scales * (torch.arange(len(scales)) % 16 == 0)[:, None], outer

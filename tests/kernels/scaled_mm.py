@@ -116,7 +116,7 @@ def carries_a_band_of_scales_into_the_next(a, b, scale_a, scale_b, **options):
     return scales_first(a, b, scale_a[torch.arange(len(a)) % 128], scale_b, **options)
 
 
-@shelf.add("only when M >= 2", "A32")
+@shelf.add("only when M > 1", "A32")
 def indexes_a_tensor_scale_by_row(a, b, scale_a, scale_b, **options):
     beyond = torch.cat([scale_a.view(1), torch.full((len(a) - 1,), 0.37)])
     return scales_last(a, b, beyond[:, None], scale_b, **options)
@@ -169,6 +169,6 @@ def drops_the_bias(*args, bias, **options):
     return scales_last(*args, **options)
 
 
-@shelf.add("only when K >= 2", sku="b200", out_dtype="float32")
+@shelf.add("only when K > 1", sku="b200", out_dtype="float32")
 def hopper_arithmetic_on_blackwell(*args, **options):
     return cf.emulate.scaled_mm(*args, **options, sku="h100")
