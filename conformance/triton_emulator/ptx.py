@@ -12,7 +12,7 @@ import numpy as np
 from conformance.core.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, FP64, TF32, Format
 from conformance.reference import rounding
 from conformance.reference.compiled import Array
-from conformance.triton_emulator.values import Unknown, decoded, encoded, saturated, unsigned
+from conformance.triton_emulator.values import TO_WHOLE, Unknown, decoded, encoded, saturated, unsigned
 
 Registers = dict[str, Array]
 
@@ -20,7 +20,7 @@ _FORMATS = {"f64": FP64, "f32": FP32, "f16": FP16, "bf16": BF16, "e4m3": E4M3, "
 _FORMATS |= {"ue8m0": E8M0, "tf32": FP32}
 _TYPE = re.compile(rf"({'|'.join(_FORMATS)})(x2)?|[bsu](8|16|32|64)|pred")
 _MODES = {"rn": "rn", "rz": "rz", "rm": "rd", "rp": "ru"}
-_TO_WHOLE_NUMBERS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+_TO_WHOLE_NUMBERS = {f"{name}i": TO_WHOLE[mode] for name, mode in _MODES.items()}
 _TESTS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _KNOWN_OPTIONS = {*_MODES, *_TO_WHOLE_NUMBERS, *_TESTS, "rna", "approx", "full", "ftz", "satfinite", "lo", "NaN"}
 # These order memory or fetch it early, and change no value.

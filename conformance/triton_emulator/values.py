@@ -17,7 +17,8 @@ from conformance.reference import rounding
 from conformance.reference.compiled import Array
 
 FORMATS = {"f8E4M3FN": E4M3, "f8E5M2": E5M2, "bf16": BF16, "f16": FP16, "f32": FP32, "f64": FP64}
-_TO_WHOLE_STEPS = {"rz": np.trunc, "rd": np.floor, "ru": np.ceil}
+# For each rounding mode, what rounds to a whole number.
+TO_WHOLE = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}
 
 
 class Unknown(Exception):
@@ -78,7 +79,7 @@ def encoded(x: Array, fmt: Format, mode: str = "rn") -> Array:
 def _directed(x: Array, fmt: Format, mode: str) -> Array:
     step = rounding.spacing(x, fmt)
     low, high = -math.inf if mode == "rd" else -fmt.max, math.inf if mode == "ru" else fmt.max
-    return np.where(np.isfinite(x), np.clip(_TO_WHOLE_STEPS[mode](x / step) * step, low, high), x)
+    return np.where(np.isfinite(x), np.clip(TO_WHOLE[mode](x / step) * step, low, high), x)
 
 
 def saturated(x: Array, dtype: np.dtype[Any]) -> Array:

@@ -10,13 +10,12 @@ from conformance.triton_emulator.frames import Frame, Step
 from conformance.triton_emulator.ir import Operation
 from conformance.triton_emulator.operations.arithmetic import Function, high_half, of_torch
 from conformance.triton_emulator.target import Builder, Target
-from conformance.triton_emulator.values import Unknown, decoded, encoded, saturated, unsigned
+from conformance.triton_emulator.values import TO_WHOLE, Unknown, decoded, encoded, saturated, unsigned
 
 _AS_IN_NUMPY = (
     "cbrt ceil copysign cos cosh exp exp2 expm1 fabs floor fmax fmin fmod hypot isfinite isinf isnan ldexp log log10 "
     "log1p log2 rint signbit sin sinh sqrt tan tanh trunc"
 )
-_TO_WHOLE_NUMBERS = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}
 
 
 def _half_away(x: Array) -> Array:
@@ -67,7 +66,7 @@ _OF_INTEGERS: dict[str, Function] = {
 def _function(name: str, mode: str) -> Function:
     if found := re.fullmatch(r"(float|double|u?int|u?ll)2(float|double|u?int|u?ll)", name):
         read: Function = unsigned if found[1].startswith("u") else np.asarray
-        return read if found[2] in ("float", "double") else _TO_WHOLE_NUMBERS[mode]
+        return read if found[2] in ("float", "double") else TO_WHOLE[mode]
     # A letter before or after the name stands for the type, as in fadd, expf and isnand.
     for spelling in (name, name[:-1], name[1:], name[1:-1]):
         if spelling in _OF_FLOATS:
