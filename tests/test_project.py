@@ -37,7 +37,7 @@ LAYERS = [
 
 
 DERIVED_LAYERS = [
-    "tracing",
+    "tracing rules",
     "noise",
     "arguments outputs outside signature",
     "judge",

@@ -37,6 +37,8 @@ class ReferencePrecision(TypedDict, total=False):
     reduced_reduction: Allows a matmul's split-K partial sums to be rounded to 16 bits.
     fp16_accumulation: Allows an fp16 matmul to use an fp16 accumulator.
     sums: The 16-bit type in which the kernel may keep a sum over rows, such as the gradient of a weight.
+    fast_math: Allows the GPU's approximate `tanh`, `sin`, `cos` and `exp2`.
+    reordered: The kernel uses another algorithm than the reference, such as chunks for a loop over tokens.
     sku: The GPU whose tensor cores did the matmuls. The default is that of the result's device.
     """
 
@@ -45,6 +47,8 @@ class ReferencePrecision(TypedDict, total=False):
     reduced_reduction: bool
     fp16_accumulation: bool
     sums: DType | None
+    fast_math: bool
+    reordered: bool
     sku: str | None
 
 
@@ -68,12 +72,15 @@ class _AllOptions(ReferencePrecision, KernelOptions, total=False):
     pass
 
 
+_FLAGS = ("fast_accum", "reduced_reduction", "fp16_accumulation", "fast_math", "reordered")
+
+
 def freedoms_of(keywords: Mapping[str, Any]) -> Freedoms:
     operands = keywords.get("matmul_operands")
     if operands is not None:
         is_tf32 = str(operands).lower() == TF32.name
         operands = TF32 if is_tf32 else format_of(operands, GEMM_FLOATS + OCP_FP8, "matmul_operands")
-    flags = {name: keywords.get(name, False) for name in ("fast_accum", "reduced_reduction", "fp16_accumulation")}
+    flags = {name: keywords.get(name, False) for name in _FLAGS}
     sums = keywords.get("sums")
     return Freedoms(operands, **flags, sums=None if sums is None else format_of(sums, (BF16, FP16), "sums"))
 

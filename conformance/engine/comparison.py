@@ -44,7 +44,6 @@ class Unjudged(Enum):
 
     UNWRITTEN = "the reference never wrote them"
     OVERFLOW = "the reference overflows on them"
-    UNSTEADY = "the reference is too unsteady on them"
     NOT_FINITE = "no expected value is finite"
     ZEROS_PASS = "their tolerance would pass zeros too"
 

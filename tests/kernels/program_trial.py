@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from conformance.api.derived import task_of
 from conformance.ops.derived.compare import judged_in
 from conformance.ops.derived.inputs.values import AS_DRAWN
+from conformance.ops.derived.judge.estimator import SMOOTH
+from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.outputs import outputs_of
 from tests.kernels.random_programs import wrong_results
 
@@ -56,12 +58,10 @@ def passes(task, results):
 
 
 def _tolerances(task, results):
-    """Of each result, the usual error that an output may have."""
-    return [
-        float(oracle.completed(judged.beside, judged.number, judged.judgement.estimate).sigma.median())
-        for oracle, group in zip(task.oracles, judged_in(task, outputs_of(results)), strict=True)
-        for judged in group
-    ]
+    """Of each result, the error that a verdict says it would show away from any tie. That is 0 for a result of zeros."""
+    groups = list(judged_in(task, outputs_of(results)))
+    estimators = [group[0].oracle.estimator_of(group[0].beside, group[0].number) for group in groups]
+    return [Judgement(each, each.exact).smallest_visible_error for one in estimators for each in one.at(SMOOTH)]
 
 
 def _wrong(program, right, trial):

@@ -6,6 +6,7 @@ A program is a chain of steps on a matrix. Each step is written once, and asks a
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +37,12 @@ class Style:
     def mean(self, h):
         h = h.flip(-1) if self.is_reordered else h
         return self.pick(lambda: h.mean(-1, keepdim=True), lambda: h.sum(-1, keepdim=True) / h.shape[-1])
+
+    def largest(self, h, *spellings):
+        """The places of the largest values. The reordered kernel takes the last of equal ones."""
+        if self.is_reordered:
+            return h.shape[-1] - 1 - spellings[-1](h.flip(-1))
+        return self.pick(*(partial(spelling, h) for spelling in spellings))
 
     def matmul(self, a, b):
         if self.is_reordered:
@@ -202,13 +209,13 @@ def to_int8(s, h):
 
 @step()
 def top_k(s, h):
-    places = s.pick(lambda: h.topk(4).indices, lambda: h.argsort(dim=-1, descending=True, stable=True)[:, :4])
+    places = s.largest(h, lambda h: h.topk(4).indices, lambda h: h.argsort(dim=-1, descending=True, stable=True)[:, :4])
     return torch.zeros_like(h).scatter(-1, places, h.gather(-1, places))
 
 
 @step("nn")
 def route(s, h, table):
-    return h + table[s.pick(lambda: h.argmax(-1), lambda: h.topk(1).indices[:, 0])]
+    return h + table[s.largest(h, lambda h: h.topk(1).indices[:, 0], lambda h: h.argmax(-1))]
 
 
 @dataclass(frozen=True)

@@ -105,8 +105,6 @@ class DerivedCheck(Check):
             yield wholly_wrong(judged, f"{judged.wrong_form}{task.where if task else ''}")
         elif judged.overflowed and judgement.passed and not has_finite_values(judgement.estimate):
             yield left_out(judged, Unjudged.OVERFLOW)
-        elif task and task.is_harder and _is_too_unsteady(judged):
-            yield left_out(judged, Unjudged.UNSTEADY)
         elif self.allow_zeros or not judgement.passed:
             yield from comparisons(judged, terms.override, self.allow_zeros)
         elif not _says_something(judged, results):
@@ -115,12 +113,6 @@ class DerivedCheck(Check):
             yield left_out(judged, Unjudged.ZEROS_PASS)
         else:
             yield from comparisons(judged, terms.override, self.allow_zeros)
-
-
-def _is_too_unsteady(judged: Judged) -> bool:
-    """Erratic runs say little of how large a right error can be. They never explain an Inf or a NaN."""
-    judgement = judged.judgement
-    return judgement.estimate.is_erratic and not judgement.passed and not judgement.wrong_nonfinite.any()
 
 
 def _says_something(judged: Judged, results: Sequence[Judged]) -> bool:

@@ -112,9 +112,10 @@ def _tolerance(judged: Judged) -> Tolerance:
     tolerance = Tolerance(
         rule=judged.rule, used=figure(judgement.share), detects=figure(judgement.smallest_visible_error)
     )
-    if estimate.fmt and not estimate.bounds:
+    if not estimate.is_code:
         sigma = estimate.sigma if estimate.unwritten is None else estimate.sigma.nan_to_num(0, 0, 0)
-        tolerance.derived = figure(judgement.sigmas * float(sigma.max()))
+        widths = 0 if estimate.widths is None else estimate.widths
+        tolerance.derived = figure(float(sigma.mul(judgement.sigmas).add_(widths).max()))
     if estimate.fmt and judged.result.is_floating_point():
         tolerance.needed = needed_pair([(judged.result, _as_matched(judgement))])
     return tolerance
@@ -180,8 +181,8 @@ def _judged(task: Task, oracle: Oracle, results: Sequence[torch.Tensor | None], 
         if results[number] is None and oracle.forward and not judgement.estimate.exact.any():
             wrong_form = ""  # nothing depends on that input
         unwritten = _not_judged(judgement)
-        if task.is_harder and not judgement.passed:
-            judgement = oracle.without_overflows(actual, number, judgement)
+        if not judgement.passed:
+            judgement = oracle.without_overflows(actual, number, judgement, task.is_harder)
         facts = wrong_form, oracle, actual, is_measured, _not_judged(judgement) - unwritten
         judged.append(Judged(number, oracle.names[number], result, judgement, oracle.rule(actual), *facts))
     return judged

@@ -1,8 +1,9 @@
 """What a kernel's outputs are judged against: a task while a check runs, and what a witness stores of it later."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from conformance.engine.comparison import Outputs
 from conformance.engine.samples import Operand, Sample, Source
 from conformance.ops.derived.arguments import operand_of
 from conformance.ops.derived.compare import Judged, conformed, judged_in
-from conformance.ops.derived.judge.estimate import INTEGER_SIGMAS, Estimate
+from conformance.ops.derived.judge.estimate import Estimate, Overall
 from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.judge.oracle import as_values
 from conformance.ops.derived.outputs import FLOATS, as_results, outputs_of, rows_of
@@ -25,6 +26,8 @@ from conformance.ops.derived.task import Task
 # A witness of a result that was given holds the inputs too, up to this size. A KV cache may take gigabytes.
 _MOST_INPUT_BYTES = 256 << 20
 _ROWS = "rows that are judged"
+# A witness of format 3 holds only the sigma of an integer, which may be off by this many.
+_INTEGER_SIGMAS = 4.5
 
 
 class AnswerKey(Source, ABC):
@@ -140,7 +143,9 @@ class TaskKey(AnswerKey):
                 assert oracle
                 if judged.picked:
                     operands[_ROWS] = Operand(judged.picked[1], None)
-                estimate = oracle.completed(judged.beside, judged.number, judged.judgement.estimate)
+                estimate = judged.judgement.estimate
+                if judged.judgement.passed and not judged.overflowed:
+                    estimate = oracle.final_estimate(judged.beside, judged.number)
                 operands |= estimate_operands(first + judged.number, estimate)
                 reasons = {str(dtype): oracle.why_wrong_dtype(judged.number, dtype) for dtype in FLOATS}
                 wrong_dtypes = {dtype: words for dtype, words in reasons.items() if words}
@@ -177,11 +182,12 @@ def _operand(values: torch.Tensor) -> Operand:
 def estimate_operands(number: int, estimate: Estimate) -> dict[str, Operand]:
     arrays = {"exact": estimate.exact, "sigma": estimate.sigma, "truncation": estimate.truncation}
     arrays |= dict(zip(("lowest", "highest"), estimate.bounds or (), strict=False))
-    arrays["statistics"] = torch.tensor([estimate.gain, *estimate.spreads], dtype=torch.float64, device="cpu")
+    figures = {"statistics": [estimate.gain, *estimate.spreads], "offset": [estimate.offset]}
+    figures |= {"overall": list(astuple(estimate.overall))} if estimate.overall else {}
+    arrays |= {name: torch.tensor(values, dtype=torch.float64, device="cpu") for name, values in figures.items()}
     operands = {f"{name} {number}": _operand(values) for name, values in arrays.items() if values is not None}
-    if estimate.integers is not None:
-        operands[f"integers {number}"] = Operand(estimate.integers.cpu().numpy(), None)
-    return operands
+    integers = {"integers": estimate.integers, "nonfinite": estimate.nonfinite}.items()
+    return operands | {f"{name} {number}": Operand(x.cpu().numpy(), None) for name, x in integers if x is not None}
 
 
 def estimate_in(sample: Sample, number: int, format_name: str | None) -> Estimate:
@@ -193,9 +199,12 @@ def estimate_in(sample: Sample, number: int, format_name: str | None) -> Estimat
     assert exact is not None and sigma is not None and statistics is not None
     fmt: Format | None = stored_format(format_name) if format_name else None
     bounds = None if low is None or high is None else (low, high)
-    if fmt is None and bounds is None:  # a witness of format 3 holds only the sigma of an integer
-        bounds = exact - INTEGER_SIGMAS * sigma, exact + INTEGER_SIGMAS * sigma
+    if fmt is None and bounds is None:
+        bounds = exact - _INTEGER_SIGMAS * sigma, exact + _INTEGER_SIGMAS * sigma
     gain, *spreads = statistics.tolist()
-    stored = sample.operands.get(f"integers {number}")
-    integers = None if stored is None else torch.from_numpy(stored.bits)
-    return Estimate(exact, sigma, fmt, spreads, gain, array("truncation"), bounds, integers=integers)
+    offset, overall = array("offset"), array("overall")
+    stored = [sample.operands.get(f"{name} {number}") for name in ("nonfinite", "integers")]
+    nonfinite, integers = (None if operand is None else torch.from_numpy(operand.bits) for operand in stored)
+    shared = gain, math.inf if offset is None else float(offset)
+    estimate = Estimate(exact, sigma, fmt, spreads, *shared, array("truncation"), bounds, nonfinite, integers=integers)
+    return estimate if overall is None else replace(estimate, overall=Overall(*overall.tolist()))

@@ -20,5 +20,3 @@ class PeakLimit:
 
 # For a GEMM. Limits three lower would flag one right result in 20,000.
 deviations = PeakLimit(fewest=13, spare=4)
-# For any other kernel. This one has no spare, because it is multiplied by how noisy the whole result is.
-sigmas_allowed = PeakLimit(fewest=12, spare=0)

@@ -15,7 +15,8 @@ import torch
 from conformance.core.formats import BF16, E4M3, FP16, FP32, OCP_FP8, TF32, Format
 from conformance.core.sizes import ceil_div
 from conformance.ops.derived.diagnose.describe import ErrorDescription
-from conformance.ops.derived.judge.estimate import Estimator, dot, gain_of
+from conformance.ops.derived.judge.estimate import dot, gain_of
+from conformance.ops.derived.judge.estimator import Estimator
 from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.judge.oracle import Oracle
 from conformance.ops.derived.noise.matmul_errors import ProductOp
@@ -161,8 +162,12 @@ def _correlation(judgement: Judgement, imitated: torch.Tensor) -> float:
     return dot(real, predicted) / max(sizes) if min(sizes) > 0 and math.isfinite(max(sizes)) else 0.0
 
 
-def measured_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
-    """A sentence on why the result of this number fails, with the keyword that allows it. Empty if none is found."""
+def _passes_with(oracle: Oracle, actual: Sequence[torch.Tensor], freedoms: Freedoms) -> bool:
+    judgements = oracle.with_freedoms(freedoms).judge(actual).values()
+    return all(each.passed and not each.would_pass_zeros for each in judgements)
+
+
+def _imitated_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
     if judgement.got.numel() < _FEWEST_OUTPUTS or not ErrorDescription(judgement).looks_like_rounding:
         return ""
     estimator = oracle.estimator_of(actual, number)
@@ -179,8 +184,30 @@ def measured_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, 
     if cause is None or best < _CORRELATION:
         return ""
     sentence = f" Its errors are those of {cause.behaviour}."
-    if cause.keyword:
-        judgements = oracle.with_freedoms(cause.freedoms).judge(actual).values()
-        if all(each.passed and not each.would_pass_zeros for each in judgements):
-            sentence += f" If that is intended, pass {cause.keyword}."
+    if cause.keyword and _passes_with(oracle, actual, cause.freedoms):
+        sentence += f" If that is intended, pass {cause.keyword}."
     return sentence
+
+
+def _freedom_that_suffices(oracle: Oracle, actual: Sequence[torch.Tensor], number: int) -> str:
+    """Neither of these has one form that could be imitated, so the message does not call it the cause."""
+    freedoms, findings = oracle.freedoms, oracle.estimator_of(actual, number).reference.findings
+    may_be_fast = findings.has_fast_forms and not freedoms.fast_math
+    if may_be_fast and _passes_with(oracle, actual, replace(freedoms, fast_math=True)):
+        return (
+            " The GPU's approximate tanh, sin, cos or exp2 would make errors of this size. "
+            "If that is intended, pass fast_math=True."
+        )
+    if not freedoms.reordered and _passes_with(oracle, actual, replace(freedoms, reordered=True)):
+        return (
+            " Another algorithm than the reference's, such as chunks for a loop, would make errors of this size. "
+            "If your kernel has one, pass reordered=True."
+        )
+    return ""
+
+
+def measured_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
+    """Sentences on why the result of this number fails, with the keyword that allows it. Empty if none is found."""
+    if judgement.passed or judgement.wrong_nonfinite.any() or judgement.estimate.is_code:
+        return ""
+    return _imitated_cause(oracle, actual, number, judgement) or _freedom_that_suffices(oracle, actual, number)

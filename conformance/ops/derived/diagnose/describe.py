@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 
 from conformance.engine.diagnose.index_names import places_in
-from conformance.ops.derived.judge.estimate import gain_of
-from conformance.ops.derived.judge.limits import Judgement, rms
+from conformance.ops.derived.judge.estimate import gain_of, rms
+from conformance.ops.derived.judge.limits import Judgement
 from conformance.reference.compiled import Array
 
 # Beyond this many times the rounding error, that comparison no longer helps, and errors are given as they are.
@@ -28,11 +28,11 @@ class ErrorDescription:
     def __str__(self) -> str:
         """The rest of a sentence that starts with the name of the result."""
         judgement, estimate = self.judgement, self.judgement.estimate
-        if not estimate.bounds and (count := int(judgement.wrong_nonfinite.sum())):
+        if not estimate.is_code and (count := int(judgement.wrong_nonfinite.sum())):
             where = f"{count:,} of {judgement.got.numel():,} outputs{self._places(judgement.wrong_nonfinite)}"
             return f"and the reference disagree on Inf or NaN at {where}."
-        wrong = judgement.wrong_outputs if estimate.bounds else self.region
-        if estimate.bounds or not estimate.sigma[wrong].any():
+        wrong = judgement.wrong_outputs if estimate.is_code else self.region
+        if estimate.is_code or not estimate.sigma[wrong].any():
             return self._of_exact_values(wrong)
         where = self._places(wrong)
         return f"is wrong{where or ' throughout'}. {self._size(' there' if where else '')}{self._direction()}"
@@ -40,11 +40,11 @@ class ErrorDescription:
     def _of_exact_values(self, wrong: torch.Tensor) -> str:
         judgement, estimate = self.judgement, self.judgement.estimate
         noun = "values that the reference only copies"
-        if estimate.bounds:
+        if estimate.is_code:
             noun = "codes" if estimate.fmt else "integers"
         place = (judgement.got - estimate.exact).abs_().nan_to_num_(0).masked_fill_(~wrong, -1).argmax()
         got, exact = (f"{float(values.flatten()[place]):g}" for values in (judgement.got, estimate.exact))
-        if estimate.bounds and not estimate.fmt and judgement.given is not None:
+        if estimate.is_code and not estimate.fmt and judgement.given is not None:
             got = str(judgement.given.flatten()[int(place)].item())
             exact = str(
                 int((estimate.exact if estimate.integers is None else estimate.integers).flatten()[place].item())
@@ -97,7 +97,7 @@ class ErrorDescription:
     def looks_like_rounding(self) -> bool:
         """Whether the errors could be those of a less precise type: widespread, moderate, and no gain but a loss."""
         judgement, exact = self.judgement, self.judgement.estimate.exact.nan_to_num(0, 0, 0)
-        if judgement.estimate.bounds or judgement.wrong_nonfinite.any() or self._telling_gain > 0:
+        if judgement.estimate.is_code or judgement.wrong_nonfinite.any() or self._telling_gain > 0:
             return False
         is_moderate = rms((judgement.got - exact).nan_to_num_(0, 0, 0)) < _COARSEST_ROUNDING * rms(exact)
         return is_moderate and _is_widespread(judgement.z)

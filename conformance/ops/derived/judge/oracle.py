@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,40 +12,25 @@ from torch.utils._pytree import tree_leaves
 
 from conformance.arguments.tensors import dtype_name
 from conformance.core.errors import InputError
-from conformance.core.formats import FP32, FP64, Format
-from conformance.ops.derived.judge.estimate import (
-    FEWEST_RUNS,
-    FIRST_RUNS,
-    RUNS,
-    Estimate,
-    Estimator,
-    nearer_rows,
-    reaching,
-    rows_within,
-    with_nearer_rows,
-)
-from conformance.ops.derived.judge.limits import GAINS, Judgement
+from conformance.core.formats import BF16, FP32, FP64, Format
+from conformance.ops.derived.judge.choices import KnownChoices, Pair, differ_from, returned_choices, suggested_choices
+from conformance.ops.derived.judge.estimate import Estimate
+from conformance.ops.derived.judge.estimator import ROUNDED_ONCE, SMOOTH, Estimator
+from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.noise.backward_run import BackwardRun
 from conformance.ops.derived.noise.precision import Freedoms, KernelPrecision
 from conformance.ops.derived.noise.rounding import empty
 from conformance.ops.derived.noise.run import Reference
-from conformance.ops.derived.noise.variations import GivenChoices
+from conformance.ops.derived.rules import Rule
 from conformance.ops.derived.tracing.plain_run import Produced, rehearse
 from conformance.ops.derived.tracing.results import ResultName
 from conformance.ops.derived.tracing.wide import format_for, is_float, least_precise
-from conformance.ops.shared.peaks import sigmas_allowed
 from conformance.skus.registry import Sku
 
-# The indices that each operation such as `topk` picks, or None where they are not kept.
-Choices = list[torch.Tensor | None]
-# A near tie falls the kernel's way in at least one run of six, so this many runs miss it once in 100,000.
-_RUNS_WITH_OTHER_CHOICES = 64
 # A fused quantiser may round its value to the inputs' type this many times more than its reference does.
 _EXTRA_ROUNDINGS = 2
 # Rounding alone seldom takes the reference's own result this far, so an overflow that did has reached that output.
 _SIGMAS_OF_AN_OVERFLOW = 4
-# A result needs no further runs if it uses at most the first share of the rough tolerance, or the second of another.
-_CLEAR_PASS, _NEARLY_CLEAR_PASS = 0.7, 0.9
 
 
 def as_values(result: torch.Tensor) -> torch.Tensor:
@@ -57,9 +43,18 @@ def as_values(result: torch.Tensor) -> torch.Tensor:
 def _all_within(judgements: Sequence[Judgement], share: float) -> bool:
     """The cheapest test comes first."""
     return all(
-        (each.estimate.bounds or each.output_share <= share) and each.passed and each.share <= share
+        (each.estimate.is_code or each.output_share <= share) and each.passed and each.share <= share
         for each in judgements
     )
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    """Some results of the kernel, the choices that they show, and the estimators that follow those."""
+
+    actual: Sequence[torch.Tensor]
+    choices: KnownChoices
+    estimators: list[Estimator]
 
 
 @dataclass
@@ -81,11 +76,9 @@ class Oracle:
     names: Sequence[ResultName]
     touched: Sequence[torch.Tensor]
     forward: "Oracle | None" = None
-    # The choices that the kernel was last seen to make at near ties, where they are not the reference's.
-    _choices: Choices = field(default_factory=list, init=False)
-    # The first of the results that were judged last.
-    _latest: tuple[Estimator, Judgement] | None = field(default=None, init=False)
-    _estimators: dict[object, Estimator] = field(default_factory=dict, init=False)
+    # For each set of dtypes, the estimators under the reference's own choices.
+    _estimators: dict[object, list[Estimator]] = field(default_factory=dict, init=False)
+    _latest: "_Fitted | None" = field(default=None, init=False)
 
     def forget(self) -> None:
         self._estimators.clear()
@@ -102,8 +95,13 @@ class Oracle:
         rehearsal = rehearse(by_number, self.inputs, watches_overflow=True)
         return list(rehearsal.results.values()) if rehearsal.overflows else None
 
-    def without_overflows(self, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> Judgement:
-        """Leaves out the outputs that an overflow reaches: those that the reference itself then gets wrong."""
+    def without_overflows(
+        self, actual: Sequence[torch.Tensor], number: int, judgement: Judgement, is_harder: bool
+    ) -> Judgement:
+        """Leaves out the outputs that an overflow reaches: those that the reference itself then gets wrong.
+
+        On the caller's own values, the kernel must at least give what the reference gives there.
+        """
         if self._overflowed is None:
             return judgement
         estimate = judgement.estimate
@@ -111,8 +109,13 @@ class Oracle:
         if own.shape != estimate.exact.shape:
             return judgement
         own = own.to(estimate.exact.device)
-        limit = 1 if estimate.bounds else _SIGMAS_OF_AN_OVERFLOW
+        limit = 1 if estimate.is_code else _SIGMAS_OF_AN_OVERFLOW
         is_reached = ~own.isfinite() | (Judgement(estimate, own).z.abs() > limit)
+        if not is_harder:
+            around_its_own = Estimate(
+                own, estimate.sigma, estimate.fmt, bounds=(own, own) if estimate.is_code else None
+            )
+            is_reached &= ~Judgement(around_its_own, judgement.got).wrong_outputs
         return replace(judgement, estimate=replace(estimate, sigma=estimate.sigma.masked_fill(is_reached, math.inf)))
 
     @cached_property
@@ -134,13 +137,13 @@ class Oracle:
             return f"is {dtype_name(dtype)}, but a gradient has the type of its input, {dtype_name(expected.dtype)}."
         if not dtype.is_floating_point or not is_float(expected):
             return ""
-        # A tensor of e8m0 scales says nothing about the precision of any value.
-        inputs = [fmt for fmt in self._input_formats if fmt.mantissa_bits]
+        # A kernel with fp8 inputs returns 16 bits, and a tensor of e8m0 scales says nothing of any value's precision.
+        inputs = [BF16 if fmt.narrow else fmt for fmt in self._input_formats if fmt.mantissa_bits]
         if format_for(dtype).mantissa_bits >= least_precise(format_for(expected.dtype), *inputs).mantissa_bits:
             return ""
         name, theirs = format_for(dtype).name, format_for(expected.dtype).name
         return (
-            f"is {name}, which is less precise than the reference's {theirs} and than every input. "
+            f"is {name}, which is less precise than the reference's {theirs}. "
             f"If that is intended, end the reference with a cast to {name}."
         )
 
@@ -152,51 +155,79 @@ class Oracle:
     def _stored(self, fmt: Format | None) -> Format:
         return self.working if fmt is None or fmt.narrow else fmt
 
-    def reference_for(self, stored: Format, sizes: frozenset[int], casts: dict[int, torch.dtype]) -> Reference:
+    def _reference_for(self, stored: Format, dtypes: Sequence[torch.dtype], choices: KnownChoices) -> Reference:
+        """For the results of one `stored` type, where the kernel gave these dtypes."""
         finest = FP64 if stored == self.working == FP64 else FP32
-        precision = KernelPrecision(self.sku, self.freedoms, stored, finest, sizes, self.working)
-        reference = Reference(self.function, self.inputs, precision, casts, BackwardRun if self.forward else None)
-        reference.findings.known_choices = self.forward._choices if self.forward else []
+        precision = KernelPrecision(self.sku, self.freedoms, stored, finest, self.working)
+        formats = [self._format_of(number, dtype) for number, dtype in enumerate(dtypes)]
+        # An fp8 result is the rounding of the reference's, where that is wider.
+        casts = {number: dtypes[number] for number, fmt in enumerate(formats) if fmt and fmt.narrow}
+        if self.forward:
+            reference = Reference(self.function, self.inputs, precision, casts, self.forward._returned_as, BackwardRun)
+        else:
+            reference = Reference(self.function, self.inputs, precision, casts, formats)
+        reference.findings.known_choices = choices
         return reference
 
-    def estimator_for(self, dtypes: dict[int, torch.dtype]) -> Estimator:
-        """For results that share a `stored` type."""
-        key = tuple(dtypes.items())
-        if key not in self._estimators:
-            formats = {number: self._format_of(number, dtype) for number, dtype in dtypes.items()}
-            sizes = frozenset(self.expected[number].numel() for number in dtypes)
-            # An fp8 result is the rounding of the reference's, where that is wider.
-            casts = {number: dtypes[number] for number, fmt in formats.items() if fmt and fmt.narrow}
-            reference = self.reference_for(self._stored(next(iter(formats.values()))), sizes, casts)
-            # A backward kernel may round a number, such as 1 / count, to its type. Numbers get no noise.
-            more_gain = self.working.unit_roundoff / GAINS if self.forward else 0.0
-            self._estimators[key] = Estimator(reference, formats, more_gain)
-        return self._estimators[key]
+    @property
+    def _returned_as(self) -> list[Format | None]:
+        """The types of the kernel's latest results, or else of the reference's."""
+        results = self._latest.actual if self._latest else self.expected
+        return [self._format_of(number, result.dtype) for number, result in enumerate(results)]
 
-    def groups(self, dtypes: Sequence[torch.dtype]) -> list[dict[int, torch.dtype]]:
-        """The results that are not empty, by their type. Each type has a tolerance of its own."""
-        groups: dict[Format, dict[int, torch.dtype]] = {}
+    def _new_estimators(self, dtypes: Sequence[torch.dtype], choices: KnownChoices) -> list[Estimator]:
+        """One for each type among the results that are not empty, since each type has a tolerance of its own."""
+        groups: dict[Format, dict[int, Format | None]] = {}
         for number, dtype in enumerate(dtypes):
             if self.expected[number].numel():
-                groups.setdefault(self._stored(self._format_of(number, dtype)), {})[number] = dtype
-        return list(groups.values())
+                fmt = self._format_of(number, dtype)
+                groups.setdefault(self._stored(fmt), {})[number] = fmt
+        return [Estimator(self._reference_for(stored, dtypes, choices), formats) for stored, formats in groups.items()]
+
+    def _fitted(self, actual: Sequence[torch.Tensor]) -> _Fitted:
+        if self._latest and self._latest.actual is actual:
+            return self._latest
+        dtypes = tuple(result.dtype for result in actual)
+        # Gradients follow the choices that the forward results have shown.
+        choices = self.forward._latest.choices if self.forward and self.forward._latest else {}
+        if choices:
+            estimators = self._new_estimators(dtypes, choices)
+        else:
+            estimators = self._estimators[dtypes] = self._estimators.get(dtypes) or self._new_estimators(dtypes, {})
+        self._latest = _Fitted(actual, choices, estimators)
+        if estimators and estimators[0].reference.findings.choices:
+            self._latest = self._with_the_kernel_s_choices(self._latest)
+        return self._latest
+
+    def _with_the_kernel_s_choices(self, plain: _Fitted) -> _Fitted:
+        actual, first = plain.actual, plain.estimators[0]
+        decisions, pairs = first.reference.findings.choices, _pairs(plain)
+
+        def under(choices: KnownChoices) -> _Fitted:
+            return _Fitted(actual, choices, self._new_estimators([result.dtype for result in actual], choices))
+
+        known = plain.choices or returned_choices(decisions, pairs, first.merits)
+        is_new = known is not plain.choices and differ_from(known, decisions)
+        fitted = under(known) if is_new else replace(plain, choices=known)
+        suggested = map(under, suggested_choices(decisions, _pairs(fitted), first.merits, known))
+        return min([fitted, *suggested], key=lambda each: sum(int(pair.surprises.abs().sum()) for pair in _pairs(each)))
 
     def estimator_of(self, actual: Sequence[torch.Tensor], number: int) -> Estimator:
-        groups = self.groups([result.dtype for result in actual])
-        return self.estimator_for(next(group for group in groups if number in group))
+        return next(estimator for estimator in self._fitted(actual).estimators if number in estimator.formats)
 
     def decoded(self, actual: Sequence[torch.Tensor], number: int) -> torch.Tensor:
         return self.estimator_of(actual, number).decoded(number, actual[number])
 
     def rule(self, actual: Sequence[torch.Tensor]) -> str:
         """The name of the tolerance, for a report."""
-        groups = self.groups([result.dtype for result in actual])
-        found = [self.estimator_for(group).reference.findings.operand_formats for group in groups]
+        found = [estimator.reference.findings.operand_formats for estimator in self._fitted(actual).estimators]
         names = " and ".join(sorted({fmt.name for formats in found for fmt in formats}))
         return "derived from the reference" + (f", with {names} matmul operands on {self.sku}" if names else "")
 
-    def completed(self, actual: Sequence[torch.Tensor], number: int, estimate: Estimate) -> Estimate:
-        return self.estimator_of(actual, number).completed(number, estimate)
+    def final_estimate(self, actual: Sequence[torch.Tensor], number: int) -> Estimate:
+        """The one that rests on all the runs. A result that passes early is judged by a tighter one."""
+        estimator = self.estimator_of(actual, number)
+        return estimator.final()[list(estimator.formats).index(number)]
 
     def judge(self, actual: Sequence[torch.Tensor], is_measured: bool = True) -> dict[int, Judgement]:
         """One judgement for each result that is not empty, by its number.
@@ -204,12 +235,9 @@ class Oracle:
         Unless `is_measured`, only the verdict counts, and a result that passes may do so under a tighter estimate.
         """
         judgements: dict[int, Judgement] = {}
-        self._latest = None
-        for group in self.groups([result.dtype for result in actual]):
-            estimator = self.estimator_for(group)
-            got = [estimator.decoded(number, actual[number]) for number in group]
-            judgements |= zip(group, self._fitted(estimator, got, is_measured), strict=True)
-            self._latest = self._latest or (estimator, judgements[min(group)])
+        for estimator in self._fitted(actual).estimators:
+            given = [estimator.decoded(number, actual[number]) for number in estimator.formats]
+            judgements |= zip(estimator.formats, _judged(estimator, given, is_measured), strict=True)
         return dict(sorted(judgements.items()))
 
     def with_freedoms(self, freedoms: Freedoms) -> "Oracle":
@@ -219,78 +247,36 @@ class Oracle:
         """For a fused quantiser: the exact value that it quantises, and how far its own value may be from that."""
         if not self.expected or not self.expected[0].is_floating_point():
             raise InputError("the reference must return a float tensor first: the value before it is quantised")
-        shape, stored = self.expected[0].shape, self.working
-        reference = self.reference_for(stored, frozenset([shape.numel()]), {})
-        (estimate,) = Estimator(reference, {0: reference.precision.finest}).after(RUNS)
+        stored = self.working
+        reference = self._reference_for(stored, [], {})
+        estimator = Estimator(reference, {0: reference.precision.finest})
+        (estimate,) = estimator.final() if reference.findings.decisions else estimator.at(SMOOTH)
         value, sigma = estimate.exact, estimate.sigma.nan_to_num(0, 0, 0)
         extra = _EXTRA_ROUNDINGS * stored.unit_roundoff * value.nan_to_num(0, 0, 0).abs_().clamp_(min=stored.min_normal)
         if estimate.truncation is not None:
             extra += estimate.truncation.abs()
-        return value, extra.add_(sigma, alpha=sigmas_allowed(value.numel())).masked_fill_(value == 0, 0)
-
-    def _fitted(self, estimator: Estimator, given: Sequence[torch.Tensor], is_measured: bool) -> list[Judgement]:
-        """Where near ties could explain a failure, the kernel's choices are looked for."""
-        got = [as_values(result).to(estimator.device) for result in given]
-
-        def judged(estimates: Sequence[Estimate]) -> list[Judgement]:
-            return [
-                Judgement(estimate, values, given=result)
-                for estimate, values, result in zip(estimates, got, given, strict=True)
-            ]
-
-        # A matmul's error is more than one rounding of its result, wherever that is near zero.
-        may_round_once = not (is_measured or estimator.has_noisy_runs or estimator.reference.findings.operand_formats)
-        if may_round_once and _all_within(judgements := judged(estimator.after(0)), _NEARLY_CLEAR_PASS):
-            return judgements
-        if _all_within(judgements := judged(estimator.after(FEWEST_RUNS)), _CLEAR_PASS):
-            return judgements
-        if _all_within(judgements := judged(estimator.after(FIRST_RUNS)), _NEARLY_CLEAR_PASS):
-            return judgements
-        judgements = judged(estimates := estimator.after(RUNS))
-        steps = estimator.reference.findings.choices.steps
-        for seed in range(_RUNS_WITH_OTHER_CHOICES if any(steps) else 0):
-            if all(judgement.passed for judgement in judgements):
-                break
-            if self.forward is None:
-                others, choices = estimator.under_other_choices(seed)
-                is_nearer = nearer_rows(estimates[0], got[0], others[0])
-                self._choices = _taken_over(self._choices or _first_choices(estimator), choices, is_nearer)
-                estimates = list(map(with_nearer_rows, estimates, got, others))
-            elif undecided := self.forward._undecided_choices(seed):
-                # A gradient mixes the rows, so it cannot be fitted to each. It follows the forward result's choices.
-                others = estimator.results_under(GivenChoices(estimator.reference.findings, undecided))
-                estimates = list(map(reaching, estimates, others))
-            else:
-                continue
-            judgements = judged(estimates)
-        return judgements
-
-    def _undecided_choices(self, seed: int) -> Choices:
-        """Others that explain the kernel's latest result as well, as where an expert's weight is nearly 0. Or none."""
-        if self._latest is None:
-            return []
-        estimator, judgement = self._latest
-        others, choices = estimator.under_other_choices(seed)
-        known = self._choices or _first_choices(estimator)
-        found = _taken_over(known, choices, rows_within(judgement.allowed, judgement.got, others[0]))
-        is_same = all(
-            old is None or new is None or torch.equal(old, new) for old, new in zip(known, found, strict=True)
-        )
-        return [] if is_same else found
+        extra.add_(sigma, alpha=Rule.PEAK.limit).masked_fill_(value == 0, 0)
+        return value, extra if estimate.widths is None else extra.add_(estimate.widths)
 
 
-def _first_choices(estimator: Estimator) -> Choices:
-    return [step.outcome if step else None for step in estimator.reference.findings.choices.steps]
+def _pairs(fitted: _Fitted) -> list[Pair]:
+    pairs = []
+    for estimator in fitted.estimators:
+        for number, exact in zip(estimator.formats, estimator.exact, strict=True):
+            result = estimator.decoded(number, fitted.actual[number])
+            is_integer = not (is_float(result) or result.dtype == torch.bool)
+            pairs.append(Pair(exact, as_values(result).to(exact.device), is_integer))
+    return pairs
 
 
-def _taken_over(known: Choices, others: Sequence[torch.Tensor], rows: torch.Tensor) -> Choices:
-    """With the other choices in these rows, where choices and results share their rows."""
-    merged = list(known)
-    for number, (before, other) in enumerate(zip(known, others, strict=False)):
-        if before is None or before.shape != other.shape:
-            continue
-        if rows.numel() == other.numel():
-            merged[number] = torch.where(rows.view(other.shape), other, before)
-        elif rows.numel() == other.shape[:-1].numel():
-            merged[number] = torch.where(rows.view(*other.shape[:-1], 1), other, before)
-    return merged
+def _judged(estimator: Estimator, given: Sequence[torch.Tensor], is_measured: bool) -> list[Judgement]:
+    """At the first stage at which all the results clearly pass, or else at the last."""
+    got = [as_values(result).to(exact.device) for result, exact in zip(given, estimator.exact, strict=True)]
+    # A matmul's error is more than one rounding of its result, wherever that is near zero.
+    may_round_once = not (is_measured or estimator.has_noisy_runs or estimator.reference.findings.operand_formats)
+    for stage in chain([ROUNDED_ONCE] * may_round_once, estimator.stages()):
+        triples = zip(estimator.at(stage), got, given, strict=True)
+        judgements = [Judgement(estimate, values, given=result) for estimate, values, result in triples]
+        if _all_within(judgements, stage.enough):
+            break
+    return judgements

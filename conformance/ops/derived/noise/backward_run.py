@@ -1,50 +1,35 @@
 """Runs a reference's backward pass too, with the errors that only a backward kernel makes.
 
 Autograd's own errors cancel in a difference such as `dP - sum(P * dP)`, since both sides come from the same noisy
-values. A kernel gets the two sides by different routes. Each rule below stands for one such route, and
-docs/method.md derives them.
+values. A kernel gets the two sides by different routes. docs/method.md lists those that a noisy run imitates.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 
-from conformance.core.formats import FP32, Format
+from conformance.core.formats import FP32
 from conformance.ops.derived.noise.op_errors import Float64Op
-from conformance.ops.derived.noise.rounding import rounding_error
+from conformance.ops.derived.noise.rounding import is_whole, rounding_error
 from conformance.ops.derived.noise.run import Reference, WideRun
 from conformance.ops.derived.noise.variations import Variation
+from conformance.ops.derived.rules import Rule
 from conformance.ops.derived.tracing.op_kinds import Kind, name_of, treatment
 from conformance.ops.derived.tracing.results import results_in
-from conformance.ops.derived.tracing.wide import Memory, Wide, format_for, is_within
+from conformance.ops.derived.tracing.wide import Memory, Wide, format_for, least_precise
 
-
-class BackwardRule(Enum):
-    # The incoming gradient has the error of one more rounding. In sum(dO * O) that stands for an error in O.
-    INCOMING_GRADIENT = auto()
-    # Each sum of the backward pass comes from the run before, as a kernel's comes from another formula.
-    INDEPENDENT_SUMS = auto()
-    # A tensor that is saved for the backward pass is rounded to the kernel's type.
-    SAVED_TENSORS = auto()
-    # So is a sum of the forward pass, such as a mean or a log-sum-exp. In float32 it comes from the run before.
-    SAVED_STATISTICS = auto()
-    # A value near a kink, as ReLU and clamp have, may fall on either side of it.
-    KINKS = auto()
-
-
-# A test takes out one at a time, to show that each is needed.
-RULES = frozenset(BackwardRule)
-# Sixteen runs would miss the rare values that cross a kink, so the side is chosen with this many times the noise.
-_REACH_OF_A_KINK = 8
 # A larger maximum is that of a row which a mask hides altogether.
 _LARGEST_SCORE = 1e5
-# The argument that decides the side, for each operation of a backward pass that has a kink.
-_KINKS = dict.fromkeys(("gt", "ge", "lt", "le", "sgn", "sign"), 0) | {"hardtanh_backward": 1, "leaky_relu_backward": 1}
+# With `reordered`, the gradient of a decay is a running total over all later tokens, of terms that mostly cancel.
+# Its error is this many roundings of one such term, which is right for a few hundred tokens.
+_ROUNDINGS_OF_A_DECAY = 8
+# The incoming gradient of a scalar. It is not 1, so that a kernel which ignores it fails, and every type holds it.
+_OF_A_SCALAR = 179 / 256
 # These are single operations to torch, but they hold a difference that cancels.
 _TAKEN_APART = ("gelu_backward", "silu_backward", "tanh_backward", "sigmoid_backward", "mish_backward")
 
@@ -90,6 +75,9 @@ class Backward:
         with torch.enable_grad():
             wanted = self.leaves(inputs)
             results = list(results_in(self.forward(*inputs), "the reference's result").values())
+            for mode in _get_current_dispatch_mode_stack():
+                if isinstance(mode, BackwardRun):
+                    mode.begin_backward(results)
             gradients = gradients_of([results[number] for number in self.differentiated], incoming, wanted)
         pairs = zip(gradients, wanted, strict=True)
         return [torch.zeros_like(leaf) if gradient is None else gradient for gradient, leaf in pairs]
@@ -98,143 +86,115 @@ class Backward:
 class BackwardRun(WideRun):
     """A run of a `Backward`."""
 
+    has_kinks = True
+
     def __init__(self, reference: Reference, variation: Variation) -> None:
         super().__init__(reference, variation)
-        self._working: Format = reference.precision.working
-        # The values of this run that a later one may need, in order.
-        self._kept: list[torch.Tensor] = []
+        self._in_backward = False
+        # The routes add smooth errors, which a free run does not measure.
+        self._routes = Rule.BACKWARD_ROUTES.limit if self.noise and not variation.is_free else 0.0
+        self._sums: list[torch.Tensor] = []
         # The maxima that a softmax has subtracted, until it has summed its exponentials.
         self._maxima: torch.Tensor | None = None
+        self._has_just_exponentiated = False
 
-    @property
-    def _in_backward(self) -> bool:
-        return torch._C._current_graph_task_id() != -1
+    def begin_backward(self, results: Sequence[torch.Tensor]) -> None:
+        super().note_results(results)
+        self._in_backward = True
 
-    def _applies(self, rule: BackwardRule) -> bool:
-        return self.noise is not None and rule in RULES
+    def note_results(self, results: Sequence[torch.Tensor]) -> None:
+        """Nothing is computed from a gradient."""
 
     def results(self) -> list[torch.Tensor]:
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, self._saved):
+        with torch.autograd.graph.saved_tensors_hooks(self._saved, lambda tensor: tensor):
             gradients = super().results()
-        findings = self.reference.findings
-        if self.variation.tracks_provenance:
-            findings.of_the_exact_run = findings.of_the_run_before = self._kept
-        elif self.noise:
-            findings.of_the_run_before = self._kept
+        if self.variation.is_first or self._routes:
+            self.reference.findings.sums_of_the_run_before = self._sums
         return gradients
 
     def arguments(self) -> list[Any]:
         inputs, incoming = super().arguments()
-        if self.noise and self._applies(BackwardRule.INCOMING_GRADIENT):
-            incoming = [self._jittered(gradient) if gradient.numel() > 1 else gradient for gradient in incoming]
-        return [inputs, incoming]
+        if self.variation.is_free:
+            return [tree_map_only(Wide, self._beside_its_kinks, inputs), incoming]
+        # Flash attention takes sum(P * dP) as sum(dO * O). An error in dO stands for that of the stored O.
+        return [inputs, [self._jittered(each) if self._routes and each.numel() > 1 else each for each in incoming]]
+
+    def _with_values(self, tensor: Wide, values: torch.Tensor) -> Wide:
+        return self.wrap(values, tensor.dtype, Memory(values, tensor.origin, tensor.memory.computed))
+
+    def _beside_its_kinks(self, tensor: Wide) -> Wide:
+        """An input that lies exactly on a kink or in a tie moves to one side. Masks and counts stay as they are."""
+        assert self.noise
+        is_kept = (
+            tensor.is_complex() or tensor.origin.is_fp8 or (is_whole(tensor.held) and tensor.held.abs().le(1).all())
+        )
+        return tensor if is_kept else self._with_values(tensor, self.noise.nudged(tensor.held))
 
     def _jittered(self, tensor: Wide) -> Wide:
         """Unlike a rounding, this also moves values that the type holds exactly."""
         assert self.noise
         fmt = format_for(tensor.dtype)
-        values = self.noise.jittered(tensor.held.contiguous(), rounding_error(FP32 if fmt.narrow else fmt))
-        return self.wrap(values, tensor.dtype, Memory(values, tensor.origin, computed=True))
+        error = self._routes * rounding_error(least_precise(FP32 if fmt.narrow else fmt, self.precision.stored))
+        return self._with_values(tensor, self.noise.jittered(tensor.held.contiguous(), error))
 
     def _saved(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not (self.noise and self._applies(BackwardRule.SAVED_TENSORS) and isinstance(tensor, Wide)):
-            return tensor
-        if tensor.numel() == 1 or is_within(tensor.origin.format, self._working) or tensor.origin.is_fp8:
+        """The first tensor that autograd saves after an `exp` is the factor in the gradient of its argument."""
+        is_a_decay, self._has_just_exponentiated = self._has_just_exponentiated, False
+        if not (is_a_decay and self.noise and self.precision.freedoms.reordered and isinstance(tensor, Wide)):
             return tensor
         with _disable_current_modes():
-            values = self.noise.rounded(tensor.held, self._working)
-            return self.wrap(values, tensor.dtype, Memory(values, replace(tensor.origin, format=self._working), True))
+            error = _ROUNDINGS_OF_A_DECAY * rounding_error(self.precision.coarsest)
+            return self._with_values(tensor, tensor.held + error * self.noise.normal(tensor.shape, tensor.device))
 
     def treatment(self, func: Any, args: Any) -> Kind | Callable[..., Any]:
         if name_of(func) in _TAKEN_APART and func in decomposition_table:
             return decomposition_table[func]
-        return treatment(func)
+        return self.in_real_numbers(func, args) or treatment(func)
 
     def computed(self, call: Float64Op, kind: Kind) -> tuple[Any, float]:
+        self._has_just_exponentiated = call.name == "exp" and not self._in_backward
         if self._in_backward:
-            return self._of_the_backward_pass(call, kind)
-        if call.name == "relu":
-            return self._relu(call), 0.0
+            call.running_total = FP32
+            if call.name in ("add", "sub") and self._routes and not call.in_place:
+                self._jitter_apart(call)
         result, error = call.computed(kind)
-        is_statistic = kind is Kind.REDUCE or call.name == "amax"
-        for values in (result if isinstance(result, tuple) else [result]) if is_statistic else ():
-            if self._working.bits >= FP32.bits:
-                self._borrow(values, BackwardRule.SAVED_STATISTICS)
-            elif (
-                self.noise
-                and self._applies(BackwardRule.SAVED_STATISTICS)
-                and kind is Kind.REDUCE
-                and values.numel() > 1
-            ):
-                # A kernel saves a reciprocal or a logarithm, so the type's range is no limit.
-                self.noise.round_(values, replace(self._working, exponent_bits=FP32.exponent_bits))
-        if is_statistic and isinstance(result, torch.Tensor):
-            self._round_a_log_sum_exp(call, result)
+        if kind is Kind.REDUCE or (call.name == "amax" and not self._in_backward):
+            # A forward statistic has errors of its own only in float32. In 16 bits it has those of its terms.
+            if self._in_backward or self.precision.working.bits >= FP32.bits:
+                for values in result if isinstance(result, tuple) else [result]:
+                    self._take_from_the_run_before(values)
+            if not self._in_backward and isinstance(result, torch.Tensor):
+                self._round_a_log_sum_exp(call, result)
         return result, error
 
     def _round_a_log_sum_exp(self, call: Float64Op, result: torch.Tensor) -> None:
         """A kernel saves max + log(sum) as one float32. Rounding that scales the sum, the more the larger the max."""
         maxima, self._maxima = self._maxima, result.clone() if call.name == "amax" else None
         is_its_sum = maxima is not None and call.name == "sum" and maxima.numel() == result.numel()
-        if maxima is not None and is_its_sum and self.noise and self._applies(BackwardRule.SAVED_STATISTICS):
+        if maxima is not None and is_its_sum and self.noise and self._routes:
             maxima = maxima.nan_to_num_(0, 0, 0).clamp_(-_LARGEST_SCORE, _LARGEST_SCORE).reshape(result.shape)
-            result.mul_((self.noise.jittered(maxima.clone(), rounding_error(FP32)) - maxima).exp_())
-
-    def _of_the_backward_pass(self, call: Float64Op, kind: Kind) -> tuple[Any, float]:
-        if call.name in _KINKS:
-            place = _KINKS[call.name]
-            call.args[place] = self._beside_a_kink(call.args[place])
-        elif call.name in ("add", "sub") and self.noise and not call.in_place:
-            self._jitter_apart(call)
-        call.running_total = FP32
-        result, error = call.computed(kind)
-        if call.name == "eq":
-            # amax finds its winner again with ==, which noise must not break.
-            exact = self._earlier(result, self.reference.findings.of_the_exact_run)
-            return result if exact is None else exact.clone(), error
-        if kind is Kind.REDUCE and isinstance(result, torch.Tensor):
-            self._borrow(result, BackwardRule.INDEPENDENT_SUMS)
-        return result, error
+            result.mul_((self.noise.jittered(maxima.clone(), self._routes * rounding_error(FP32)) - maxima).exp_())
 
     def _jitter_apart(self, call: Float64Op) -> None:
         """Rounding both sides of a difference on one grid would give exactly 0 where they nearly cancel."""
         assert self.noise
-        sizes, call.precision = call.precision.sizes, replace(call.precision, sizes=frozenset())
         for place, operand in enumerate(call.floats if len(call.floats) == 2 else ()):
-            if operand.numel() > 1 and operand.numel() in sizes and not is_within(operand.origin.format, self._working):
-                call.args[place] = self.noise.jittered(call.args[place], rounding_error(self._working))
+            if operand.memory.computed:
+                error = self._routes * rounding_error(self.noise.finest)
+                call.args[place] = self.noise.jittered(call.args[place], error)
 
-    def _earlier(self, values: torch.Tensor, run: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        """Keeps these values, and returns those that an earlier run had at the same step."""
-        number = len(self._kept)
-        self._kept.append(values.clone())
-        has_them = self.noise is not None and number < len(run) and run[number].shape == values.shape
-        return run[number] if has_them else None
-
-    def _borrow(self, values: torch.Tensor, rule: BackwardRule) -> None:
-        before = self._earlier(values, self.reference.findings.of_the_run_before)
-        if before is not None and self._applies(rule):
-            values.copy_(before)
-
-    def _beside_a_kink(self, values: torch.Tensor) -> torch.Tensor:
-        exact = self._earlier(values, self.reference.findings.of_the_exact_run)
-        if exact is None or not self._applies(BackwardRule.KINKS) or not values.is_floating_point():
-            return values
-        return exact + _REACH_OF_A_KINK * (values - exact).nan_to_num_(0, 0, 0)
-
-    def _relu(self, call: Float64Op) -> torch.Tensor:
-        """Its backward pass reads the result, which no longer shows how near the kink a negative value was."""
-        is_on = self._beside_a_kink(call.args[0]) > 0
-        result: torch.Tensor = call.plain()
-        if self._applies(BackwardRule.KINKS):
-            result.copy_(torch.where(is_on, result.clamp(min=self._working.min_normal), result * 0))
-        return result
+    def _take_from_the_run_before(self, values: torch.Tensor) -> None:
+        """A kernel gets a sum by another formula, so its error is as large but independent of the other side's."""
+        number, before = len(self._sums), self.reference.findings.sums_of_the_run_before
+        self._sums.append(values.clone())
+        if self._routes and number < len(before) and before[number].shape == values.shape:
+            values.add_((before[number] - values).nan_to_num_(0, 0, 0), alpha=self._routes)
 
 
 def incoming_gradient(result: torch.Tensor, number: int) -> torch.Tensor:
     """Noise, plus a constant and a multiple of the result for each row. Those two make a norm's terms large."""
     if result.numel() == 1:
-        return torch.full_like(result, 0.7)
+        return torch.full_like(result, _OF_A_SCALAR)
     generator = torch.Generator().manual_seed(number)
 
     def normal(*shape: int) -> torch.Tensor:
@@ -243,4 +203,10 @@ def incoming_gradient(result: torch.Tensor, number: int) -> torch.Tensor:
     values = (result.real if result.is_complex() else result).float().nan_to_num(0, 0, 0)
     along = (values / values.square().mean(-1, keepdim=True).sqrt_()).nan_to_num_(0, 0, 0).clamp_(-4, 4)
     per_row = *result.shape[:-1], 1
-    return (normal(*result.shape) + (normal(*per_row) + normal(*per_row) * along) / 2).to(result.dtype)
+    gradient = normal(*result.shape) + (normal(*per_row) + normal(*per_row) * along) / 2
+    # Every type holds these values, so the kernel gets the same ones whatever the type of its result.
+    return _in_every_type(gradient).to(result.dtype)
+
+
+def _in_every_type(values: torch.Tensor) -> torch.Tensor:
+    return values.half().bfloat16()

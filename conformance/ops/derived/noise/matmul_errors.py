@@ -58,6 +58,11 @@ class ProductOp:
         return self.precision.freedoms.matmul_operands or self.natural_format
 
     @property
+    def result_format(self) -> Format:
+        """The type in which a kernel may store it. What comes only from float32 tensors stays float32."""
+        return max(self.natural_format, self.precision.stored, key=lambda fmt: fmt.mantissa_bits)
+
+    @property
     def adder_format(self) -> Format:
         """The type of operand that selects the tensor core's adder."""
         is_fp8 = all(origin.is_fp8 for origin in self.origins) or self.operand_format.narrow
@@ -101,11 +106,12 @@ class Adders:
     def measure(self, product: ProductOp) -> None:
         """Runs the model of the tensor core on a few rows and columns."""
         (a, b), fmt, precision = product.operands, product.adder_format, product.precision
-        if not (precision.sku.arithmetic and product.is_matmul and a.numel() and b.numel()) or fmt in (FP32, FP64):
+        if not (precision.sku.arithmetic and a.numel() and b.numel()) or fmt in (FP32, FP64):
             return
         # The tensor core itself truncates float32 operands to TF32.
         given = FP32 if fmt == TF32 else fmt
-        gemm = Gemm(_some_rows(a, given), _some_rows(b.mT, given).T, given, given, FP32)
+        left, right = (a, b.mT) if product.is_matmul else (_in_rows_of(each, product.terms) for each in (a, b))
+        gemm = Gemm(_some_rows(left, given), _some_rows(right, given).T, given, given, FP32)
         allowance = Allowance.of(precision.sku, given, FP32, fast_accum=precision.freedoms.fast_accum, tf32=True)
         usable = gemm.size > 0
         errors = (unrounded(gemm, allowance.native_plan) - gemm.exact)[usable] / gemm.size[usable]
@@ -138,10 +144,24 @@ class Adders:
         return product.apply(*operands), error
 
 
+def _in_rows_of(operand: torch.Tensor, terms: int) -> torch.Tensor:
+    """For a convolution, any of an operand's values stand for those that one output sums."""
+    flat = operand.flatten()
+    starts = torch.linspace(0, max(len(flat) // terms - 1, 0), _MODELLED_SIDE).long() * terms
+    return flat[((starts[:, None] + torch.arange(terms)) % len(flat)).to(flat.device)]
+
+
 def _some_rows(matrices: torch.Tensor, fmt: Format) -> Array:
     """Rows spread over a batch of matrices, each scaled into the range of `fmt` and rounded to it."""
     count = math.prod(matrices.shape[:-1])
     places = np.unravel_index(np.unique(np.linspace(0, count - 1, _MODELLED_SIDE).astype(int)), matrices.shape[:-1])
     rows = matrices[tuple(map(torch.from_numpy, places))].nan_to_num(0, 0, 0).cpu().numpy()
     largest = np.abs(rows).max(axis=1, keepdims=True)
-    return rounded(rows / np.where(largest > 0, largest, 1) * min(fmt.max, 256), fmt)
+    largest[largest == 0] = 1
+    # A power of two keeps the low bits, whose loss is what is measured.
+    scaled = rows * np.exp2(np.floor(np.log2(min(fmt.max, 2**15) / largest)))
+    if fmt.narrow:
+        # Codes that were multiplied by a scale come back when the largest becomes the largest code again.
+        are_codes = (rounded(scaled, fmt) == scaled).all(axis=1, keepdims=True)
+        scaled = np.where(are_codes, scaled, rows / largest * fmt.max)
+    return rounded(scaled, fmt)

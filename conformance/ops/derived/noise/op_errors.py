@@ -8,20 +8,26 @@ from typing import Any
 
 import torch
 
-from conformance.core.formats import BF16, FP16, FP32, FP64, Format
+from conformance.core.formats import FP32, FP64, Format
+from conformance.ops.derived.noise.choices import Choice
+from conformance.ops.derived.noise.function_errors import (
+    add_absolute_error,
+    as_number,
+    noisy_number,
+    with_argument_error,
+)
 from conformance.ops.derived.noise.matmul_errors import ProductOp
 from conformance.ops.derived.noise.precision import KernelPrecision
 from conformance.ops.derived.noise.rounding import Noise, is_whole, rounding_error
 from conformance.ops.derived.noise.variations import Variation
-from conformance.ops.derived.tracing.op_kinds import Kind, constants_of, name_of, named_arguments, refusal
-from conformance.ops.derived.tracing.wide import Wide, format_for, is_within, least_precise
-from conformance.reference.rounding import rounded
+from conformance.ops.derived.tracing.op_kinds import DECIDING, Kind, constants_of, name_of, named_arguments, refusal
+from conformance.ops.derived.tracing.wide import Wide, format_for, is_float, least_precise
 
 # The name of the argument that holds what a scatter adds.
 _SCATTERED = {"index_add": "source", "index_reduce": "source", "put": "source", "index_put": "values"}
 _SCATTERED |= {"_index_put_impl": "values", "_unsafe_index_put": "values"}
-# Libraries compute these from a scaled argument, or from a series whose error acts as an error of the argument does.
-_INEXACT_ARGUMENT = ("exp", "sigmoid", "erfc", "sinc", "lgamma", "digamma", "polygamma", "igamma", "igammac", "i0")
+# Triton rounds a number in these to the type of the tensor, and torch's CPU kernels do in a sum.
+_WITH_A_NUMBER = ("add", "sub", "rsub", "mul")
 
 
 @dataclass
@@ -41,6 +47,8 @@ class Float64Op:
     received: torch.Tensor | None = None
     # The type in which a scatter keeps its totals, if not that of its tensor.
     running_total: Format | None = None
+    # Whether an exact tie may fall either way, as it may where gradients are taken.
+    has_kinks: bool = False
 
     @property
     def name(self) -> str:
@@ -60,30 +68,58 @@ class Float64Op:
     def computed(self, kind: Kind) -> tuple[Any, float]:
         """The float64 result, and any relative error that it has beyond one rounding."""
         noise = self.variation.noise
+        is_uncertain = self._is_uncertain
         self._round_constants()
         if self.name == "convolution_backward":
             return self._convolution_gradients()
         if kind is Kind.PRODUCT:
-            return self.variation.product(self._product())
+            return self.variation.product(self.product)
         if kind is Kind.CHOOSE:
             return self._chosen(), 0.0
         if kind is Kind.SCATTER:
             return self._scattered(), 0.0
+        if is_uncertain and (kind is Kind.QUANTISE or self.name in DECIDING or self.kwargs.get("rounding_mode")):
+            return self.decided(self.args[0] if kind is Kind.QUANTISE else None, self.name == "round"), 0.0
         if noise and self.floats and kind is Kind.REDUCE and not is_whole(self.args[0]):
             return self._reduced(noise)
         if noise and kind is Kind.COMPOUND and "upsample" in self.name and "backward" not in self.name:
             return self._interpolated(noise), 0.0
-        if kind is Kind.QUANTISE:
-            self._replace(0, self.before_quantising(self.args[0], self.floats[0], self.name == "round"))
-        elif noise and (kind is Kind.COMPOUND or self.kwargs.get("alpha", 1) not in (1, -1)):
-            self._jitter_arguments(noise)
+        if noise and (kind in (Kind.COMPOUND, Kind.TRANSFORM) or self.kwargs.get("alpha", 1) not in (1, -1)):
+            self._jitter_arguments(noise, kind)
         elif noise and kind is Kind.COMPUTE:
-            self._round_arguments(noise)
-        return (self.plain().fill_(self.variation.junk) if "empty" in self.name else self.plain()), 0.0
+            return self._as_usually_implemented(noise), 0.0
+        return self._selected() if is_uncertain and kind is Kind.SELECT else self._plain_or_junk(), 0.0
 
-    def before_quantising(self, values: torch.Tensor, source: Wide | None, to_nearest: bool) -> torch.Tensor:
-        origin = source.origin if source is not None and source.memory.computed else None
-        return self.variation.before_quantising(values, origin, to_nearest)
+    def _plain_or_junk(self) -> Any:
+        return self.plain().fill_(self.variation.junk) if "empty" in self.name else self.plain()
+
+    def _selected(self) -> Any:
+        """A pooling or a `cummax` also says where it found its values, which is a decision."""
+        result = self.plain()
+        if isinstance(result, tuple) and result[-1].dtype == torch.int64:
+            self.variation.decide(result[-1])
+        return result
+
+    @property
+    def _is_uncertain(self) -> bool:
+        """Whether a right kernel could have other arguments here than the exact run."""
+        numbers = [arg for arg in self.args if type(arg) in (int, float)]
+        if not self.floats or self.floats[0].is_complex() or not all(map(math.isfinite, numbers)):
+            return False
+        if self.has_kinks or any(tensor.memory.computed for tensor in self.floats):
+            return True
+        return self.name in DECIDING and any(as_number(each, self._format) != each for each in numbers)
+
+    @property
+    def _format(self) -> Format:
+        return format_for(self.floats[0].dtype)
+
+    def decided(self, values: torch.Tensor | None, to_nearest: bool = False) -> torch.Tensor:
+        """The outcome of a decision. `values` are those that it rounds to integers, if it does."""
+        values = values.clone() if values is not None and self.in_place else values
+        outcome: torch.Tensor = self.plain()
+        self.variation.decide(outcome, None if self.kwargs.get("decimals") else values, to_nearest)
+        return outcome
 
     def _replace(self, index: int, values: torch.Tensor) -> None:
         if index == 0 and self.in_place:
@@ -94,45 +130,40 @@ class Float64Op:
     def _round_constants(self) -> None:
         """torch rounds the 0.7 of `x > 0.7` or `x.clamp(max=0.7)` to the type of x. A kernel may keep it in float32."""
         noise = self.variation.noise
+
+        def constant(number: Any) -> Any:
+            exact = as_number(number, self._format)
+            return noisy_number(number, exact, self._format, noise) if noise else exact
+
         for place, name in constants_of(self.func) if self.floats else ():
-            fmt = format_for(self.floats[0].dtype)
-            if fmt in (BF16, FP16) and noise and noise.keeps_numbers_in_float32:
-                fmt = FP32
             if place < len(self.args):
-                self.args[place] = _as_constant(self.args[place], fmt)
+                self.args[place] = constant(self.args[place])
             elif name in self.kwargs:
-                self.kwargs[name] = _as_constant(self.kwargs[name], fmt)
+                self.kwargs[name] = constant(self.kwargs[name])
 
-    def _round_arguments(self, noise: Noise) -> None:
-        """The places where a kernel rounds although its reference does not."""
-        stored = self.precision.stored
-        if noise.keeps_numbers_in_float32 and noise.finest == FP32:
-            # A Python number reaches a kernel as a float32.
-            self.args = [_as_constant(arg, FP32) if isinstance(arg, float) else arg for arg in self.args]
-        elif self.name in ("add", "sub", "rsub") and self.floats:
-            # torch's CPU kernels and Triton round a number that is added to the tensor's own type.
-            fmt = format_for(self.floats[0].dtype)
-            self.args = [_as_constant(arg, fmt) for arg in self.args]
-        # A kernel may store a value before it adds a bias or a residual. Before a product that adds little error,
-        # except in fp16, where a small value loses bits as a subnormal.
-        combining = ("add", "sub", "mul") if stored == FP16 else ("add", "sub")
-        if self.name in combining and len(self.floats) == 2 and all(each.numel() > 1 for each in self.floats):
-            for index, operand in enumerate(self.floats):
-                if operand.numel() in self.precision.sizes and not is_within(operand.origin.format, stored):
-                    self._replace(index, noise.rounded(self.args[index], stored))
-        elif stored.bits >= FP32.bits and (self.name in _INEXACT_ARGUMENT or self.name.startswith("special_")):
-            for index, value in enumerate(self.args):
-                if isinstance(value, torch.Tensor) and value.dtype == torch.float64:
-                    # GPUs multiply by log2(e) before exp. The factor also keeps an exact argument from staying so.
-                    self._replace(index, noise.round_(value * math.e, stored).div_(math.e))
+    def _as_usually_implemented(self, noise: Noise) -> Any:
+        for index, value in enumerate(self.args):
+            if isinstance(value, torch.Tensor) and value.dtype == torch.float64:
+                if (moved := with_argument_error(self.name, value, noise, self.precision)) is not value:
+                    self._replace(index, moved)
+            elif self.floats and self.name in _WITH_A_NUMBER:
+                self.args[index] = noisy_number(value, value, self._format, noise)
+            elif isinstance(value, float):
+                self.args[index] = noisy_number(value, value, noise.finest, noise)
+        result = self.plain()
+        if isinstance(result, torch.Tensor):
+            add_absolute_error(self.name, result, noise, self.precision)
+        return result
 
-    def _jitter_arguments(self, noise: Noise) -> None:
+    def _jitter_arguments(self, noise: Noise, kind: Kind) -> None:
         """An error in each term makes the result's error follow the size of the terms, and not of their sum."""
         error = rounding_error(noise.finest)
-        if "pool" in self.name or "upsample" in self.name:
+        if kind is Kind.TRANSFORM:
+            error = max(error, noise.error_of_a_sum(max(self.args[0].shape[-1:], default=1)))
+        elif "pool" in self.name or "upsample" in self.name:
             error = max(error, noise.error_of_a_sum(self.args[0].numel() // max(self.plain().numel(), 1)))
         for index, value in enumerate(self.args):
-            if isinstance(value, torch.Tensor) and value.is_floating_point():
+            if is_float(value):
                 self._replace(index, noise.jittered(value, error))
 
     def _interpolated(self, noise: Noise) -> torch.Tensor:
@@ -191,7 +222,8 @@ class Float64Op:
             error /= self.received.clamp(min=1)
         return result.addcmul_(error, noise.normal(result.shape, result.device))
 
-    def _product(self) -> ProductOp:
+    @cached_property
+    def product(self) -> ProductOp:
         a, b, *rest = self.args
         if a.is_complex() or b.is_complex():
             raise refusal(f"{self.func} on complex numbers")
@@ -248,25 +280,24 @@ class Float64Op:
         return tuple(results), 0.0
 
     def _chosen(self) -> Any:
-        scores, is_index = self.args[0], self.name.startswith("arg")
+        scores, is_index, named = self.args[0], self.name.startswith("arg"), self.named
 
-        def choose(x: torch.Tensor) -> torch.Tensor:
+        def pick(x: torch.Tensor) -> torch.Tensor:
             result = self.func(x, *self.args[1:], **self.kwargs)
             return result if is_index else result[1]  # type: ignore[no-any-return]
 
-        chosen = self.variation.choose(scores, choose)
+        if not scores.numel() or not scores.ndim or named.get("k") == 0:
+            return self.plain()
+        axis = named.get("dim", None if is_index else -1)
+        shape = (scores.numel(),) if axis is None else tuple(scores.shape)
+        wants_largest = named.get("largest", named.get("descending", self.name in ("topk", "max", "argmax")))
+        choice = Choice(shape, (axis or 0) % len(shape), wants_largest, named.get("sorted", True))
+        indices = self.variation.choose(choice, scores, pick)
         if is_index:
-            return chosen
+            return indices
         if self.name in ("max", "min"):
-            return self.plain()[0], chosen
-        return scores.gather(self.named.get("dim", -1), chosen), chosen
-
-
-def _as_constant(number: Any, fmt: Format) -> Any:
-    """Rounded to `fmt`. Anything but a number in the normal range of a 16- or 32-bit type stays as it is."""
-    if type(number) not in (int, float) or fmt not in (BF16, FP16, FP32) or not fmt.min_normal < abs(number) < fmt.max:
-        return number
-    return float(rounded(float(number), fmt))
+            return self.plain()[0], indices
+        return scores.gather(choice.axis, indices), indices
 
 
 def running_total_error(steps: torch.Tensor, squares: torch.Tensor, total: torch.Tensor, fmt: Format) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from conformance.core.formats import Format
+from conformance.ops.derived.tracing.wide import least_precise
 from conformance.skus.registry import Sku
 
 
@@ -15,20 +16,25 @@ class Freedoms:
     reduced_reduction: bool = False
     fp16_accumulation: bool = False
     sums: Format | None = None
+    fast_math: bool = False
+    reordered: bool = False
 
 
 @dataclass(frozen=True)
 class KernelPrecision:
     """The kernel's precision, as far as it matters to the results of one type.
 
-    `stored` is that type, to which a kernel may round a value before it adds to it. `finest` is the type in which it
-    computes, and `sizes` are the numbers of elements in those results.
+    `stored` is that type, and `finest` is the type in which the kernel computes.
     """
 
     sku: Sku
     freedoms: Freedoms
     stored: Format
     finest: Format
-    sizes: frozenset[int]
-    # The least precise type of 16 bits or more among the inputs, in which a kernel saves tensors.
+    # The least precise type of 16 bits or more among the inputs.
     working: Format
+
+    @property
+    def coarsest(self) -> Format:
+        """The least precise type in which a kernel with another algorithm may hold any value."""
+        return least_precise(self.working, self.freedoms.matmul_operands or self.working)

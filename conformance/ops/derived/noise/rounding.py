@@ -10,6 +10,7 @@ import torch
 
 from conformance.core.formats import FP32, FP64, Format
 from conformance.core.sizes import ceil_div
+from conformance.ops.derived.rules import Rule
 from conformance.reference.compiled import Array, bitcast, kernel
 
 # float32 counts as this many bits less precise, since kernels use approximate exp, rsqrt and division.
@@ -23,6 +24,9 @@ _FACTORS = 8191
 # A value that underflows would become 0 in every run, so a sum of such errors could cancel in all of them. A kernel
 # that scales its values at another step loses others. So under a factor above this, the error has the other sign.
 _MIDDLE_FACTOR = 0.75
+# A nudge only breaks exact ties. It is this share of a value, or the second number for a zero.
+_NUDGE, _NUDGE_OF_ZERO = 2.0**-28, 2.0**-120
+_SEEDS_IN_ORDER = 8
 
 
 @cache
@@ -96,69 +100,96 @@ class Noise:
 
     So each value gets a fresh error in each run, while a second rounding to the same format changes nothing. In
     every other run all values share one factor, so that equal values err alike. In the rest they err independently.
-    `finest` is the type in which the kernel computes.
+    `finest` is the type in which the kernel computes. All errors are `scale` times their usual size.
     """
 
-    def __init__(self, finest: Format, seed: int) -> None:
-        self.finest, self.seed = finest, seed
+    def __init__(self, finest: Format, seed: int, scale: float = 1.0) -> None:
+        self.finest, self.seed, self.scale = finest, seed, scale
         self._random = Random(seed)
 
     @property
     def keeps_numbers_in_float32(self) -> bool:
         """A kernel gets a Python number as a float32, or rounds it to a tensor's type. The runs take turns."""
-        return self.seed % 2 == 1
+        return self.seed % 4 >= 2
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether equal values err alike in this run."""
+        return self.seed % 2 == 0
 
     def normal(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         """A stretch of one fixed table, repeated if need be, since drawing is slow. It must not be written to."""
         count, table = math.prod(shape), _normals()
         start = self._random.randrange(len(table) - _FACTORS)
         stretch = torch.from_numpy(table[start : start + min(count, _FACTORS)]).to(device)
+        if self.scale != 1:
+            stretch = stretch * self.scale
         if count > _FACTORS:
             stretch = stretch.repeat(ceil_div(count, _FACTORS))[:count]
         return stretch.view(tuple(shape))
 
-    def round_(self, x: torch.Tensor, fmt: Format, error: float = 0.0) -> torch.Tensor:
-        """Rounds in place, to `fmt` or more coarsely if that is needed for a relative `error`. Nothing overflows."""
+    def like_a_formula(self, x: torch.Tensor) -> torch.Tensor:
+        """Errors of size 1 for these values. Those of a formula may be the same for all, or follow their signs."""
+        if not self.is_shared:
+            return self.normal(x.shape, x.device)
+        for_all, by_sign = self.normal([2], x.device) * math.sqrt(0.5)
+        return x.sign().mul_(by_sign).add_(for_all)
+
+    def nudged(self, x: torch.Tensor) -> torch.Tensor:
+        """A copy with no exact ties. In a few runs the first or the last of equal values wins, as in most kernels."""
+        if self.is_shared and self.seed < _SEEDS_IN_ORDER:
+            ends = (1, -1) if self.seed % 4 else (-1, 1)
+            moves = torch.linspace(*ends, x.numel(), dtype=x.dtype, device=x.device).view(x.shape)
+        else:
+            moves = self.normal(x.shape, x.device)
+        sizes = x.nan_to_num(0, 0, 0).abs_().mul_(_NUDGE).add_(_NUDGE_OF_ZERO)
+        return torch.addcmul(x, sizes, moves, out=empty_as(x))
+
+    def round_(self, x: torch.Tensor, fmt: Format, error: float = 0.0, times: float = 1.0) -> torch.Tensor:
+        """Rounds in place, to `fmt` or more coarsely if that is needed for a relative `error`. Nothing overflows.
+
+        The error is `times` its usual size.
+        """
         if x.is_complex():
             # A complex product mixes the parts, so the error of each goes by the size of both.
             mixing = max(error, rounding_error(self.finest if fmt == FP64 else fmt))
             return x.mul_(1 + torch.view_as_complex(mixing * self.normal((*x.shape, 2), x.device)))
         if (flat := flat_view(x)) is None:
-            return x.copy_(self.rounded(x, fmt, error))
-        self._round(flat, flat, fmt, error)
+            return x.copy_(self.rounded(x, fmt, error, times))
+        self._round(flat, flat, fmt, error, times)
         return x
 
-    def rounded(self, x: torch.Tensor, fmt: Format, error: float = 0.0) -> torch.Tensor:
+    def rounded(self, x: torch.Tensor, fmt: Format, error: float = 0.0, times: float = 1.0) -> torch.Tensor:
         """As `round_`, on a copy."""
         if x.is_complex() or (flat := flat_view(x)) is None:
-            return self.round_(x.clone(memory_format=torch.contiguous_format), fmt, error)
+            return self.round_(x.clone(memory_format=torch.contiguous_format), fmt, error, times)
         out = empty_as(x)
-        self._round(flat, out.as_strided(flat.shape, (1,)), fmt, error)
+        self._round(flat, out.as_strided(flat.shape, (1,)), fmt, error, times)
         return out
 
-    def _round(self, source: torch.Tensor, out: torch.Tensor, fmt: Format, error: float) -> None:
-        fmt = self.finest if fmt == FP64 else fmt
-        bits = round(math.log2(RMS_OF_ROUNDING / rounding_error(fmt)))
-        if error:
-            bits = min(bits, max(math.floor(math.log2(RMS_OF_ROUNDING / error)), 1))
-        step = 1 << FP64.mantissa_bits - bits
-        # Adding this and taking it away rounds to a multiple of the smallest subnormal.
-        shifter = 1.5 * 2.0**FP64.mantissa_bits * fmt.min_positive if fmt.exponent_bits < FP32.exponent_bits else 0.0
-        factors, inverses = _factors(self.seed)
+    def _round(self, source: torch.Tensor, out: torch.Tensor, fmt: Format, error: float, times: float) -> None:
+        fmt, times = self.finest if fmt == FP64 else fmt, times * self.scale
+        has_subnormals = fmt.exponent_bits < FP32.exponent_bits
+        smallest = Rule.UNDERFLOW.limit * (fmt.min_positive if has_subnormals else fmt.min_normal)
+        # Adding this and taking it away rounds to a multiple of the smallest value.
+        shifter = 1.5 * 2.0**FP64.mantissa_bits * smallest
         # Values that are all exact, as positions and masks are, must stay so for the floor or the index that follows.
-        if not error and _fits(source, fmt):
-            if shifter or out is not source:
-                out.copy_(source + shifter - shifter if shifter else source)
-        elif source.is_cpu:
+        if not times or (not error and _fits(source, fmt)):
+            if has_subnormals or out is not source:
+                out.copy_(source + shifter - shifter if has_subnormals else source)
+            return
+        bits = max(math.floor(math.log2(RMS_OF_ROUNDING / (times * max(error, rounding_error(fmt))))), 1)
+        step, (factors, inverses) = 1 << max(FP64.mantissa_bits - bits, 0), _factors(self.seed)
+        if source.is_cpu:
             # In one thread, since torch's own keep the other cores busy for a while after each operation.
-            _round_on_grid(source.numpy(), out.numpy(), factors, inverses, step, shifter)
+            _round_on_grid(source.numpy(), out.numpy(), factors, inverses, step, shifter * times)
         else:
-            out.copy_(round_on_grid(source, torch.from_numpy(factors), step, shifter))
+            out.copy_(round_on_grid(source, torch.from_numpy(factors), step, shifter * times))
 
     def operand(self, x: torch.Tensor, fmt: Format) -> torch.Tensor:
         """A rounded copy. A kernel scales a tensor into the range of an fp8 type before it rounds."""
-        scale = scale_into(x, fmt)
-        return self.rounded(x, fmt) if scale == 1 else self.round_(x * scale, fmt).div_(scale)
+        scale, times = scale_into(x, fmt), Rule.MATMULS.limit
+        return self.rounded(x, fmt, times=times) if scale == 1 else self.round_(x * scale, fmt, times=times).div_(scale)
 
     def error_of_a_sum(self, terms: int) -> float:
         """As a share of the root of the summed squares of the terms and of the result."""

@@ -1,9 +1,10 @@
 """Runs a reference function in float64, either exactly or with the errors that a right kernel may make."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from conformance.ops.derived.tracing.op_kinds import (
     written_by,
 )
 from conformance.ops.derived.tracing.results import results_in
+from conformance.ops.derived.tracing.rewrites import complex_matmul
 from conformance.ops.derived.tracing.wide import (
     Memory,
     Origin,
@@ -49,13 +51,15 @@ class Output:
     """One result of a run, in float64 with at least one axis. `computed` is False where a value was only moved.
 
     `fmt` holds all the values. They must not be written to. Integers stay as they are, and have no `fmt`.
-    `bytes_of` is the fp8 dtype whose codes a result of bytes holds. Such a result is decoded.
+    `bytes_of` is the fp8 dtype whose codes a result of bytes holds. Such a result is decoded. `after_sum` says
+    whether a sum went into it.
     """
 
     values: torch.Tensor
     computed: torch.Tensor | bool = True
     fmt: Format | None = None
     bytes_of: torch.dtype | None = None
+    after_sum: bool = False
 
 
 @dataclass
@@ -67,6 +71,8 @@ class Reference:
     precision: KernelPrecision
     # The dtype to which a result is cast at the end, by its number.
     casts: dict[int, torch.dtype] = field(default_factory=dict)
+    # The type in which the kernel returns each result of its forward pass, or None for an integer.
+    returned_as: Sequence[Format | None] = ()
     kind_of_run: type["WideRun"] | None = None
     findings: Findings = field(default_factory=Findings)
     # For each storage of the caller's, and each dtype, the float64 copies of the parts that were read.
@@ -78,6 +84,8 @@ class Reference:
 
 class WideRun(TorchDispatchMode):
     """One call of the reference, on `Wide` tensors. Integer tensors stay as they are."""
+
+    has_kinks = False
 
     def __init__(self, reference: Reference, variation: Variation) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -91,6 +99,8 @@ class WideRun(TorchDispatchMode):
         self._fp8_bytes: dict[int, torch.dtype] = {}
         self._alive: list[torch.Tensor] = []
         self._depth = 0
+        self.steps: Iterator[int] = count()
+        self.products: Iterator[int] = count()
 
     def outputs(self) -> list[Output]:
         with isolated(self.undo):
@@ -103,7 +113,15 @@ class WideRun(TorchDispatchMode):
         inputs = self.arguments()
         with self:
             returned = called(self.reference.function, inputs)
-        return list(results_in(returned, "the reference's result").values())
+        results = list(results_in(returned, "the reference's result").values())
+        self.note_results(results)
+        return results
+
+    def note_results(self, results: Sequence[torch.Tensor]) -> None:
+        """A kernel may store a result, and compute with what it stored."""
+        for result, fmt in zip(results, self.reference.returned_as if self.variation.is_first else (), strict=False):
+            if isinstance(result, Wide) and result.origin.step is not None and fmt and not fmt.narrow:
+                self.reference.findings.stored_results[result.origin.step] = fmt
 
     def arguments(self) -> list[Any]:
         return own_copy(
@@ -121,7 +139,7 @@ class WideRun(TorchDispatchMode):
         wide = self.wide(tensor)
         held, memory = wide.held, wide.memory
         values = torch.atleast_1d(torch.view_as_real(held) if held.is_complex() else held)
-        return Output(values, provenance.computed_in(wide), memory.origin.format)
+        return Output(values, provenance.computed_in(wide), memory.origin.format, after_sum=memory.origin.after_sum)
 
     def _release_kept_tensors(self) -> None:
         """A tensor that the reference stored somewhere becomes a plain one."""
@@ -188,7 +206,11 @@ class WideRun(TorchDispatchMode):
         # Nothing cancels inside a softmax, so its float32 roundings are lost in a 16-bit result.
         if func is torch.ops.aten._softmax.default and self.precision.stored.bits == 16 and not args[2]:
             return Kind.COMPUTE
-        return treatment(func)
+        return self.in_real_numbers(func, args) or treatment(func)
+
+    @staticmethod
+    def in_real_numbers(func: Any, args: Any) -> Callable[..., Any] | None:
+        return complex_matmul if name_of(func) in ("mm", "bmm") and args[0].is_complex() else None
 
     def computed(self, call: Float64Op, kind: Kind) -> tuple[Any, float]:
         return call.computed(kind)

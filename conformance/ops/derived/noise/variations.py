@@ -1,173 +1,156 @@
 """The kinds of run of a reference. Each departs from exact arithmetic in one way.
 
-At a choice such as `topk`, and at a quantisation, a small error has a large effect. The exact run records the values
-at each such step, and the noisy runs measure how far those values stray. Later runs use that to reach every outcome
-that a right kernel may have.
+At a comparison, a choice or a rounding to codes, a small error has a large effect. Such a step is called a decision
+here. The first run records the outcome of each, and the noisy runs repeat those, so that they measure only the smooth
+errors. Free runs take their own outcomes, which shows what else a right kernel may return.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 import torch
 
-from conformance.core.formats import FP32, Format
+from conformance.core.formats import Format
+from conformance.ops.derived.noise.choices import Choice, KnownChoice
 from conformance.ops.derived.noise.matmul_errors import Adders, ProductOp
-from conformance.ops.derived.noise.rounding import Noise, is_whole
-from conformance.ops.derived.tracing.wide import Origin, is_within
+from conformance.ops.derived.noise.rounding import Noise
 
-# Scores past this total are not kept. They are those of a softmax's maximum, not of a router.
-MOST_SCORES = 1 << 24
+Pick = Callable[[torch.Tensor], torch.Tensor]
+# A quantiser's largest code has at least this size, and is one less than a power of two.
+_SMALLEST_TOP_CODE = 7
 
 
-@dataclass
-class SensitiveStep:
-    """One choice or quantisation in the reference.
+@dataclass(frozen=True)
+class Decision:
+    """One decision as a run took it. For a choice the outcome is its indices.
 
-    `exact` has the values that go into it, and `outcome` what the exact run made of them, if that is kept.
+    Of a rounding to integers, `was_whole` marks the values that were integers already, and `top` is the largest code.
     """
 
-    exact: torch.Tensor
-    outcome: torch.Tensor | None = None
-    _squared_errors: torch.Tensor | None = None
-    _runs: int = 0
-
-    def add(self, noisy: torch.Tensor) -> None:
-        errors = (noisy - self.exact).nan_to_num_(0, 0, 0).square_()
-        self._squared_errors = errors if self._squared_errors is None else self._squared_errors.add_(errors)
-        self._runs += 1
-
-    @property
-    def sigma(self) -> torch.Tensor:
-        """The root mean square error of each value."""
-        if self._squared_errors is None:
-            return torch.zeros_like(self.exact)
-        return (self._squared_errors / self._runs).sqrt_()
-
-
-@dataclass
-class SensitiveSteps:
-    """The steps of one kind, in the order in which the reference reaches them. None stands for one that is not kept."""
-
-    most_values: float = float("inf")
-    steps: list[SensitiveStep | None] = field(default_factory=list)
-    _kept: int = 0
-
-    def __bool__(self) -> bool:
-        return any(self.steps)
-
-    def record(self, values: torch.Tensor | None, outcome: torch.Tensor | None = None) -> None:
-        if values is None or self._kept + values.numel() > self.most_values:
-            self.steps.append(None)
-            return
-        self._kept += values.numel()
-        self.steps.append(SensitiveStep(values.clone(), None if outcome is None else outcome.clone()))
-
-    def find(self, number: int, values: torch.Tensor) -> SensitiveStep | None:
-        """None also where an earlier step fell another way, and so changed this one's shape."""
-        step = self.steps[number] if number < len(self.steps) else None
-        return step if step and step.exact.shape == values.shape else None
-
-
-Choose = Callable[[torch.Tensor], torch.Tensor]
-# A run that looks for the kernel's choices moves each score by this many times its own rounding error.
-_REACH_OF_A_CHOICE = 4
-# Kernels divide by a scale in different ways, which moves the quotient by about this share.
-_ERROR_OF_A_QUOTIENT = 2.0**-21
-_LARGEST_CODE = 255
+    outcome: torch.Tensor
+    choice: Choice | None = None
+    was_whole: torch.Tensor | None = None
+    top: float = 0.0
 
 
 @dataclass
 class Findings:
-    """What the exact run and the noisy runs learn about a reference."""
+    """What the first run learns about a reference, and what the kernel's results show."""
 
-    choices: SensitiveSteps = field(default_factory=lambda: SensitiveSteps(MOST_SCORES))
-    quantisations: SensitiveSteps = field(default_factory=SensitiveSteps)
+    decisions: list[Decision] = field(default_factory=list)
+    # By the number of each choice among the choices.
+    known_choices: Mapping[int, KnownChoice] = field(default_factory=dict)
     adders: Adders = field(default_factory=Adders)
     # The types of operand, of adder and of partial sums in the reference's products.
     operand_formats: set[Format] = field(default_factory=set)
     adder_formats: set[Format] = field(default_factory=set)
     partials_formats: set[Format | None] = field(default_factory=set)
+    # A bit for each product, by its number, that is set if a softmax normalises it.
+    scores: int = 0
+    # For each step whose values are a result, by its number, the type in which the kernel returns them.
+    stored_results: dict[int, Format] = field(default_factory=dict)
+    has_fast_forms: bool = False
     allocates_empty: bool = False
-    multiplies_codes: bool = False
     # Whether the exact run casts a value to an integer type that cannot hold it.
     wraps_around: bool = False
-    # The kernel's own choices, where its forward result has shown them.
-    known_choices: list[torch.Tensor | None] = field(default_factory=list)
-    # For gradients: values at certain steps, which the noisy runs take from one another.
-    of_the_exact_run: list[torch.Tensor] = field(default_factory=list)
-    of_the_run_before: list[torch.Tensor] = field(default_factory=list)
+    # For gradients: the sums of the latest noisy run, which the next one takes.
+    sums_of_the_run_before: list[torch.Tensor] = field(default_factory=list)
+
+    @property
+    def choices(self) -> list[Decision]:
+        return [decision for decision in self.decisions if decision.choice]
 
 
 class Variation:
-    """An exact run that repeats the choices of the first. Its subclasses each change one thing."""
+    """An exact run that repeats some decisions, by default those of the first run. Its subclasses change one thing."""
 
     noise: Noise | None = None
     # What `torch.empty` holds.
     junk = 0
-    tracks_provenance = False
+    is_first = False
+    is_free = False
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, findings: Findings, decisions: Sequence[Decision] | None = None) -> None:
         self.findings = findings
-        self._choices, self._quantisations = count(), count()
+        self._earlier = iter(findings.decisions if decisions is None else decisions)
+        self._choices = count()
+        # The decisions of a run that takes its own.
+        self.taken: list[Decision] = []
+        # If this is a list, it gets the scores of each choice.
+        self.scores: list[torch.Tensor] | None = None
+
+    def _same_step(self, outcome: torch.Tensor) -> Decision | None:
+        """None where a step before this one went another way, and so changed what follows."""
+        earlier = next(self._earlier, None)
+        is_alike = earlier and earlier.outcome.shape == outcome.shape and earlier.outcome.dtype == outcome.dtype
+        return earlier if is_alike else None
+
+    def decide(self, outcome: torch.Tensor, values: torch.Tensor | None = None, to_nearest: bool = False) -> None:
+        """Gets the outcome that this run's own values give, and may change it. `values` were rounded to integers."""
+        if earlier := self._same_step(outcome):
+            outcome.copy_(earlier.outcome)
+
+    def choose(self, choice: Choice, scores: torch.Tensor, pick: Pick) -> torch.Tensor:
+        """The indices that an operation such as `topk` returns."""
+        if self.scores is not None:
+            self.scores.append(scores.clone())
+        self.decide(indices := pick(scores))
+        return indices
 
     def within_range(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Before a cast to an integer type. An error that we added must not turn the code 127 into -128."""
         if self.findings.wraps_around or not values.is_floating_point():
             return values
         limited = values.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        if not self.tracks_provenance:
+        if not self.is_first:
             return limited
         self.findings.wraps_around = bool(((values - limited).abs() >= 1).any())
-        return values
-
-    def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        """The indices that an operation such as `topk` picks."""
-        step = self.findings.choices.find(next(self._choices), scores)
-        if step is None or step.outcome is None:
-            return choose(scores)
-        if self.noise:
-            step.add(scores)
-        return step.outcome.clone()
-
-    def before_quantising(self, values: torch.Tensor, origin: Origin | None, to_nearest: bool) -> torch.Tensor:
-        """The values that are then rounded for real. `origin` is None where the reference only moved them."""
         return values
 
     def product(self, product: ProductOp) -> tuple[torch.Tensor, float]:
         """The result, and any relative error that it has beyond one rounding."""
         return product.exact(), 0.0
 
+    def _known(self, choice: Choice, indices: torch.Tensor) -> KnownChoice | None:
+        known = self.findings.known_choices.get(next(self._choices))
+        return known if known and known.verified.shape == choice.as_rows(indices).shape else None
+
 
 class First(Variation):
     """The exact run, which records what the others need."""
 
-    tracks_provenance = True
+    is_first = True
 
-    def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        chosen, number = choose(scores), next(self._choices)
-        known = self.findings.known_choices[number] if number < len(self.findings.known_choices) else None
-        chosen = known.clone() if known is not None and known.shape == chosen.shape else chosen
-        self.findings.choices.record(scores, chosen)
-        return chosen
+    def decide(self, outcome: torch.Tensor, values: torch.Tensor | None = None, to_nearest: bool = False) -> None:
+        was_whole = None if values is None or to_nearest else values == outcome
+        top = _top_code(values) if values is not None and to_nearest else 0.0
+        self.findings.decisions.append(Decision(outcome.clone(), was_whole=was_whole, top=top))
 
-    def before_quantising(self, values: torch.Tensor, origin: Origin | None, to_nearest: bool) -> torch.Tensor:
-        # A cast to an integer type after `round` changes nothing.
-        is_kept = origin is not None and (to_nearest or not is_whole(values))
-        self.findings.quantisations.record(values if is_kept else None)
-        return values
+    def choose(self, choice: Choice, scores: torch.Tensor, pick: Pick) -> torch.Tensor:
+        indices = pick(scores)
+        if known := self._known(choice, indices):
+            indices = choice.from_rows(known.verified, indices)
+        self.findings.decisions.append(Decision(indices.clone(), choice))
+        return indices
 
     def product(self, product: ProductOp) -> tuple[torch.Tensor, float]:
         self.findings.adders.measure(product)
-        self.findings.multiplies_codes |= bool(self.findings.quantisations)
         self.findings.operand_formats.add(product.operand_format)
         self.findings.adder_formats.add(product.adder_format)
         self.findings.partials_formats.add(product.partials_format)
         return super().product(product)
 
 
+def _top_code(values: torch.Tensor) -> float:
+    """Where a scale or a clamp takes the values just to a quantiser's largest code, that code. Otherwise 0."""
+    largest = float(values.nan_to_num(0, 0, 0).abs_().max()) if values.numel() else 0.0
+    top = round(largest)
+    return top if top >= _SMALLEST_TOP_CODE and not top & (top + 1) and abs(largest / top - 1) < 2**-20 else 0.0
+
+
 class Noisy(Variation):
-    """A run with every error that a right kernel may make. It repeats the choices, to keep the tolerance tight."""
+    """A run with every smooth error that a right kernel may make."""
 
     noise: Noise
 
@@ -175,82 +158,49 @@ class Noisy(Variation):
         super().__init__(findings)
         self.noise = noise
 
-    def before_quantising(self, values: torch.Tensor, origin: Origin | None, to_nearest: bool) -> torch.Tensor:
-        step = self.findings.quantisations.find(next(self._quantisations), values)
-        if origin is None:
-            return values
-        if not to_nearest:
-            # An exact integer, such as 6 / 3 or log2(4), is exact in a kernel too.
-            if step:
-                values = torch.where(step.exact == values.round(), step.exact, values)
-        elif origin.after_product and not is_within(FP32, origin.working):
-            # A kernel may store what a matmul gave before another kernel quantises it.
-            values = self.noise.operand(values, origin.working)
-        else:
-            values = self.noise.jittered(values, _ERROR_OF_A_QUOTIENT)
-        if step:
-            step.add(values)
-        return values
-
     def product(self, product: ProductOp) -> tuple[torch.Tensor, float]:
         return self.findings.adders.noisy(product, self.noise)
 
 
-class OtherChoices(Variation):
-    """An exact run, except that near ties between scores fall at random."""
+class Free(Noisy):
+    """A noisy run that takes each decision by its own values, and records it."""
 
-    def __init__(self, findings: Findings, random: Noise) -> None:
-        super().__init__(findings)
-        self._random = random
-        self.made: list[torch.Tensor] = []
+    is_free = True
 
-    def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        self.made.append(self._chosen(scores, choose))
-        return self.made[-1].clone()
+    @property
+    def truncates(self) -> bool:
+        """A kernel's matmuls may or may not run on the tensor core, so the runs take turns."""
+        return not self.noise.is_shared
 
-    def _chosen(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        if (step := self.findings.choices.find(next(self._choices), scores)) is None:
-            return choose(scores)
-        # Exact ties have no error to go by, and may fall either way too.
-        least = scores.nan_to_num(0, 0, 0).abs_() * FP32.unit_roundoff + FP32.min_normal
-        normal = self._random.normal(scores.shape, scores.device)
-        return choose(scores + _REACH_OF_A_CHOICE * step.sigma.maximum(least) * normal)
+    def product(self, product: ProductOp) -> tuple[torch.Tensor, float]:
+        result, error = super().product(product)
+        return result.mul_(1 - self.findings.adders.of(product)[0] * self.truncates), error
 
+    def decide(self, outcome: torch.Tensor, values: torch.Tensor | None = None, to_nearest: bool = False) -> None:
+        first = self._same_step(outcome)
+        if first and first.top:
+            # One past it would wrap around when the codes are packed.
+            outcome.clamp_(-first.top, first.top)
+        if first and first.was_whole is not None and values is not None:
+            # An exact integer, such as 6 / 3 or log2(4), is exact in a kernel too.
+            outcome.copy_(torch.where(first.was_whole & (values.round() == first.outcome), first.outcome, outcome))
+        self.taken.append(Decision(outcome.clone()))
 
-class GivenChoices(Variation):
-    """An exact run that makes these choices, in order. For None it makes those of the first run."""
+    def choose(self, choice: Choice, scores: torch.Tensor, pick: Pick) -> torch.Tensor:
+        indices = pick(self.noise.nudged(scores))
+        known = self._known(choice, indices)
+        if known and known.returned is not None:
+            # After an earlier choice has gone another way, these scores may allow what the exact ones do not.
+            is_allowed = choice.allows(known.returned, choice.merits(scores))
+            indices = choice.from_rows(torch.where(is_allowed[:, None], known.returned, known.verified), indices)
+        self.decide(indices)
+        return indices
 
-    def __init__(self, findings: Findings, choices: Sequence[torch.Tensor | None]) -> None:
-        super().__init__(findings)
-        self._given = iter(choices)
-
-    def choose(self, scores: torch.Tensor, choose: Choose) -> torch.Tensor:
-        usual, given = super().choose(scores, choose), next(self._given, None)
-        return given.clone() if given is not None and given.shape == usual.shape else usual
-
-
-class Leaning(Variation):
-    """An exact run, except that each value is moved by `sigmas` times its own error before it is quantised.
-
-    Two such runs with opposite signs reach every code that a right kernel may have, however rare. With `random`,
-    half the values are moved the other way, so that their effects do not pile up in a sum.
-    """
-
-    def __init__(self, findings: Findings, sigmas: float, random: Noise | None = None) -> None:
-        super().__init__(findings)
-        self._sigmas, self._random = sigmas, random
-
-    def before_quantising(self, values: torch.Tensor, origin: Origin | None, to_nearest: bool) -> torch.Tensor:
-        if (step := self.findings.quantisations.find(next(self._quantisations), values)) is None:
-            return values
-        reach = step.sigma
-        if self._random:
-            reach *= self._random.normal(values.shape, values.device).sign()
-        moved = step.exact.add(reach, alpha=self._sigmas)
-        # A quantiser's largest code comes from a clamp or from its scale. One past it would wrap around when packed.
-        top = float(step.exact.nan_to_num(0, 0, 0).abs().max()) if to_nearest and moved.numel() else 0.0
-        is_a_code = 1 <= top <= _LARGEST_CODE and abs(top - round(top)) < top * _ERROR_OF_A_QUOTIENT
-        return moved.clamp_(-top, top) if is_a_code else moved
+    @property
+    def took_another_way(self) -> bool:
+        pairs = zip(self.taken, self.findings.decisions, strict=False)
+        is_same = all(torch.equal(own.outcome.nan_to_num(), first.outcome.nan_to_num()) for own, first in pairs)
+        return not is_same or len(self.taken) != len(self.findings.decisions)
 
 
 class OtherJunk(Variation):

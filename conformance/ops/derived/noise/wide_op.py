@@ -1,7 +1,8 @@
 """One operation on `Wide` tensors: it widens the arguments, and gives each result the dtype that torch would."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, Protocol
 
 import torch
@@ -9,9 +10,12 @@ import torch
 from conformance.arguments.tensors import words_of
 from conformance.core.errors import InputError
 from conformance.core.formats import Format
+from conformance.ops.derived.noise.function_errors import HAVE_FAST_FORMS
 from conformance.ops.derived.noise.op_errors import Float64Op
 from conformance.ops.derived.noise.precision import KernelPrecision
+from conformance.ops.derived.noise.rounding import rounding_error
 from conformance.ops.derived.noise.variations import Variation
+from conformance.ops.derived.rules import Rule
 from conformance.ops.derived.tracing import provenance
 from conformance.ops.derived.tracing.isolation import Undo
 from conformance.ops.derived.tracing.op_kinds import Kind, mapped, name_of, named_arguments, tensors_in, written_by
@@ -42,6 +46,9 @@ class Running(Protocol):
     variation: Variation
     precision: KernelPrecision
     undo: Undo
+    steps: Iterator[int]
+    products: Iterator[int]
+    has_kinks: bool
 
     def wrap(self, like: torch.Tensor, dtype: torch.dtype, memory: Memory) -> Wide: ...
 
@@ -62,6 +69,8 @@ class WideOp:
         self.target = next((tensor for tensor in written_by(func, args, kwargs) if isinstance(tensor, Wide)), None)
         self.kind = Kind.SCATTER if kind is Kind.MOVE and self._accumulates() else kind
         self.dtype = self.target.dtype if self.target is not None else dtype or _promoted(self.floats)
+        self.step = next(run.steps)
+        self.product_bit = 1 << next(run.products) if self.kind is Kind.PRODUCT else 0
         # The tensors whose values go into the result.
         self.sources = self.floats
         if self.name in _IGNORES_THE_FIRST or self.name.startswith("new_"):
@@ -75,7 +84,11 @@ class WideOp:
         if self.kind is Kind.MOVE and (moved := self._without_widening()) is not None:
             return moved
         call = self._call()
+        if self._casts_to_integers and self.sources[0].memory.computed:
+            return call.decided(call.args[_CASTS.index(self.name)])
         result, error = self.run.computed(call, self.kind)
+        if self.run.variation.is_first:
+            self._note_in_findings()
         if not any(map(is_float, tensors_in([result]))):
             return result
         if self.target is not None:
@@ -98,16 +111,27 @@ class WideOp:
                 return target_values if value is target else value.held
             return _widest(value)
 
-        call = Float64Op(
-            self.func, *mapped(inner, self.args, self.kwargs), self.floats, self.run.precision, self.run.variation
-        )
-        if self.name in _CASTS and self.sources:
+        args, kwargs = mapped(inner, self.args, self.kwargs)
+        if self._casts_to_integers:
             place = _CASTS.index(self.name)
-            dtype = self.args[0].dtype if place else self.dtype
-            if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
-                values = call.before_quantising(call.args[place], self.sources[0], to_nearest=False)
-                call.args[place] = self.run.variation.within_range(values, dtype)
-        return call
+            args[place] = self.run.variation.within_range(args[place], self.args[0].dtype if place else self.dtype)
+        run = self.run
+        return Float64Op(self.func, args, kwargs, self.floats, run.precision, run.variation, has_kinks=run.has_kinks)
+
+    @property
+    def _casts_to_integers(self) -> bool:
+        if self.name not in _CASTS or not self.sources:
+            return False
+        dtype = self.args[0].dtype if self.name == "copy" else self.dtype
+        return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+    def _note_in_findings(self) -> None:
+        findings = self.run.variation.findings
+        findings.has_fast_forms |= self.name in HAVE_FAST_FORMS
+        if self.name == "_softmax":
+            findings.scores |= self.sources[0].origin.products
+        elif self.name in ("sum", "mean") and self.sources:
+            findings.scores |= self.sources[0].origin.exponentials
 
     def _without_widening(self) -> Wide | None:
         """The result of a move that needs no float64 copy of its first argument."""
@@ -156,18 +180,29 @@ class WideOp:
     def _is_computed(self) -> bool:
         return not self._is_copy or any(source.memory.computed for source in self.sources)
 
-    @property
+    @cached_property
     def _origin(self) -> Origin:
         origins = [source.origin for source in self.sources]
         # fp8 values that are moved, or multiplied by scales, still reach the tensor core as fp8.
         keeps_fp8 = self.kind in (Kind.MOVE, Kind.SELECT) or self.name in ("mul", "div")
         is_fp8 = keeps_fp8 and any(origin.is_fp8 for origin in origins)
-        origin = Origin.of(self._format, origins, is_fp8, self.kind is Kind.PRODUCT)
+        origin = Origin.of(self._format, origins, is_fp8, **self._own_origin(origins))
         return replace(origin, format=common_format(origins)) if self._is_copy and origins else origin
+
+    def _own_origin(self, origins: list[Origin]) -> dict[str, Any]:
+        """The fields of the result's origin that are not simply those of its sources."""
+        is_cast = self.name in (*_CASTS, "clone") and len(origins) == 1
+        own: dict[str, Any] = {"step": origins[0].step if is_cast else self.step}
+        if self.kind in (Kind.PRODUCT, Kind.REDUCE, Kind.SCATTER, Kind.TRANSFORM):
+            own |= {"after_sum": True, "products": self.product_bit, "exponentials": 0}
+            return own | {"after_product": True} if self.product_bit else own
+        if self.name in ("exp", "exp2") and origins:
+            return own | {"products": 0, "exponentials": origins[0].products}
+        return own if self.kind in (Kind.MOVE, Kind.SELECT) or self.name == "mul" else own | {"exponentials": 0}
 
     @property
     def _moves_marks(self) -> bool:
-        is_move = self.run.variation.tracks_provenance and self.kind is Kind.MOVE and self._is_copy
+        is_move = self.run.variation.is_first and self.kind is Kind.MOVE and self._is_copy
         tensors = self.sources if self.target is None else [self.target, *self.sources]
         return is_move and provenance.is_mixed(tensors)
 
@@ -182,18 +217,33 @@ class WideOp:
 
     def _rounded(self, call: Float64Op, values: torch.Tensor, error: float) -> torch.Tensor:
         """A cast to fp8 rounds for real in every run, since the kernel makes the very same cast."""
+        variation = self.run.variation
         if self._is_copy or call.received is not None:
             return values
         if self._format.narrow:
-            source = self.sources[0] if self.sources else None
-            return values.copy_(rounded_to(call.before_quantising(values, source, to_nearest=True), self._format))
-        noise = self.run.variation.noise
-        return noise.round_(values, self._format, error) if noise else values
+            values.copy_(rounded_to(values, self._format))
+            if any(source.memory.computed for source in self.sources):
+                variation.decide(values)
+            return values
+        if not variation.noise:
+            return values
+        fmt, times = self._stored_as(call, error)
+        if times and fmt.mantissa_bits < self._format.mantissa_bits:
+            return variation.noise.round_(values, fmt, error / times if error > rounding_error(fmt) else 0, times)
+        return variation.noise.round_(values, self._format, error)
+
+    def _stored_as(self, call: Float64Op, error: float) -> tuple[Format, float]:
+        """The type in which a kernel may store the result, and the limit of the rule that says so."""
+        findings = self.run.variation.findings
+        # A product of integers has no error. An error in a softmax's scores would grow with their size.
+        if self.product_bit & ~findings.scores and error:
+            return call.product.result_format, Rule.MATMULS.limit
+        return findings.stored_results.get(self.step, self._format), Rule.RESULTS.limit
 
     def _wrapped(self, call: Float64Op, values: torch.Tensor, error: float) -> Wide:
         memory = Memory(self._rounded(call, values, error), self._origin, self._is_computed)
         wide = self.run.wrap(values, as_complex_as(values, self.dtype), memory)
-        if call.received is not None and self.run.variation.tracks_provenance:
+        if call.received is not None and self.run.variation.is_first:
             provenance.mark_moved(wide, lambda: provenance.marks_of(self.args[0]))
             provenance.mark_computed(wide, call.received > 0)
         return wide
@@ -207,11 +257,11 @@ class WideOp:
             target.stored.copy_(values)
         if self._moves_marks:
             self._on_marks()
-        elif is_computed and self.run.variation.tracks_provenance:
+        elif is_computed and self.run.variation.is_first:
             provenance.mark_computed(target, None if call.received is None else call.received > 0)
         # Other parts of the target's memory keep their values.
         fmt = origin.format if is_within(memory.origin.format, origin.format) else self._format
-        memory.origin = Origin.of(fmt, [origin, memory.origin], origin.is_fp8 or memory.origin.is_fp8)
+        memory.origin = Origin.of(fmt, [origin, memory.origin], origin.is_fp8 or memory.origin.is_fp8, step=origin.step)
         memory.computed |= is_computed
         return target
 

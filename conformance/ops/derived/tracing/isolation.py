@@ -83,6 +83,11 @@ class _PlainOperations(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.data_ptr and is_float(args[0]):
             raise InputError("the reference passes a tensor to a custom kernel; write it in torch's own operations")
+        if getattr(func, "__name__", "") == "flex_attention":
+            # Only a reference that calls it has imported this, which takes a second.
+            from torch._higher_order_ops.flex_attention import math_attention
+
+            return math_attention(*args, **(kwargs or {}))
         return _replacements().get(func, func)(*args, **(kwargs or {}))
 
 

@@ -21,6 +21,7 @@ class Kind(Enum):
     COMPOUND = auto()  # each result takes a few steps, or is a short sum, so its terms may cancel
     SCATTER = auto()  # values are added to the places that an index names
     REDUCE = auto()
+    TRANSFORM = auto()  # each result mixes a whole row or matrix, as in a Fourier transform or a solve
     PRODUCT = auto()
     CHOOSE = auto()
 
@@ -40,9 +41,7 @@ _NAMES = {
         conj_physical _conj_physical max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
         adaptive_max_pool3d cummax cummin median nanmedian kthvalue mode _local_scalar_dense nonzero nonzero_static
         equal allclose any all bucketize searchsorted count_nonzero isin _unique2 unique_consecutive unique_dim""",
-    Kind.COMPUTE: """
-        full full_like new_full scalar_tensor arange eye floor_divide polar histc bincount
-        threshold_backward hardtanh_backward leaky_relu_backward""",
+    Kind.COMPUTE: "full full_like new_full scalar_tensor arange eye floor_divide polar histc bincount",
     Kind.QUANTISE: "round floor ceil trunc",
     Kind.COMPOUND: """
         addcdiv addcmul lerp col2im linalg_cross avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
@@ -52,17 +51,24 @@ _NAMES = {
         logaddexp logaddexp2 logit logcumsumexp""",
     Kind.SCATTER: "index_add scatter_add scatter_reduce index_reduce",
     Kind.REDUCE: "sum nansum mean cumsum prod cumprod var std var_mean std_mean linalg_vector_norm",
+    Kind.TRANSFORM: """
+        _fft_r2c _fft_c2r _fft_c2c linalg_solve_triangular triangular_solve linalg_inv_ex _linalg_solve_ex
+        linalg_cholesky_ex cholesky_solve""",
     Kind.PRODUCT: "mm bmm convolution convolution_backward",
     Kind.CHOOSE: "topk sort argmax argmin",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_COMPARING = ("gt", "ge", "lt", "le", "eq", "ne", "hardshrink", "threshold", "threshold_backward", "hardtanh_backward")
+_COMPARING = ("gt", "ge", "lt", "le", "eq", "ne")
+# The result of each jumps where an argument crosses a value.
+DECIDING = (*_COMPARING, "sign", "sgn", "signbit", "heaviside", "floor_divide", "bucketize", "searchsorted")
 _NUMBER_TYPES = ("number", "Optional[number]")
 _SEQUENCES = (list, tuple)
 # In float64 these would mean something else.
 _BOUND_TO_A_DTYPE = ("resize", "resize_as", "set", "nextafter")
 # These are single operations to torch, but a kernel rounds inside them, before a difference that cancels.
 _TAKEN_APART = ("gelu", "silu", "elu", "celu", "softplus", "mish", "hardswish", "hardsigmoid", "linspace", "logspace")
+# These hold a comparison, which has to be seen.
+_COMPARE_INSIDE = ("hardshrink", "threshold", "threshold_backward", "hardtanh_backward", "leaky_relu_backward")
 
 
 @cache
@@ -167,7 +173,7 @@ def _kind_of(func: Any) -> Kind | None:
         return Kind.CHOOSE
     if name in _KINDS:
         return _KINDS[name]
-    if _is_pointwise(name) and not (name in _TAKEN_APART and func in decomposition_table):
+    if _is_pointwise(name) and not (name in _TAKEN_APART + _COMPARE_INSIDE and func in decomposition_table):
         return Kind.COMPUTE
     return None
 

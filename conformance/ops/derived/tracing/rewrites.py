@@ -24,6 +24,10 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return _wide(a) @ _wide(b)
 
 
+def complex_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch.complex(a.real @ b.real - a.imag @ b.imag, a.real @ b.imag + a.imag @ b.real)
+
+
 def _with_addend(c: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     product = product if alpha == 1 else product * alpha
     return product + (_wide(c) if beta == 1 else _wide(c) * beta) if beta else product

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any, NoReturn
 
 import torch
@@ -55,7 +56,11 @@ class Origin:
 
     `format` holds them all. `is_fp8` means that they are fp8 values, perhaps multiplied by scales. `working` is the
     least precise type of 16 bits or more among the tensors that they were computed from, and `from_fp8` says whether
-    an fp8 tensor was among those. `after_product` says whether a matmul or a convolution went into them.
+    an fp8 tensor was among those. `after_product` says whether a matmul or a convolution went into them, and
+    `after_sum` whether any sum did.
+
+    `step` numbers the operation that computed them, if they were at most cast since. `products` has a bit for each
+    product from which they follow one by one, and `exponentials` for each of whose exponentials they are multiples.
     """
 
     format: Format
@@ -63,13 +68,23 @@ class Origin:
     working: Format = FP64
     from_fp8: bool = False
     after_product: bool = False
+    after_sum: bool = False
+    step: int | None = None
+    products: int = 0
+    exponentials: int = 0
 
     @staticmethod
-    def of(fmt: Format, sources: Sequence["Origin"] = (), is_fp8: bool = False, is_product: bool = False) -> "Origin":
-        working = least_precise(FP64 if fmt.narrow else fmt, *(source.working for source in sources))
-        from_fp8 = fmt.narrow or any(source.from_fp8 for source in sources)
-        after_product = is_product or any(source.after_product for source in sources)
-        return Origin(fmt, is_fp8 or fmt.narrow, working, from_fp8, after_product)
+    def of(fmt: Format, sources: Sequence["Origin"] = (), is_fp8: bool = False, **own: Any) -> "Origin":
+        """`own` has the fields that the operation itself decides."""
+        fields: dict[str, Any] = {
+            "working": least_precise(FP64 if fmt.narrow else fmt, *(source.working for source in sources)),
+            "from_fp8": fmt.narrow or any(source.from_fp8 for source in sources),
+            "after_product": any(source.after_product for source in sources),
+            "after_sum": any(source.after_sum for source in sources),
+            "products": reduce(or_, (source.products for source in sources), 0),
+            "exponentials": reduce(or_, (source.exponentials for source in sources), 0),
+        }
+        return Origin(fmt, is_fp8 or fmt.narrow, **(fields | own))
 
 
 def common_format(origins: Sequence[Origin]) -> Format:

@@ -1,0 +1,55 @@
+"""An operation that picks indices by their scores, such as `topk`, and the test of whether a pick is right."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What such an operation asks for. `shape` is that of its scores, and `axis` the one along which it picks.
+
+    Its methods hold scores and indices as matrices, with a row for each pick.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    wants_largest: bool
+    is_ordered: bool
+
+    def as_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Of the scores, or of any number of indices for each pick."""
+        along_axis = tensor.reshape(*self.shape[: self.axis], -1, *self.shape[self.axis + 1 :])
+        return along_axis.movedim(self.axis, -1).reshape(-1, along_axis.shape[self.axis])
+
+    def from_rows(self, rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        other_axes = (*self.shape[: self.axis], *self.shape[self.axis + 1 :])
+        return torch.empty_like(like).copy_(rows.view(*other_axes, -1).movedim(-1, self.axis).reshape(like.shape))
+
+    def merits(self, scores: torch.Tensor) -> torch.Tensor:
+        """The scores as rows in which the largest is picked first. torch sorts NaN above everything."""
+        rows = self.as_rows(scores).nan_to_num(torch.inf, torch.inf, -torch.inf)
+        return rows if self.wants_largest else -rows
+
+    def allows(self, indices: torch.Tensor, merits: torch.Tensor, slack: torch.Tensor | float = 0.0) -> torch.Tensor:
+        """For each row, whether these indices would be picked if each merit could move by its `slack`."""
+        inside = indices.clamp(0, merits.shape[1] - 1)
+        is_picked = torch.zeros_like(merits, dtype=torch.bool).scatter_(1, inside, True)
+        are_distinct = (inside == indices).all(1) & (is_picked.sum(1) == indices.shape[1])
+        lowest, highest = merits - slack, merits + slack
+        rivals = lowest.masked_fill(is_picked, -torch.inf).amax(1, keepdim=True)
+        if self.is_ordered:
+            rivals = rivals.maximum(lowest.gather(1, inside).flip(1).cummax(1).values.flip(1))
+        return are_distinct & (highest.gather(1, inside) >= rivals).all(1)
+
+
+@dataclass(frozen=True)
+class KnownChoice:
+    """What a kernel's results show of one choice. Both tensors are rows of indices.
+
+    `verified` has the kernel's picks where the scores allow them, and the reference's own elsewhere. `returned` has
+    them all, if the kernel returns them.
+    """
+
+    verified: torch.Tensor
+    returned: torch.Tensor | None = None
