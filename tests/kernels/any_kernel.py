@@ -286,9 +286,10 @@ PROBLEMS = {
     "LayerNorm": Problem(
         norm_inputs,
         layer_norm,
-        {"torch": lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias), "staged": staged_layer_norm},
+        {"torch": lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias)},
         {"the mean left in": partial(staged_layer_norm, centre=0), **common_faults(layer_norm)},
     ),
+    "LayerNorm in stages": Problem(norm_inputs, staged_layer_norm, {"torch": staged_layer_norm, "fused": layer_norm}),
     "SiLU-mul": Problem(
         gated_inputs,
         silu_mul,

@@ -58,7 +58,7 @@ def passes(task, results):
 
 
 def _tolerances(task, results):
-    """Of each result, the error that a verdict says it would show away from any tie. That is 0 for a result of zeros."""
+    """Of each result, the error that a verdict would show away from any tie. That is 0 for a result of zeros."""
     groups = list(judged_in(task, outputs_of(results)))
     estimators = [group[0].oracle.estimator_of(group[0].beside, group[0].number) for group in groups]
     return [Judgement(each, each.exact).smallest_visible_error for one in estimators for each in one.at(SMOOTH)]

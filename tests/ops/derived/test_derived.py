@@ -300,7 +300,7 @@ def test_a_fused_quantiser_needs_no_slack(rows, block):
     inputs = kernels.norm_inputs(drawn("normal", 3), torch.bfloat16, rows)
     blocks = {"block": (1, block) if block else (None, None), "raises": False}
     for kernel in (kernels.staged_layer_norm, kernels.layer_norm):
-        assert cf.assert_quantized(*quantised(kernel(*inputs), block), kernels.layer_norm, *inputs, **blocks)
+        assert cf.assert_quantized(*quantised(kernel(*inputs), block), kernels.staged_layer_norm, *inputs, **blocks)
     without_a_bias, too_large = kernels.layer_norm(*inputs[:2], inputs[2] * 0), kernels.layer_norm(*inputs) * 1.06
     for wrong in (without_a_bias, too_large, kernels.staged_layer_norm(*inputs, eps=0.2)):
         assert not cf.assert_quantized(*quantised(wrong, block), kernels.layer_norm, *inputs, **blocks)

@@ -31,6 +31,8 @@ from conformance.tensorcore.plans import unrounded
 Imitation = Callable[[ProductOp], torch.Tensor]
 # An imitation explains the kernel's errors if they correlate at least this much, over at least this many outputs.
 _CORRELATION, _FEWEST_OUTPUTS = 0.5, 128
+# A keyword cannot help if a rough estimate under it leaves an output this far out, or this much of the failure.
+_HOPELESS, _BARELY_LESS = 4, 0.9
 # The numbers of terms that kernels add in one step, and of parts into which they split K.
 _STEPS, _SPLITS = (16, 32, 64, 128), (2, 3, 4, 6, 8, 16)
 
@@ -162,9 +164,17 @@ def _correlation(judgement: Judgement, imitated: torch.Tensor) -> float:
     return dot(real, predicted) / max(sizes) if min(sizes) > 0 and math.isfinite(max(sizes)) else 0.0
 
 
-def _passes_with(oracle: Oracle, actual: Sequence[torch.Tensor], freedoms: Freedoms) -> bool:
-    judgements = oracle.with_freedoms(freedoms).judge(actual).values()
-    return all(each.passed and not each.would_pass_zeros for each in judgements)
+def _passes_with(
+    oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement, freedoms: Freedoms
+) -> bool:
+    freer = oracle.with_freedoms(freedoms)
+    # A few runs show whether it helps at all, before the many that a verdict may need.
+    estimator, before = freer.estimator_of(actual, number), judgement.estimate
+    rough = estimator.at(next(estimator.stages()))[list(estimator.formats).index(number)]
+    widened = replace(judgement, estimate=replace(before, sigma=before.sigma.maximum(rough.sigma)))
+    if widened.output_share > _HOPELESS or widened.share > max(_BARELY_LESS * judgement.share, 1):
+        return False
+    return all(each.passed and not each.would_pass_zeros for each in freer.judge(actual).values())
 
 
 def _imitated_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
@@ -184,21 +194,21 @@ def _imitated_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int,
     if cause is None or best < _CORRELATION:
         return ""
     sentence = f" Its errors are those of {cause.behaviour}."
-    if cause.keyword and _passes_with(oracle, actual, cause.freedoms):
+    if cause.keyword and _passes_with(oracle, actual, number, judgement, cause.freedoms):
         sentence += f" If that is intended, pass {cause.keyword}."
     return sentence
 
 
-def _freedom_that_suffices(oracle: Oracle, actual: Sequence[torch.Tensor], number: int) -> str:
+def _freedom_that_suffices(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
     """Neither of these has one form that could be imitated, so the message does not call it the cause."""
     freedoms, findings = oracle.freedoms, oracle.estimator_of(actual, number).reference.findings
     may_be_fast = findings.has_fast_forms and not freedoms.fast_math
-    if may_be_fast and _passes_with(oracle, actual, replace(freedoms, fast_math=True)):
+    if may_be_fast and _passes_with(oracle, actual, number, judgement, replace(freedoms, fast_math=True)):
         return (
             " The GPU's approximate tanh, sin, cos or exp2 would make errors of this size. "
             "If that is intended, pass fast_math=True."
         )
-    if not freedoms.reordered and _passes_with(oracle, actual, replace(freedoms, reordered=True)):
+    if not freedoms.reordered and _passes_with(oracle, actual, number, judgement, replace(freedoms, reordered=True)):
         return (
             " Another algorithm than the reference's, such as chunks for a loop, would make errors of this size. "
             "If your kernel has one, pass reordered=True."
@@ -210,4 +220,5 @@ def measured_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, 
     """Sentences on why the result of this number fails, with the keyword that allows it. Empty if none is found."""
     if judgement.passed or judgement.wrong_nonfinite.any() or judgement.estimate.is_code:
         return ""
-    return _imitated_cause(oracle, actual, number, judgement) or _freedom_that_suffices(oracle, actual, number)
+    failure = oracle, actual, number, judgement
+    return _imitated_cause(*failure) or _freedom_that_suffices(*failure)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from conformance.core.formats import FP32, FP64, Format
+from conformance.core.formats import FP16, FP32, FP64, Format
 from conformance.ops.derived.noise.choices import Choice
 from conformance.ops.derived.noise.function_errors import (
     add_absolute_error,
@@ -21,7 +21,7 @@ from conformance.ops.derived.noise.precision import KernelPrecision
 from conformance.ops.derived.noise.rounding import Noise, is_whole, rounding_error
 from conformance.ops.derived.noise.variations import Variation
 from conformance.ops.derived.tracing.op_kinds import DECIDING, Kind, constants_of, name_of, named_arguments, refusal
-from conformance.ops.derived.tracing.wide import Wide, format_for, is_float, least_precise
+from conformance.ops.derived.tracing.wide import Wide, format_for, is_float, is_within, least_precise
 
 # The name of the argument that holds what a scatter adds.
 _SCATTERED = {"index_add": "source", "index_reduce": "source", "put": "source", "index_put": "values"}
@@ -142,6 +142,8 @@ class Float64Op:
                 self.kwargs[name] = constant(self.kwargs[name])
 
     def _as_usually_implemented(self, noise: Noise) -> Any:
+        if self.name == "mul" and self.precision.stored == FP16:
+            self._let_factors_underflow(noise)
         for index, value in enumerate(self.args):
             if isinstance(value, torch.Tensor) and value.dtype == torch.float64:
                 if (moved := with_argument_error(self.name, value, noise, self.precision)) is not value:
@@ -154,6 +156,13 @@ class Float64Op:
         if isinstance(result, torch.Tensor):
             add_absolute_error(self.name, result, noise, self.precision)
         return result
+
+    def _let_factors_underflow(self, noise: Noise) -> None:
+        """An fp16 kernel may round a factor, which the spread allows for. A subnormal loses more than that."""
+        is_of_two_tensors = len(self.floats) == 2 and self.floats[0].shape == self.floats[1].shape
+        for index, factor in enumerate(self.floats if is_of_two_tensors else ()):
+            if factor.origin.working == FP16 and not is_within(factor.origin.format, FP16):
+                self._replace(index, noise.with_subnormals_of(self.args[index], FP16))
 
     def _jitter_arguments(self, noise: Noise, kind: Kind) -> None:
         """An error in each term makes the result's error follow the size of the terms, and not of their sum."""

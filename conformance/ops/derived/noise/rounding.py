@@ -186,6 +186,10 @@ class Noise:
         else:
             out.copy_(round_on_grid(source, torch.from_numpy(factors), step, shifter * times))
 
+    def with_subnormals_of(self, x: torch.Tensor, fmt: Format) -> torch.Tensor:
+        """A copy in which only the values below the normal range of `fmt` are rounded to it."""
+        return x if x.is_complex() else torch.where(x.abs() < fmt.min_normal, self.rounded(x, fmt), x)
+
     def operand(self, x: torch.Tensor, fmt: Format) -> torch.Tensor:
         """A rounded copy. A kernel scales a tensor into the range of an fp8 type before it rounds."""
         scale, times = scale_into(x, fmt), Rule.MATMULS.limit
