@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from conformance.api.derived import task_of
 from conformance.ops.derived.compare import judged_in
 from conformance.ops.derived.inputs.values import AS_DRAWN
+from conformance.ops.derived.judge.estimate import one_rounding, rms
 from conformance.ops.derived.judge.estimator import SMOOTH
-from conformance.ops.derived.judge.limits import Judgement
 from conformance.ops.derived.outputs import outputs_of
 from tests.kernels.random_programs import wrong_results
 
@@ -58,10 +58,11 @@ def passes(task, results):
 
 
 def _tolerances(task, results):
-    """Of each result, the error that a verdict would show away from any tie. That is 0 for a result of zeros."""
+    """Of each result, the usual error of an output away from any tie. It counts as 0 for a result of zeros."""
     groups = list(judged_in(task, outputs_of(results)))
     estimators = [group[0].oracle.estimator_of(group[0].beside, group[0].number) for group in groups]
-    return [Judgement(each, each.exact).smallest_visible_error for one in estimators for each in one.at(SMOOTH)]
+    estimates = [estimate for estimator in estimators for estimate in estimator.at(SMOOTH)]
+    return [rms(each.sigma.maximum(one_rounding(each.exact, each.fmt))) * bool(each.exact.any()) for each in estimates]
 
 
 def _wrong(program, right, trial):

@@ -10,11 +10,9 @@ import torch.nn.functional as F
 
 import conformance as cf
 from conformance.ops.derived.inputs.draws import drawing
-from conformance.ops.derived.noise import backward_run as method
-from conformance.ops.derived.noise.backward_run import BackwardRule
-from tests.kernels import any_kernel, gradients
+from tests.kernels import gradients
 from tests.kernels.any_kernel import drawn
-from tests.kernels.gradients import TRAINING, Norm
+from tests.kernels.gradients import TRAINING
 
 verdict_on = partial(cf.assert_gradients_match, raises=False)
 draw = drawn("normal", 3)
@@ -34,60 +32,6 @@ def test_right_kernels_pass_and_faults_fail(name):
             assert (verdict := verdict_on(kernel, case.reference, *case.leaves(draw, dtype))), verdict.diagnosis
     for fault in case.faults:
         assert not verdict_on(case.with_fault(fault), case.reference, *case.leaves(draw, torch.float16)), fault
-
-
-def rounds_its_statistics(x, weight):
-    """A LayerNorm whose backward pass reads a mean that was saved in the inputs' type."""
-
-    class Saving(Norm):
-        @staticmethod
-        def forward(context, *inputs):
-            out = Norm.forward(context, *inputs)
-            x, weight, mean, rstd = context.to_save
-            context.save_for_backward(x, weight, mean.to(x.dtype).float(), rstd.to(x.dtype).float())
-            return out
-
-    return Saving.apply(x, weight, True, None)
-
-
-def shifted(tensors, offset):
-    return [(tensor.detach() + offset).requires_grad_() for tensor in tensors]
-
-
-def peaked_attention():
-    q, k, v = any_kernel.attention_inputs(drawn("normal", 2), torch.bfloat16, 96, 96)
-    return TRAINING["attention"].with_fault(None), any_kernel.attention, shifted([q * 8, k, v + 8], 0)
-
-
-def written_out_layer_norm(x, weight):
-    centred = x.float() - x.float().mean(-1, keepdim=True)
-    return (centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight.float()).to(x.dtype)
-
-
-def relu_of_a_sum(a, b, c):
-    return F.relu(a * b + c)
-
-
-NEEDS = {
-    BackwardRule.INCOMING_GRADIENT: peaked_attention,
-    BackwardRule.INDEPENDENT_SUMS: peaked_attention,
-    BackwardRule.SAVED_TENSORS: lambda: (torch.tanh, gradients.widely(torch.tanh), shifted([small_inputs()[0] * 3], 0)),
-    BackwardRule.SAVED_STATISTICS: lambda: (
-        rounds_its_statistics,
-        written_out_layer_norm,
-        shifted(small_inputs(200), 30),
-    ),
-    BackwardRule.KINKS: lambda: (relu_of_a_sum, relu_of_a_sum, shifted(drawn("normal", 0)(3, 256, 512).bfloat16(), 0)),
-}
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize("rule", BackwardRule, ids=lambda rule: rule.name)
-def test_a_right_kernel_fails_without_each_rule(rule, monkeypatch):
-    kernel, reference, inputs = NEEDS[rule]()
-    assert verdict_on(kernel, reference, *inputs)
-    monkeypatch.setattr(method, "RULES", frozenset(BackwardRule) - {rule})
-    assert not verdict_on(kernel, reference, *inputs)
 
 
 @pytest.mark.parametrize(

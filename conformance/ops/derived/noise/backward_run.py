@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from conformance.core.formats import FP32
 from conformance.ops.derived.noise.op_errors import Float64Op
-from conformance.ops.derived.noise.rounding import is_whole, rounding_error
+from conformance.ops.derived.noise.rounding import Noise, is_whole, rounding_error
 from conformance.ops.derived.noise.run import Reference, WideRun
 from conformance.ops.derived.noise.variations import Variation
 from conformance.ops.derived.rules import Rule
@@ -30,6 +30,7 @@ _LARGEST_SCORE = 1e5
 _ROUNDINGS_OF_A_DECAY = 8
 # The incoming gradient of a scalar. It is not 1, so that a kernel which ignores it fails, and every type holds it.
 _OF_A_SCALAR = 179 / 256
+_GIVE_ZEROS = ("add", "sub", "mul")
 # These are single operations to torch, but they hold a difference that cancels.
 _TAKEN_APART = ("gelu_backward", "silu_backward", "tanh_backward", "sigmoid_backward", "mish_backward")
 
@@ -158,6 +159,8 @@ class BackwardRun(WideRun):
             if call.name in ("add", "sub") and self._routes and not call.in_place:
                 self._jitter_apart(call)
         result, error = call.computed(kind)
+        if self.variation.is_free and self.noise and not self._in_backward and call.name in _GIVE_ZEROS:
+            self._move_zeros(result, self.noise)
         if kind is Kind.REDUCE or (call.name == "amax" and not self._in_backward):
             # A forward statistic has errors of its own only in float32. In 16 bits it has those of its terms.
             if self._in_backward or self.precision.working.bits >= FP32.bits:
@@ -166,6 +169,12 @@ class BackwardRun(WideRun):
             if not self._in_backward and isinstance(result, torch.Tensor):
                 self._round_a_log_sum_exp(call, result)
         return result, error
+
+    @staticmethod
+    def _move_zeros(result: torch.Tensor, noise: Noise) -> None:
+        """No rounding moves a computed zero, such as a code of 0 times its scale, off the kink of a ReLU."""
+        if not (result.is_complex() or result.all() or is_whole(result)):
+            result.copy_(torch.where(result == 0, noise.nudged(result), result))
 
     def _round_a_log_sum_exp(self, call: Float64Op, result: torch.Tensor) -> None:
         """A kernel saves max + log(sum) as one float32. Rounding that scales the sum, the more the larger the max."""

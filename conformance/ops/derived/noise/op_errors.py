@@ -231,7 +231,7 @@ class Float64Op:
             error /= self.received.clamp(min=1)
         return result.addcmul_(error, noise.normal(result.shape, result.device))
 
-    @cached_property
+    @property
     def product(self) -> ProductOp:
         a, b, *rest = self.args
         if a.is_complex() or b.is_complex():
