@@ -6,6 +6,8 @@ pip install einops && pip install --no-deps liger-kernel fla-core vllm sglang
 python -m benchmarks.emulated_libraries [WORD ...], to run only the kernels whose names hold one of the words
 """
 
+import ast
+import re
 import sys
 import time
 import warnings
@@ -93,6 +95,42 @@ def linear_attention(kernel):
         return [draw(1, tokens, heads, 64) for _ in "qkv"]
 
     return cf.check_kernel(lambda q, k, v: kernel(q, k, v)[0], reference, make, sizes=SEQUENCES)
+
+
+def recurrence(kernel, decays_each_key, corrects=False):
+    """Linear attention as a loop over tokens, with gradients. With `corrects` it is the delta rule."""
+
+    def reference(q, k, v, log_decay, *strength):
+        state, outputs = q.new_zeros(q.shape[2], 64, 64, dtype=torch.float32), []
+        for query, key, value, gate, *beta in zip(
+            *(x[0].float() for x in (q, k, v, log_decay, *strength)), strict=True
+        ):
+            state = state * gate.exp().view(len(state), -1, 1)
+            if corrects:
+                value = (value - (key[..., None] * state).sum(1)) * beta[0][:, None]
+            state = state + key[..., None] * value[:, None]
+            outputs.append((query[..., None] * state).sum(1) / 8)
+        return torch.stack(outputs)[None].to(q.dtype)
+
+    def make(tokens, heads):
+        q, k, v = (draw(1, tokens, heads, 64) for _ in "qkv")
+        log_decay = F.logsigmoid(torch.randn(1, tokens, heads, *[64] * decays_each_key, device="cuda")) / 16
+        tensors = [q, k, v, log_decay]
+        if corrects:
+            tensors = [q, F.normalize(k.float(), dim=-1).bfloat16(), v, log_decay, draw(1, tokens, heads).sigmoid()]
+        return [tensor.requires_grad_() for tensor in tensors]
+
+    return with_its_offer(lambda *xs: kernel(*xs)[0], reference, make, sizes={"tokens": range(1, 257), "heads": [2]})
+
+
+def with_its_offer(*args, **options):
+    """If the failure offers a keyword, the check is made again with that one."""
+    verdict = cf.check_kernel(*args, **options, raises=False)
+    offer = re.search(r"pass (\w+)=(True|\"\w+\")\.", verdict.diagnosis)
+    if verdict:
+        return verdict
+    print(f"With {offer[1]}={offer[2]}, as offered:" if offer else "", end=" ")
+    return cf.check_kernel(*args, **options, **({offer[1]: ast.literal_eval(offer[2])} if offer else {}))
 
 
 def causal_attention(q, k, v):
@@ -223,6 +261,8 @@ CHECKS = {
         sizes=SEQUENCES,
     ),
     "FLA chunked linear attention": lambda: linear_attention(fla("ops.simple_gla", "chunk_simple_gla")),
+    "FLA chunked gated attention": lambda: recurrence(fla("ops.gla", "chunk_gla"), True),
+    "FLA chunked delta rule": lambda: recurrence(fla("ops.gated_delta_rule", "chunk_gated_delta_rule"), False, True),
     "torchao quantiser of rows": lambda: torchao_quantizer("act_quant_lhs", (1, 128)),
     "torchao quantiser of columns": lambda: torchao_quantizer("act_quant_rhs", (128, 1)),
     "torchao quantiser of weights": lambda: torchao_quantizer("weight_quant_rhs", (128, 128)),

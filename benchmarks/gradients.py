@@ -70,6 +70,9 @@ def planted(seeds):
             triples = list(zip(gradients_in(kernel, inputs, incoming), exact, plain, strict=True))
             passes = {
                 "`assert_gradients_match`": cf.assert_gradients_match(kernel, case.reference, *inputs, raises=False),
+                "The same with `reordered=True`": cf.assert_gradients_match(
+                    kernel, case.reference, *inputs, reordered=True, raises=False
+                ),
                 "`torch.testing.assert_close`, with its defaults": all(
                     torch.allclose(got.float(), want, 1.6e-2, 1e-5) for got, want, _ in triples
                 ),

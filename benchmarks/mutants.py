@@ -25,7 +25,16 @@ from cosmic_ray.plugins import get_operator, operator_names
 
 ROOT = Path(__file__).resolve().parents[1]
 OF_PRODUCTS = ["tests/ops/gemm/test_excuses.py", "tests/ops/gemm/test_statistics.py"]
+OF_ANY_KERNEL = [
+    "-m",
+    "not integration",
+    *(f"tests/ops/derived/test_{name}.py" for name in ("rules", "principles", "derived_strictness")),
+]
+DERIVED = [
+    path for folder in ("judge", "noise") for path in (ROOT / "conformance/ops/derived" / folder).glob("[a-z]*.py")
+]
 TESTS = {
+    **{str(path.relative_to(ROOT / "conformance")): OF_ANY_KERNEL for path in sorted(DERIVED)},
     "ops/gemm/judge/excuses.py": OF_PRODUCTS,
     "ops/gemm/judge/statistics.py": OF_PRODUCTS,
     "ops/gemm/judge/envelope.py": OF_PRODUCTS,

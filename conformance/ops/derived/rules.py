@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 
 class Rule(Enum):
-    """Each has two tests: a right kernel that fails at a limit of 0, and a fault that passes at twice the limit."""
+    """Each has two tests: a right kernel that fails without it, and a fault that passes at twice its limit."""
 
     # P1. The reference passes.
     UNDERFLOW = auto()
@@ -42,8 +42,8 @@ LIMITS = {
     # the other way then goes that way in about every third run.
     Rule.OUTCOMES: 8.0,
     # Where many such steps add up, the squared error may be this many times the largest that a run with twice the
-    # usual errors had. Such a run flips half of all exact ties, and a kernel may flip them all.
-    Rule.MANY_OUTCOMES: 2.0,
+    # usual errors had. It grows in proportion to those errors, and the spread allows 2.5 times the usual ones.
+    Rule.MANY_OUTCOMES: 1.25,
     # A choice is right if it would be with each score moved by this many times its own error.
     Rule.CHOICES: 6.0,
     # These values have this many times the error of one rounding to the kernel's type.

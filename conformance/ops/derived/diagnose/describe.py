@@ -85,6 +85,8 @@ class ErrorDescription:
         if not self.judgement.got[self.region].any():
             return " Those outputs are all 0."
         gain = self._telling_gain
+        if not gain and self.judgement.offset_share > 1 and self.region.double().mean() > 1 / 2:
+            return self._lean()
         if gain < -1:
             return " Those outputs have the wrong sign."
         return (
@@ -92,6 +94,13 @@ class ErrorDescription:
             if gain
             else ""
         )
+
+    def _lean(self) -> str:
+        """Where the errors of positive and of negative outputs mostly have one sign."""
+        z = self.judgement.z[self.region]
+        if abs(float(z.mean())) < rms(z) / 2:
+            return ""
+        return f" Those outputs are too {'high' if z.mean() > 0 else 'low'} on average, whatever their sign."
 
     @property
     def looks_like_rounding(self) -> bool:

@@ -1,7 +1,7 @@
 """Reads a kernel's choices from its results, and keeps those that the scores allow."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,6 +11,8 @@ from conformance.ops.derived.noise.variations import Decision
 KnownChoices = dict[int, KnownChoice]
 # For the number of a choice, its merits in rows, and how far each may be from that in a right kernel.
 Merits = Callable[[int], tuple[torch.Tensor, torch.Tensor]]
+# The kernel's type may round a fill such as -1e9 by this much.
+_NEAR_A_FILL = 2.0**-7
 
 
 @dataclass(frozen=True)
@@ -21,69 +23,76 @@ class Pair:
     got: torch.Tensor
     is_integer: bool
 
-    @property
-    def surprises(self) -> torch.Tensor:
-        """1 where the kernel's value is far the larger, -1 where the reference's is, and else 0. -Inf is a mask's 0."""
-        got, exact = (values.nan_to_num(0, 0, 0).abs_() for values in (self.got, self.exact))
-        return (got > 2 * exact).double() - (exact > 2 * got).double()
+    def as_rows(self, choice: Choice) -> "Pair":
+        return Pair(choice.as_rows(self.exact), choice.as_rows(self.got), self.is_integer)
 
 
-def returned_choices(decisions: Sequence[Decision], pairs: Sequence[Pair], merits: Merits) -> KnownChoices:
-    """The choices whose indices are a result, or whose order is open and shows in one."""
+def shown_choices(decisions: Sequence[Decision], pairs: Sequence[Pair], merits: Merits) -> KnownChoices:
+    """The choices that the results show: as indices, as a mask over the scores, or as values in some order."""
     known = {}
     for number, decision in enumerate(decisions):
         choice, own = _rows_of(decision)
-        fitting = [pair for pair in pairs if not pair.exact.numel() % len(own) and pair.exact.numel() <= own.numel()]
-        rows = [(pair.is_integer, choice.as_rows(pair.exact), choice.as_rows(pair.got)) for pair in fitting]
-        indices = [got for is_integer, exact, got in rows if is_integer and (exact == own[:, : exact.shape[1]]).all()]
-        if indices:
-            returned = _completed(indices[0].nan_to_num(-1).long(), own)
-            is_allowed = (returned == own).all(1)
+        fitting = [pair for pair in pairs if not pair.exact.numel() % len(own)]
+        picks = [pair.as_rows(choice) for pair in fitting if pair.exact.numel() <= own.numel()]
+        masks = [pair.as_rows(choice) for pair in fitting if pair.exact.shape == choice.shape]
+        if shown := _as_indices(own, picks) or _as_a_mask(own, masks):
+            is_allowed = (shown.verified == own).all(1)
             if not is_allowed.all():
-                is_allowed |= choice.allows(returned, *merits(number))
-            known[number] = KnownChoice(torch.where(is_allowed[:, None], returned, own), returned)
-        elif not choice.is_ordered and (values := [row for row in rows if not row[0] and row[1].shape == own.shape]):
-            _, exact, got = values[0]
-            in_its_order = own.gather(1, exact.argsort(dim=1, stable=True).gather(1, _ranks(got)))
-            known[number] = KnownChoice(in_its_order)
+                is_allowed |= choice.allows(shown.verified, *merits(number))
+            known[number] = replace(shown, verified=torch.where(is_allowed[:, None], shown.verified, own))
+        elif not choice.is_ordered and (shown := _in_their_order(own, picks)):
+            known[number] = shown
     return known
 
 
-def suggested_choices(
-    decisions: Sequence[Decision], pairs: Sequence[Pair], merits: Merits, known: KnownChoices
-) -> list[KnownChoices]:
-    """A result with the shape of the scores, as that of a top-p filter, shows who won a tie.
-
-    Whether a larger value means a winner or a loser is not known, so there are two suggestions, or none.
-    """
-    suggestions: list[KnownChoices] = [{}, {}]
-    for number, decision in enumerate(decisions):
-        choice, own = _rows_of(decision)
-        alike = [pair.surprises for pair in pairs if pair.exact.shape == choice.shape and number not in known]
-        if (surprises := next((each for each in alike if each.any()), None)) is None:
-            continue
-        scores, slack = merits(number)
-        # Ties that remain fall as they did.
-        order = _completed(own, scores.argsort(dim=1, descending=True, stable=True))
-        for suggestion, sign in zip(suggestions, (1, -1), strict=True):
-            moved = (scores + sign * slack * choice.as_rows(surprises)).gather(1, order)
-            picked = order.gather(1, moved.argsort(dim=1, descending=True, stable=True))
-            suggestion[number] = KnownChoice(picked[:, : own.shape[1]])
-    return [known | suggestion for suggestion in suggestions if suggestion]
+def _as_indices(own: torch.Tensor, pairs: Sequence[Pair]) -> KnownChoice | None:
+    for pair in pairs:
+        if pair.is_integer and (pair.exact == own[:, : pair.exact.shape[1]]).all():
+            returned = _completed(pair.got.long(), own)
+            return KnownChoice(returned, returned, torch.ones_like(own[:, 0], dtype=torch.bool), are_indices=True)
+    return None
 
 
-def differ_from(known: KnownChoices, decisions: Sequence[Decision]) -> bool:
-    shown = ((choice.verified if choice.returned is None else choice.returned, n) for n, choice in known.items())
-    return any(not torch.equal(rows, _rows_of(decisions[number])[1]) for rows, number in shown)
+def _as_a_mask(own: torch.Tensor, pairs: Sequence[Pair]) -> KnownChoice | None:
+    """As a top-p filter returns: one value for all the scores that lose, and others for those that are picked first."""
+    found = []
+    for pair in pairs:
+        everything = torch.arange(pair.exact.shape[1], device=own.device).expand(pair.exact.shape)
+        order = _completed(own, everything)
+        fill = pair.exact[0, order[0, -1]]
+        is_kept, kernel_keeps = (~torch.isclose(values, fill, _NEAR_A_FILL, 0) for values in (pair.exact, pair.got))
+        in_order, counts = is_kept.gather(1, own), is_kept.sum(1)
+        are_the_first = (in_order.sum(1) == counts).all() and (in_order[:, 1:] <= in_order[:, :-1]).all()
+        if are_the_first and ((counts > 0) & (counts < is_kept.shape[1] - 1)).any():
+            found.append((int(counts.sum()), order, kernel_keeps, counts > 0))
+    if not found:
+        return None
+    _, order, kernel_keeps, is_shown = max(found, key=lambda each: each[0])
+    kept_first = order.gather(1, kernel_keeps.gather(1, order).byte().argsort(dim=1, descending=True, stable=True))
+    return KnownChoice(kept_first[:, : own.shape[1]], kept_first[:, : own.shape[1]], is_shown)
+
+
+def _in_their_order(own: torch.Tensor, pairs: Sequence[Pair]) -> KnownChoice | None:
+    """The reference's own picks, in the order in which the kernel returns their values."""
+    for pair in pairs:
+        if not pair.is_integer and pair.exact.shape == own.shape:
+            ranks = pair.got.argsort(dim=1, stable=True).argsort(dim=1)
+            picks = own.gather(1, pair.exact.argsort(dim=1, stable=True).gather(1, ranks))
+            return KnownChoice(picks, picks, torch.ones_like(own[:, 0], dtype=torch.bool))
+    return None
+
+
+def for_gradients(known: KnownChoices) -> KnownChoices:
+    """Only indices show a whole choice. A mask does not show a pick whose value is the fill, but a gradient may."""
+    return {
+        number: choice if choice.are_indices else replace(choice, is_shown=torch.zeros_like(choice.is_shown))
+        for number, choice in known.items()
+    }
 
 
 def _rows_of(decision: Decision) -> tuple[Choice, torch.Tensor]:
     assert decision.choice
     return decision.choice, decision.choice.as_rows(decision.outcome)
-
-
-def _ranks(rows: torch.Tensor) -> torch.Tensor:
-    return rows.argsort(dim=1, stable=True).argsort(dim=1)
 
 
 def _completed(first: torch.Tensor, order: torch.Tensor) -> torch.Tensor:

@@ -139,7 +139,7 @@ def _usual_size(errors: Sequence[tuple[bool, float]]) -> float:
         return 0.0
     means = [sum(group) / len(group) for group in groups]
     squares = sum((error - mean) ** 2 for group, mean in zip(groups, means, strict=True) for error in group)
-    return math.sqrt(squares / (len(errors) - 2)) + 2 * max(map(abs, means)) / (Rule.GAIN.limit or 1)
+    return math.sqrt(squares / (len(errors) - 2)) + 2 * max(map(abs, means)) / Rule.GAIN.limit
 
 
 class Estimator:
@@ -237,7 +237,7 @@ class Estimator:
     def _with_outcomes(self, stage: Stage) -> list[Estimate]:
         smooth = self._with_truncation(self._after(stage.noisy))
         self._outcomes = self._outcomes or list(map(Outcomes, smooth))
-        for seed in range(self._wide, stage.wide if Rule.OUTCOMES.limit else 0):
+        for seed in range(self._wide, stage.wide):
             self._run_freely(seed, Rule.OUTCOMES.limit)
         self._wide = stage.wide
         if self._has_other_outcomes:

@@ -182,7 +182,8 @@ class Judgement:
             return 0.0
         errors = (self._untruncated - estimate.exact).nan_to_num_(0, 0, 0).masked_fill_(estimate.sigma.isinf(), 0)
         gain = gain_of(errors, estimate.exact.nan_to_num(0, 0, 0))
-        return max(rms(errors) / self._most_error, abs(gain) / (self.factor * estimate.overall.gain + self.gain_limit))
+        most_gain = self._shared_limit(max(estimate.gain, estimate.overall.gain / Rule.GAIN.limit))
+        return max(rms(errors) / self._most_error, abs(gain) / most_gain)
 
     @cached_property
     def statistics_share(self) -> float:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from conformance.arguments.tensors import dtype_name
 from conformance.core.errors import InputError
 from conformance.core.formats import BF16, FP32, FP64, Format
-from conformance.ops.derived.judge.choices import KnownChoices, Pair, differ_from, returned_choices, suggested_choices
+from conformance.ops.derived.judge.choices import KnownChoices, Pair, for_gradients, shown_choices
 from conformance.ops.derived.judge.estimate import Estimate
 from conformance.ops.derived.judge.estimator import ROUNDED_ONCE, SMOOTH, Estimator
 from conformance.ops.derived.judge.limits import Judgement
@@ -189,7 +189,7 @@ class Oracle:
             return self._latest
         dtypes = tuple(result.dtype for result in actual)
         # Gradients follow the choices that the forward results have shown.
-        choices = self.forward._latest.choices if self.forward and self.forward._latest else {}
+        choices = for_gradients(self.forward._latest.choices) if self.forward and self.forward._latest else {}
         if choices:
             estimators = self._new_estimators(dtypes, choices)
         else:
@@ -200,17 +200,14 @@ class Oracle:
         return self._latest
 
     def _with_the_kernel_s_choices(self, plain: _Fitted) -> _Fitted:
-        actual, first = plain.actual, plain.estimators[0]
-        decisions, pairs = first.reference.findings.choices, _pairs(plain)
-
-        def under(choices: KnownChoices) -> _Fitted:
-            return _Fitted(actual, choices, self._new_estimators([result.dtype for result in actual], choices))
-
-        known = plain.choices or returned_choices(decisions, pairs, first.merits)
-        is_new = known is not plain.choices and differ_from(known, decisions)
-        fitted = under(known) if is_new else replace(plain, choices=known)
-        suggested = map(under, suggested_choices(decisions, _pairs(fitted), first.merits, known))
-        return min([fitted, *suggested], key=lambda each: sum(int(pair.surprises.abs().sum()) for pair in _pairs(each)))
+        first = plain.estimators[0]
+        decisions = first.reference.findings.choices
+        shown = shown_choices(decisions, _pairs(plain), first.merits)
+        known = shown | {number: choice for number, choice in plain.choices.items() if choice.are_indices}
+        if not known:
+            return plain
+        known = plain.choices | known
+        return _Fitted(plain.actual, known, self._new_estimators([result.dtype for result in plain.actual], known))
 
     def estimator_of(self, actual: Sequence[torch.Tensor], number: int) -> Estimator:
         return next(estimator for estimator in self._fitted(actual).estimators if number in estimator.formats)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from conformance.ops.derived.judge.estimate import Estimate, Overall, gain_of, kinds_of_nonfinite, one_rounding, rms
@@ -14,6 +15,12 @@ MILD = 2
 _FEW_OUTCOMES = 2
 # A step that goes the other way in a sixth of the wide runs changes an output by this many times their average.
 _ONE_RARE_STEP = 2.5
+# A step that every third run takes makes their squared errors deviate by its own, divided by this.
+_ONE_STEP_IN_DEVIATIONS = 2.1
+# The changes from many steps add up to a normal error. It stays below this many times the average of the mild runs.
+_MANY_STEPS = 7
+# No run is this many sigmas off, for each multiple of the usual errors, unless its error grows faster than they do.
+_STEEP = 12
 
 
 @dataclass
@@ -54,7 +61,7 @@ class Outcomes:
         outcome = free
         if not smooth.is_code:
             has_flipped = self._differs(replayed)
-            is_steep = ((free - exact).abs_() > sigma * (scale * Rule.PEAK.limit)) & (sigma > 0) & ~has_flipped
+            is_steep = ((free - exact).abs_() > sigma * (scale * _STEEP)) & (sigma > 0) & ~has_flipped
             outcome = torch.where(is_steep | ~(free + replayed).isfinite(), free, replayed)
             if has_flipped.any():
                 # The other outcome has rounding errors of its own.
@@ -103,7 +110,7 @@ class Outcomes:
         (low, high), exact = self._bounds, smooth.exact
         if self._has_many is not None:
             reach = torch.maximum(
-                _ONE_RARE_STEP * self._wide.typical_change, Rule.PEAK.limit / MILD * self._mild.typical_change
+                _ONE_RARE_STEP * self._wide.typical_change, _MANY_STEPS * self._mild.typical_change
             ).mul(self._has_many)
             low, high = low.fmin(exact - reach), high.fmax(exact + reach)
         sigma = smooth.sigma
@@ -121,9 +128,11 @@ class Outcomes:
         return isinstance(self._times_changed, torch.Tensor)
 
     def _overall(self) -> Overall:
-        """The mild runs may have missed one large and rare step. The wide runs differ by at least its effect."""
+        """The mild runs may have missed one large and rare step, which the wide runs take in every third."""
         wide, mild = self._wide, self._mild
-        of_one_step = max(wide.errors) ** 2 - min(wide.errors) ** 2
-        error = math.sqrt(Rule.MANY_OUTCOMES.limit * max(mild.errors, default=0) ** 2 + of_one_step)
+        squares = [error * error for error in wide.errors]
+        of_one_step = _ONE_STEP_IN_DEVIATIONS * float(np.std(squares))
+        error = math.sqrt(Rule.MANY_OUTCOMES.limit * (max(mild.errors, default=0) ** 2 + of_one_step))
         gain = Rule.GAIN.limit / MILD * math.sqrt(sum(each * each for each in mild.gains) / max(len(mild.gains), 1))
-        return Overall(error, max(gain, max(wide.gains) - min(wide.gains)))
+        share_of_one_step = min(of_one_step / float(np.mean(squares)), 1) if of_one_step else 0.0
+        return Overall(error, max(gain, share_of_one_step * (max(wide.gains) - min(wide.gains))))

@@ -45,11 +45,13 @@ class Choice:
 
 @dataclass(frozen=True)
 class KnownChoice:
-    """What a kernel's results show of one choice. Both tensors are rows of indices.
+    """What a kernel's results show of one choice, in rows of indices.
 
-    `verified` has the kernel's picks where the scores allow them, and the reference's own elsewhere. `returned` has
-    them all, if the kernel returns them.
+    `picks` are the kernel's, in the rows that `is_shown`. `verified` has them where the scores allow them, and the
+    reference's own elsewhere.
     """
 
     verified: torch.Tensor
-    returned: torch.Tensor | None = None
+    picks: torch.Tensor
+    is_shown: torch.Tensor
+    are_indices: bool = False

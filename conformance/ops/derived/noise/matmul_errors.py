@@ -23,6 +23,8 @@ _SPLIT_ROUNDINGS = 2
 _TERMS_IN_A_STEP = 16
 # A tensor-core model runs on this many rows and columns of a matmul.
 _MODELLED_SIDE = 16
+# The largest of that many normal errors is this many times their average. A short adder's errors have longer tails.
+_USUAL_PEAK = 3
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,8 @@ class Adders:
         exact = gemm.exact[usable] / gemm.size[usable]
         if exact.any():
             gain = float(errors @ exact / (exact @ exact))
-            scatter = float(np.sqrt(np.mean((errors - gain * exact) ** 2)))
+            rest = np.abs(errors - gain * exact)
+            scatter = float(max(np.sqrt(np.mean(rest**2)), rest.max() / _USUAL_PEAK))
             before = self.of(product)
             self.errors[fmt, product.terms] = max(-gain, before[0]), max(scatter, before[1])
 

@@ -174,7 +174,7 @@ class Noise:
         # Adding this and taking it away rounds to a multiple of the smallest value.
         shifter = 1.5 * 2.0**FP64.mantissa_bits * smallest
         # Values that are all exact, as positions and masks are, must stay so for the floor or the index that follows.
-        if not times or (not error and _fits(source, fmt)):
+        if not error and _fits(source, fmt):
             if has_subnormals or out is not source:
                 out.copy_(source + shifter - shifter if has_subnormals else source)
             return

@@ -166,6 +166,7 @@ class Free(Noisy):
     """A noisy run that takes each decision by its own values, and records it."""
 
     is_free = True
+    took_another_way = False
 
     @property
     def truncates(self) -> bool:
@@ -185,22 +186,18 @@ class Free(Noisy):
             # An exact integer, such as 6 / 3 or log2(4), is exact in a kernel too.
             outcome.copy_(torch.where(first.was_whole & (values.round() == first.outcome), first.outcome, outcome))
         self.taken.append(Decision(outcome.clone()))
+        self.took_another_way |= not first or not torch.equal(outcome.nan_to_num(), first.outcome.nan_to_num())
 
     def choose(self, choice: Choice, scores: torch.Tensor, pick: Pick) -> torch.Tensor:
         indices = pick(self.noise.nudged(scores))
         known = self._known(choice, indices)
-        if known and known.returned is not None:
-            # After an earlier choice has gone another way, these scores may allow what the exact ones do not.
-            is_allowed = choice.allows(known.returned, choice.merits(scores))
-            indices = choice.from_rows(torch.where(is_allowed[:, None], known.returned, known.verified), indices)
+        if known:
+            # After an earlier step has gone another way, these scores may allow what the exact ones do not.
+            is_allowed = choice.allows(known.picks, choice.merits(scores)) & self.took_another_way
+            shown = torch.where(is_allowed[:, None], known.picks, known.verified)
+            indices = choice.from_rows(torch.where(known.is_shown[:, None], shown, choice.as_rows(indices)), indices)
         self.decide(indices)
         return indices
-
-    @property
-    def took_another_way(self) -> bool:
-        pairs = zip(self.taken, self.findings.decisions, strict=False)
-        is_same = all(torch.equal(own.outcome.nan_to_num(), first.outcome.nan_to_num()) for own, first in pairs)
-        return not is_same or len(self.taken) != len(self.findings.decisions)
 
 
 class OtherJunk(Variation):

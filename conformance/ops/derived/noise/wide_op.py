@@ -228,7 +228,7 @@ class WideOp:
         if not variation.noise:
             return values
         fmt, times = self._stored_as(call, error)
-        if times and fmt.mantissa_bits < self._format.mantissa_bits:
+        if fmt.mantissa_bits < self._format.mantissa_bits:
             return variation.noise.round_(values, fmt, error / times if error > rounding_error(fmt) else 0, times)
         return variation.noise.round_(values, self._format, error)
 

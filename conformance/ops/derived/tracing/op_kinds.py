@@ -53,7 +53,7 @@ _NAMES = {
     Kind.REDUCE: "sum nansum mean cumsum prod cumprod var std var_mean std_mean linalg_vector_norm",
     Kind.TRANSFORM: """
         _fft_r2c _fft_c2r _fft_c2c linalg_solve_triangular triangular_solve linalg_inv_ex _linalg_solve_ex
-        linalg_cholesky_ex cholesky_solve""",
+        linalg_lu_solve linalg_cholesky_ex cholesky_solve""",
     Kind.PRODUCT: "mm bmm convolution convolution_backward",
     Kind.CHOOSE: "topk sort argmax argmin",
 }
