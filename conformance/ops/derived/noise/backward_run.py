@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from conformance.core.formats import FP32
 from conformance.ops.derived.noise.op_errors import Float64Op
 from conformance.ops.derived.noise.rounding import Noise, is_whole, rounding_error
-from conformance.ops.derived.noise.run import Reference, WideRun
+from conformance.ops.derived.noise.run import Output, Reference, WideRun
 from conformance.ops.derived.noise.variations import Variation
 from conformance.ops.derived.rules import Rule
 from conformance.ops.derived.tracing.op_kinds import Kind, name_of, treatment
@@ -98,10 +98,15 @@ class BackwardRun(WideRun):
         # The maxima that a softmax has subtracted, until it has summed its exponentials.
         self._maxima: torch.Tensor | None = None
         self._has_just_exponentiated = False
+        # With `reordered`, that of a result times its incoming gradient.
+        self._size_of_terms = 0.0
 
     def begin_backward(self, results: Sequence[torch.Tensor]) -> None:
         super().note_results(results)
         self._in_backward = True
+        if self.precision.freedoms.reordered:
+            with _disable_current_modes():
+                self._size_of_terms *= _largest_size(results)
 
     def note_results(self, results: Sequence[torch.Tensor]) -> None:
         """Nothing is computed from a gradient."""
@@ -115,10 +120,19 @@ class BackwardRun(WideRun):
 
     def arguments(self) -> list[Any]:
         inputs, incoming = super().arguments()
+        self._size_of_terms = _largest_size(incoming) if self.precision.freedoms.reordered else 0.0
         if self.variation.is_free:
             return [tree_map_only(Wide, self._beside_its_kinks, inputs), incoming]
         # Flash attention takes sum(P * dP) as sum(dO * O). An error in dO stands for that of the stored O.
         return [inputs, [self._jittered(each) if self._routes and each.numel() > 1 else each for each in incoming]]
+
+    def _output(self, number: int, tensor: torch.Tensor) -> Output:
+        """Another algorithm may get a gradient of zeros, as a decay has at the first token, from terms that cancel."""
+        output = super()._output(number, tensor)
+        if not (self.noise and self._size_of_terms) or output.values.any():
+            return output
+        error = self._size_of_terms * rounding_error(self.precision.coarsest)
+        return Output(error * self.noise.normal(output.values.shape, output.values.device))
 
     def _with_values(self, tensor: Wide, values: torch.Tensor) -> Wide:
         return self.wrap(values, tensor.dtype, Memory(values, tensor.origin, tensor.memory.computed))
@@ -198,6 +212,11 @@ class BackwardRun(WideRun):
         self._sums.append(values.clone())
         if self._routes and number < len(before) and before[number].shape == values.shape:
             values.add_((before[number] - values).nan_to_num_(0, 0, 0), alpha=self._routes)
+
+
+def _largest_size(tensors: Sequence[torch.Tensor]) -> float:
+    values = [tensor.held for tensor in tensors if isinstance(tensor, Wide) and tensor.numel()]
+    return max((float(each.abs().nan_to_num_(0, 0, 0).square_().mean().sqrt()) for each in values), default=0.0)
 
 
 def incoming_gradient(result: torch.Tensor, number: int) -> torch.Tensor:
