@@ -39,7 +39,7 @@ LAYERS = [
 DERIVED_LAYERS = [
     "tracing rules",
     "noise",
-    "arguments outputs outside signature",
+    "arguments outputs outside signature exact_run",
     "judge",
     "task",
     "compare kernel_call",

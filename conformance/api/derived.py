@@ -1,6 +1,9 @@
 """Judges any kernel against the plain torch function that is its reference."""
 
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypedDict
 
 import torch
@@ -16,6 +19,7 @@ from conformance.engine import driver
 from conformance.engine.accepts import Accepts
 from conformance.ops.derived.arguments import CallArguments, without_overlaps
 from conformance.ops.derived.check import DerivedCheck, given
+from conformance.ops.derived.exact_run import Formula
 from conformance.ops.derived.inputs.builder import VALUES, MadeInputs
 from conformance.ops.derived.inputs.calls import GivenInputs
 from conformance.ops.derived.inputs.maker import Maker
@@ -58,12 +62,15 @@ class KernelOptions(TypedDict, total=False):
     may_overwrite: The kernel may change inputs, or the incoming gradient, that the reference leaves alone.
     contiguous_only: True, or a list of the inputs that are never passed as views, each by its position or its name.
         "grad_outputs" stands for the incoming gradients.
+    exact: The kernel, run without rounding, must compute the reference's formula. By default a difference that
+        rounding hides is only a warning.
     time_limit: Seconds after which the check stops and says what it left out. By default there is no limit.
     raises: False returns a failing verdict instead of raising `Mismatch`.
     """
 
     may_overwrite: bool
     contiguous_only: StrictBool | Sequence[StrictInt | str]
+    exact: bool
     time_limit: Amount | None
     raises: bool
 
@@ -89,7 +96,15 @@ def _setup(reference: Any, device: object, keywords: Mapping[str, Any], kernel: 
     if not callable(reference):
         raise InputError(f"reference must be the function, not its result; got {type(reference).__name__}")
     sku = context.current().sku_for(keywords.get("sku"), device)
-    return Setup(reference, sku, freedoms_of(keywords), Outside(reference, kernel), keywords.get("seed", 0))
+    freedoms, time_limit = freedoms_of(keywords), keywords.get("time_limit")
+    formula = Formula(keywords.get("exact", False), math.inf if time_limit is None else time.monotonic() + time_limit)
+    if freedoms.matmul_operands and freedoms.matmul_operands.narrow:
+        if formula.is_required:
+            raise InputError(
+                "exact=True keeps a kernel's casts to fp8, so write them in the reference, not in matmul_operands"
+            )
+        formula.obstacle = "matmul_operands allows casts to fp8, which such a run keeps"
+    return Setup(reference, sku, freedoms, Outside(reference, kernel), keywords.get("seed", 0), formula)
 
 
 def task_of(reference: Any, inputs: Sequence[Any], device: object, keywords: Mapping[str, Any]) -> Task:
@@ -101,7 +116,9 @@ def _run(check: DerivedCheck, kernel: Callable[..., Any], setup: Setup, options:
     __tracebackhide__ = True
     # A kernel may update statistics that the reference does not have.
     with torch.inference_mode(False), left_as_they_were(setup.outside.all_buffers):
-        return run(check, kernel, {**options, "sizes": "corpus"})
+        verdict = run(check, kernel, {**options, "sizes": "corpus", "last": check.own_inputs.for_the_exact_run})
+    is_agreed = verdict.passed and not setup.formula.obstacle
+    return replace(verdict, diagnosis=f"{verdict.diagnosis} {setup.formula.finding}".strip()) if is_agreed else verdict
 
 
 @public(ReferencePrecision, KernelOptions)
@@ -199,7 +216,7 @@ def assert_gradients_match(
         return _run(check, kernel, setup, {**options, "device": device})
     if incoming is None:
         raise InputError("with gradients in place of the kernel, pass the grad_outputs that gave them")
-    unused = {name: options.get(name) for name in ("may_overwrite", "contiguous_only", "time_limit")}
+    unused = {name: options.get(name) for name in ("may_overwrite", "contiguous_only", "exact", "time_limit")}
     require_unused("to gradients that are given", **unused)
     gradients = [kernel] if isinstance(kernel, torch.Tensor) else list(kernel)
     if len(gradients) != len(names := [*task.leaf_names, *task.parameters]):

@@ -3,9 +3,12 @@
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from conformance.core.errors import Unsupported
 
@@ -32,9 +35,13 @@ class LaunchFault(Exception):
 class NotEmulated(Unsupported):
     """The kernel uses something that cannot be emulated. That says nothing about the kernel."""
 
+    what = ""
+
     @staticmethod
     def at(place: str, what: str) -> "NotEmulated":
-        return NotEmulated(f"not checked: {what}, at {place}, cannot be emulated")
+        error = NotEmulated(f"not checked: {what}, at {place}, cannot be emulated")
+        error.what = f"{what}, at {place}"
+        return error
 
 
 def not_emulated_in(error: BaseException) -> NotEmulated | None:
@@ -52,9 +59,37 @@ def not_emulated_in(error: BaseException) -> NotEmulated | None:
     return NotEmulated.at(place, f"native CUDA code ({type(error).__name__}: {str(error).partition('. ')[0][:200]})")
 
 
+class Line(NamedTuple):
+    """Of the kernel's source."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.number}"
+
+
+class Exact(Protocol):
+    """What a launch needs of a run without rounding. With `jitter`, that run has the errors of float32."""
+
+    jitter: np.random.Generator | None
+
+    def memory_of(self, tensor: Any) -> Any:
+        """A plain tensor on the argument's memory, in float64 for 16 and 32 bits. None if it has no such memory."""
+
+    def rounds(self, line: Line, keyword: str = "") -> bool:
+        """Whether this line is to round after all. `keyword` allows what it would lose."""
+
+    def doubt(self, reason: str) -> None:
+        """Notes that a value had to be rounded."""
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """A context in which torch's operations are plain ones again."""
+
+
 @dataclass
 class Watch:
-    """One call of a kernel. The check sets the first three fields, and the launches fill in the others."""
+    """One call of a kernel. The check sets the first four fields, and the launches fill in the others."""
 
     # Each autotuned kernel takes the configuration of this number, in place of timing them all.
     configuration: int = 0
@@ -62,6 +97,7 @@ class Watch:
     trial_run: bool = False
     # A dry run only follows the addresses of a few programs, and stores nothing.
     is_dry: bool = False
+    exact: Exact | None = None
     launches: int = 0
     # The first thing that stopped a launch. It counts even if the launcher catches it.
     problem: LaunchFault | NotEmulated | None = None
@@ -89,6 +125,10 @@ def watching(watch: Watch) -> Iterator[None]:
         yield
     finally:
         _watches.pop()
+
+
+# The GPUs that are being emulated, the innermost last.
+emulated: list[Any] = []
 
 
 def reported(problem: LaunchFault | NotEmulated) -> Exception:

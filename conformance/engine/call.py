@@ -299,7 +299,7 @@ class Caller:
 def _is_about_the_signature(error: BaseException) -> bool:
     """Whether the error arose before any of the kernel's own Python code ran."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return all(_is_ours(frame) and frame.f_code.co_name in ("_result", "run", "forward") for frame in frames)
+    return all(_is_ours(frame) and frame.f_code.co_name in ("_result", "run", "_run", "forward") for frame in frames)
 
 
 def _is_ours(frame: FrameType) -> bool:

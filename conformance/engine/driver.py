@@ -17,7 +17,7 @@ from conformance.engine.diagnose.explainer import Explainer, Pieces
 from conformance.engine.harness import Kernel
 from conformance.engine.returned import CallFault
 from conformance.engine.samples import Sample
-from conformance.engine.stages import DryRun, Stages
+from conformance.engine.stages import DryRun, LastInputs, Stages
 from conformance.engine.tally import Tally
 from conformance.engine.torch_state import torch_left_as_it_was
 from conformance.engine.witness import Witness
@@ -39,6 +39,7 @@ class RunOptions:
     raises: bool = True
     # Only `check_kernel` has this, since only its caller says how large a size may get.
     dry_run: DryRun | None = None
+    last: LastInputs | None = None
 
 
 def run(check: Check, kernel: Kernel, now: Context, options: RunOptions) -> Verdict:
@@ -55,7 +56,9 @@ def run(check: Check, kernel: Kernel, now: Context, options: RunOptions) -> Verd
     sweep = check.parts.sweep
     if check.accepts.batch_invariant and not (sweep and sweep.first_rows):
         raise InputError("batch_invariant does not apply here, since a row's result depends on the other rows")
-    return _run(check, kernel, now, options, lambda stages: stages.everything(depth, chosen, options.dry_run))
+    return _run(
+        check, kernel, now, options, lambda stages: stages.everything(depth, chosen, options.dry_run, options.last)
+    )
 
 
 def rerun(witness: Witness, kernel: Kernel, now: Context, options: RunOptions) -> Verdict:

@@ -37,6 +37,8 @@ _SHARE_AFTER_A_FAILURE = 0.1
 
 # Tries an emulated kernel at sizes beyond the budget. It gives a failure, or a sentence for the coverage.
 DryRun = Callable[[Kernel], Failure | str]
+# Inputs that come after all others, so that their calls change nothing for a kernel that keeps state.
+LastInputs = Callable[[], Iterable[Sample]]
 
 
 class Stages:
@@ -61,7 +63,7 @@ class Stages:
     def failed(self) -> bool:
         return any(observation.misses for observation in self.observations)
 
-    def everything(self, depth: str, sizes: Sequence[str], dry_run: DryRun | None = None) -> None:
+    def everything(self, depth: str, sizes: Sequence[str], dry_run: DryRun | None, last: LastInputs | None) -> None:
         self._find_policies()
         usual, swept = "corpus" in sizes, self.check.parts.sweep
         if usual:
@@ -79,9 +81,10 @@ class Stages:
             self._stage("the dry run", partial(self._dry_run, dry_run), after_a_failure=True)
         if usual and depth == "exhaustive":
             self._stage("the exhaustive pass", self._exhaust)
-        for size in LARGE_SIZES:
-            if size in sizes:
-                self._stage("the large shapes", partial(self._large, size, len(sizes) == 1))
+        for size in (size for size in LARGE_SIZES if size in sizes):
+            self._stage("the large shapes", partial(self._large, size, len(sizes) == 1))
+        if last:
+            self._stage("the exact run", lambda: self._until_one_fails(last()))
         self._say_what_was_covered()
 
     def _say_what_was_covered(self) -> None:

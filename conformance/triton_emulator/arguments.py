@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.core.launches import OWN_BYTES
+from conformance.core.launches import OWN_BYTES, Exact
 from conformance.reference.compiled import Array
 from conformance.triton_emulator.memory import Allocation, Memory
 from conformance.triton_emulator.operations.descriptors import descriptor
@@ -58,10 +58,11 @@ def _flattened(arguments: Iterable[Argument]) -> Iterator[Argument]:
 
 
 class _Binder:
-    def __init__(self, program: Program, memory: Memory) -> None:
+    def __init__(self, program: Program, memory: Memory, exact: Exact | None) -> None:
         self.values: list[Array] = []
         self._program = program
         self._memory = memory
+        self._exact = exact
 
     @property
     def _next(self) -> Type:
@@ -69,10 +70,14 @@ class _Binder:
 
     def _pointer(self, name: str, value: Any) -> Array:
         tensor = _tensor_behind(name, value)
+        title = f"{name} ({str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)})"
+        if self._exact:
+            value = tensor = self._exact.memory_of(tensor)
+            if tensor is None or tensor.element_size() != self._next.element_bytes:
+                raise Unknown(f"the argument {name}, whose memory is also used as another type")
         last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
         # A guarded tensor may have been resized into its guard.
         end = (int(tensor.storage_offset()) + last + 1) * tensor.element_size() if tensor.numel() else 0
-        title = f"{name} ({str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)})"
         allocation, stored = _allocation(tensor.untyped_storage(), end), self._program.stored.get(len(self.values), 0)
         address = value.data_ptr() if tensor.numel() else allocation.address
         return np.array([self._memory.pointer_to(title, allocation, address, stored)])
@@ -104,8 +109,8 @@ class _Binder:
             self.values.append(self._pointer(name, value))
 
 
-def bound(program: Program, arguments: Iterable[Argument], memory: Memory) -> list[Array]:
-    binder = _Binder(program, memory)
+def bound(program: Program, arguments: Iterable[Argument], memory: Memory, exact: Exact | None) -> list[Array]:
+    binder = _Binder(program, memory, exact)
     for argument in _flattened(arguments):
         binder.add(*argument)
     return binder.values

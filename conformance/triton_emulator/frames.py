@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from conformance.core.launches import Exact
 from conformance.reference.compiled import Array
 from conformance.triton_emulator.ir import Block, Operation
 from conformance.triton_emulator.memory import Memory
@@ -28,6 +29,7 @@ class Launch:
     # In a dry run: whether 32-bit integers get 64 bits, and otherwise the first operation whose result wrapped.
     never_wraps: bool = False
     wrapped: Operation | None = None
+    exact: Exact | None = None
 
     def coordinates(self, ids: Any) -> tuple[Any, Any, Any]:
         x, y, _ = self.grid

@@ -15,6 +15,7 @@ import triton
 from triton._C.libtriton import ir, nvidia
 from triton.backends.compiler import GPUTarget
 from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.language.semantic import TritonSemantic
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.interpreter import InterpretedFunction
@@ -34,6 +35,7 @@ _COMPILE_PARAMETERS = ["key", "signature", "device", "constexprs", "options", "a
 _TENSOR_MEMORY_COLUMNS, _MOST_THREADS = 512, 1024
 # Before the kernel's own arguments come its stream, its handle, two kinds of metadata and two hooks.
 _BEFORE_THE_ARGUMENTS = 6
+_ROUNDED_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def require_known_hooks() -> None:
@@ -42,6 +44,7 @@ def require_known_hooks() -> None:
         raise AttributeError("JITFunction._do_compile takes other arguments")
     _ = triton.runtime.driver._active, Autotuner.prune_configs, Autotuner._bench, Autotuner.check_disk_cache
     _ = nvidia.passes.ttgpuir.add_to_llvmir, ir.parse_mlir_module, triton.compiler.ASTSource.make_ir
+    _ = TritonSemantic.scalar_constant
 
 
 def place_of(function: Callable[..., Any]) -> Place:
@@ -60,11 +63,23 @@ class _Compilation:
         ir.load_dialects(self._context)
         backend.load_dialects(self._context)
         implementation, modules = backend.get_codegen_implementation(options), backend.get_module_map()
-        module = source.make_ir(target, options, implementation, modules, self._context)
+        self.literals: dict[str, frozenset[float]] = {}
+        with mock.patch.object(TritonSemantic, "scalar_constant", self._noting(TritonSemantic.scalar_constant)):
+            module = source.make_ir(target, options, implementation, modules, self._context)
         self._stages: dict[str, Any] = {}
         self._metadata = {"target": target, **vars(options)}
         backend.add_stages(self._stages, options, source.language)
         self._module = self._stages["ttir"](module, self._metadata)
+
+    def _noting(self, make_constant: Callable[..., Any]) -> Callable[..., Any]:
+        """The IR holds a number only as it was rounded."""
+
+        def noted(semantic: Any, value: Any, dtype: Any) -> Any:
+            if name := _ROUNDED_TYPES.get(getattr(dtype, "name", "")):
+                self.literals[name] = self.literals.get(name, frozenset()) | {float(value)}
+            return make_constant(semantic, value, dtype)
+
+        return noted
 
     def text(self) -> str:
         """MLIR prints a module in its generic form if it is not valid, so a copy gets a forbidden attribute."""
@@ -145,7 +160,7 @@ class _Kernel:
 
     def _variant(self, compilation: _Compilation) -> _Variant:
         try:
-            program = Program.of(compilation.text(), compilation.text_for_the_gpu, self._gpu)
+            program = Program.of(compilation.text(), compilation.text_for_the_gpu, self._gpu, compilation.literals)
         except Unknown as unknown:
             raise reported(NotEmulated.at(str(self._place), str(unknown))) from None
         # Without buffers, a kernel needs shared memory only to pass one tile from thread to thread.

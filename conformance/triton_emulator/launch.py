@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from conformance.core.launches import NotEmulated, Watch, reported, watch_in_for
 from conformance.reference.compiled import Array
 from conformance.triton_emulator import findings
 from conformance.triton_emulator.arguments import Argument, bound, exposed
+from conformance.triton_emulator.exact import without_rounding
 from conformance.triton_emulator.frames import Frame, Grid, Launch, Stopped
 from conformance.triton_emulator.ir import Place
 from conformance.triton_emulator.memory import BadAccess, Memory
@@ -34,11 +36,13 @@ def launch(program: Program, place: Place, grid: Grid, arguments: Sequence[Argum
         return
     if program.synchronises:
         watch.synchronised.add(program.name)
-    finds_races = not (program.synchronises or watch.is_dry) and math.prod(grid) > 1
-    state = Launch(grid, Memory(exposed, finds_races, watch.is_dry), program.functions)
+    program = without_rounding(program) if watch.exact else program
+    finds_races = not (program.synchronises or watch.is_dry or watch.exact) and math.prod(grid) > 1
+    state = Launch(grid, Memory(exposed, finds_races, watch.is_dry), program.functions, exact=watch.exact)
+    plainly = watch.exact.paused() if watch.exact else nullcontext()
     try:
-        with np.errstate(all="ignore"), torch._C.DisableTorchFunction():
-            values = bound(program, arguments, state.memory)
+        with np.errstate(all="ignore"), torch._C.DisableTorchFunction(), plainly:
+            values = bound(program, arguments, state.memory, watch.exact)
             (_dry_run if watch.is_dry else _run)(program, state, values)
     except Unknown as unknown:
         raise reported(NotEmulated.at(str(state.operation.place if state.operation else place), str(unknown))) from None

@@ -1,7 +1,7 @@
 """A compiled kernel, made ready to run: each operation has its step, and what the detectors need is known."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from conformance.triton_emulator.values import Type, Unknown
 _WRITES = ("tt.store", "tt.descriptor_store", "tt.descriptor_scatter", "tt.call")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     name: str
     functions: dict[str, Operation]
@@ -32,16 +32,28 @@ class Program:
     waits: bool
     # Whether it has an operation for which the compiler may set aside several tiles of shared memory.
     buffers_tiles: bool
+    # What it was made from: its Triton IR, and for each format the numbers in its source that were rounded to it.
+    text: str
+    literals: Mapping[str, frozenset[float]]
+    target: Target
 
     @staticmethod
-    def of(text: str, for_the_gpu: Callable[[], str], gpu: Gpu) -> "Program":
-        """`text` is its Triton IR. The IR for the GPU takes longer to make, and is asked for only if there is a dot."""
+    def of(text: str, for_the_gpu: Callable[[], str], gpu: Gpu, literals: Mapping[str, frozenset[float]]) -> "Program":
+        """The IR for the GPU takes longer to make, and is asked for only if there is a dot."""
         functions = ir.read(text)
         operations = [operation for function in functions for operation in function.nested()]
         has_dots = any(operation.name in dots.INSTRUCTIONS for operation in operations)
         lowered = [each for function in ir.read(for_the_gpu()) for each in function.nested()] if has_dots else []
         used = frozenset(name for operation in operations for name in operation.operands)
         target = Target(gpu, {each.calls: each for each in lowered if each.name in dots.INSTRUCTIONS}, used)
+        return Program.prepared(functions, target, text, literals)
+
+    @staticmethod
+    def prepared(
+        functions: list[Operation], target: Target, text: str, literals: Mapping[str, frozenset[float]]
+    ) -> "Program":
+        operations = [operation for function in functions for operation in function.nested()]
+        has_dots = any(operation.name in dots.INSTRUCTIONS for operation in operations)
         for function in functions:
             _prepare(function.regions[0], target)
         main = next(function for function in functions if function.text("sym_visibility") != "private")
@@ -54,9 +66,12 @@ class Program:
             stored=_stored_through(body.arguments, list(main.nested())),
             largest_tile=max((kind.size for kind in kinds), default=1),
             most_bytes=max((kind.size * kind.dtype.itemsize for kind in kinds if not kind.is_address), default=0),
-            synchronises=any(accesses.synchronises(operation, used) for operation in operations),
+            synchronises=any(accesses.synchronises(operation, target.used) for operation in operations),
             waits=any(map(control.waits_for_others, operations)),
             buffers_tiles=has_dots or "tensordesc" in text or "tt.num_stages" in text,
+            text=text,
+            literals=literals,
+            target=target,
         )
 
 

@@ -18,7 +18,7 @@ import torch.utils._device
 import torch.utils._triton
 from torch.overrides import TorchFunctionMode
 
-from conformance.core.launches import NotEmulated, reported
+from conformance.core.launches import NotEmulated, emulated, reported
 from conformance.triton_emulator.arguments import expose
 from conformance.triton_emulator.gpu import Gpu
 
@@ -30,18 +30,16 @@ _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _GET_DEVICE, _REAL_GENERATOR = torch.Tensor.device.__get__, torch.Generator
 
-# A library may keep one of our functions after the emulation has ended. It must then give the real answer.
-_emulated: list[Gpu] = []
-
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def _sees_the_gpu(frame: FrameType) -> bool:
+    """A library may keep one of our functions after the emulation has ended. It must then give the real answer."""
     while frame.f_back and frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
-    return bool(_emulated) and _package(frame) not in ("torch", "conformance")
+    return bool(emulated) and _package(frame) not in ("torch", "conformance")
 
 
 def refuse(what: str) -> NoReturn:
@@ -193,7 +191,7 @@ _ANSWERS = (
 def _answering(real: Callable[..., Any], answer: Callable[[Gpu], object]) -> Callable[..., Any]:
     @wraps(real)
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        return answer(_emulated[-1]) if _sees_the_gpu(sys._getframe(1)) else real(*args, **kwargs)
+        return answer(emulated[-1]) if _sees_the_gpu(sys._getframe(1)) else real(*args, **kwargs)
 
     return stand_in
 
@@ -222,8 +220,8 @@ def seen_as(gpu: Gpu) -> Iterator[None]:
     with ExitStack() as stack:
         # Inductor would compile for the CPU. This comes first, since it imports code that notes what torch.cuda holds.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        _emulated.append(gpu)
-        stack.callback(_emulated.pop)
+        emulated.append(gpu)
+        stack.callback(emulated.pop)
         for owner, name, value in _patches():
             stack.enter_context(mock.patch.object(owner, name, value))
         stack.enter_context(_CudaOnTheCpu())

@@ -14,6 +14,7 @@ from conformance.ops.derived.inputs.values import AS_DRAWN
 from conformance.ops.derived.judge.estimate import one_rounding, rms
 from conformance.ops.derived.judge.estimator import SMOOTH
 from conformance.ops.derived.outputs import outputs_of
+from conformance.ops.derived.rules import Rule
 from tests.kernels.random_programs import wrong_results
 
 # A result is plainly wrong if it is this many times as far from the exact kernel's as any right kernel's is.
@@ -57,12 +58,20 @@ def passes(task, results):
     return all(judgement.passed for judgement in judgements_of(task, results))
 
 
-def _tolerances(task, results):
-    """Of each result, the usual error of an output away from any tie. It counts as 0 for a result of zeros."""
+def _tolerances(task, results, with_outcomes=False):
+    """Of each result, the usual limit on an output. It counts as 0 for a result of zeros."""
     groups = list(judged_in(task, outputs_of(results)))
     estimators = [group[0].oracle.estimator_of(group[0].beside, group[0].number) for group in groups]
-    estimates = [estimate for estimator in estimators for estimate in estimator.at(SMOOTH)]
-    return [rms(each.sigma.maximum(one_rounding(each.exact, each.fmt))) * bool(each.exact.any()) for each in estimates]
+    estimates = [
+        estimate
+        for estimator in estimators
+        for estimate in (estimator.final() if with_outcomes else estimator.at(SMOOTH))
+    ]
+    limits = (
+        Rule.PEAK.limit * each.sigma.maximum(one_rounding(each.exact, each.fmt)) + (each.widths if each.bounds else 0)
+        for each in estimates
+    )
+    return [rms(limit) * bool(each.exact.any()) for limit, each in zip(limits, estimates, strict=True)]
 
 
 def _wrong(program, right, trial):
@@ -95,6 +104,10 @@ def tried(program):
     trial.disagreements = [
         name for name, results in (right | wrong).items() if passes(other, results) != verdicts[name]
     ]
-    pairs = zip(_tolerances(task, right["exact"]), _tolerances(other, right["exact"]), strict=True)
-    trial.ratios = [max(pair) / min(pair) for pair in pairs if min(pair) > 0 and max(pair) < torch.inf]
+    # One spelling may have as an outcome what the other has as noise. Outcomes are costly, so they come second.
+    for with_outcomes in (False, True):
+        pairs = zip(*(_tolerances(each, right["exact"], with_outcomes) for each in (task, other)), strict=True)
+        trial.ratios = [max(pair) / min(pair) for pair in pairs if min(pair) > 0 and max(pair) < torch.inf]
+        if max(trial.ratios, default=1) < 3:
+            break
     return trial

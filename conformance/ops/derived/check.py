@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any
 
 import torch
@@ -16,10 +17,12 @@ from conformance.engine.parts import Inputs, Parts
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Data, Sample
 from conformance.ops.derived.compare import Judged, comparisons, has_finite_values, left_out, not_empty, wholly_wrong
+from conformance.ops.derived.diagnose.describe import ErrorDescription
 from conformance.ops.derived.diagnose.diagnoser import ResultDiagnoser, SweepDiagnoser
+from conformance.ops.derived.exact_run import Formula
 from conformance.ops.derived.inputs.builder import MadeInputs
 from conformance.ops.derived.kernel_call import KernelCall
-from conformance.ops.derived.outputs import outputs_of
+from conformance.ops.derived.outputs import operand_of, outputs_of
 from conformance.ops.derived.task import Task
 from conformance.ops.derived.witness import GivenKey, key_of
 from conformance.ops.shared.zeros import NOTHING_FINITE
@@ -57,16 +60,22 @@ class DerivedCheck(Check):
         if isinstance(inputs, MadeInputs):
             return Parts(
                 sweep=inputs,
-                diagnoser=SweepDiagnoser(inputs),
+                diagnoser=self._diagnoser,
                 annotate=self._say_what_was_tried,
             )
-        return Parts(diagnoser=ResultDiagnoser(), annotate=self._say_what_was_tried)
+        return Parts(diagnoser=self._diagnoser, annotate=self._say_what_was_tried)
+
+    @cached_property
+    def _diagnoser(self) -> ResultDiagnoser:
+        inputs = self.own_inputs
+        return SweepDiagnoser(inputs) if isinstance(inputs, MadeInputs) else ResultDiagnoser(inputs)
 
     def _say_what_was_tried(self, record: CaseRecord, observations: Sequence[Observation], is_compared: bool) -> None:
         if self.own_inputs:
             tried = self.own_inputs.tried
-            record.coverage = " ".join(filter(None, [record.coverage, *tried.sentences()]))
-            record.warnings += tuple(tried.warnings)
+            formula = self.own_inputs.setup.formula
+            record.coverage = " ".join(filter(None, [record.coverage, *tried.sentences(), formula.finding]))
+            record.warnings += (*tried.warnings, *filter(None, [formula.difference]))
 
     def call(self, sample: Sample, terms: Terms) -> Call:
         key = key_of(sample)
@@ -84,6 +93,9 @@ class DerivedCheck(Check):
         """The forward results come first, and then the gradients."""
         key = key_of(sample)
         task = key.task
+        if key.signature.is_exact:
+            yield from self._compared_exactly(sample, outputs)
+            return
         yield from not_empty(key.signature, outputs)
         # An override scales the tolerance, so it needs the real one.
         for results in key.judged(sample, outputs, needs_figures=terms.override is not None):
@@ -96,6 +108,28 @@ class DerivedCheck(Check):
                     if self.own_inputs and comparison.judged:
                         self.own_inputs.tried.note(sample)
                     yield replace(comparison, ends_if_wrong=True, label=label)
+
+    def _compared_exactly(self, sample: Sample, outputs: Outputs) -> Iterator[Comparison]:
+        """No override applies. A difference is only noted, unless the caller or a diagnosis has asked for it."""
+        key = key_of(sample)
+        formula = key.task.setup.formula if key.task else Formula(is_required=True)
+        results = (judged for group in key.judged(sample, outputs, False) for judged in group) if outputs else ()
+        for judged in results:
+            judgement = judged.judgement
+            if judgement.passed:
+                formula.closeness = max(formula.closeness, judgement.largest_share_of_its_size)
+                yield from [Comparison.all_right("bound", operand_of(judged.result))] * formula.is_required
+                continue
+            if formula.doubt:
+                formula.obstacle = formula.doubt
+                if formula.is_required:
+                    yield wholly_wrong(judged, f"cannot be compared without rounding, because {formula.doubt}.")
+            elif formula.is_required or formula.is_measuring:
+                yield from (replace(each, ends_if_wrong=True) for each in comparisons(judged, None, allow_zeros=True))
+            else:
+                formula.difference = _difference(sample, judged)
+            return
+        formula.agreed += bool(outputs) and not formula.is_measuring
 
     def _compared(
         self, judged: Judged, results: Sequence[Judged], task: Task | None, terms: Terms
@@ -113,6 +147,15 @@ class DerivedCheck(Check):
             yield left_out(judged, Unjudged.ZEROS_PASS)
         else:
             yield from comparisons(judged, terms.override, self.allow_zeros)
+
+
+def _difference(sample: Sample, judged: Judged) -> str:
+    where = f" at {sample.name}" if sample.shape[:-1] else f", {sample.name}" if sample.name.startswith("with ") else ""
+    words = f"{judged.name.as_subject} {ErrorDescription(judged.judgement, in_real_units=True)}"
+    return (
+        f"The formula differs from the reference's, by less than rounding can hide. Run without rounding{where}, "
+        f"{words[0].lower()}{words[1:]} If that is no deliberate approximation, exact=True makes it a failure."
+    )
 
 
 def _says_something(judged: Judged, results: Sequence[Judged]) -> bool:

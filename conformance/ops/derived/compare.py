@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,9 +14,10 @@ from conformance.core.records import Tolerance
 from conformance.engine.comparison import Comparison, Outputs, Unjudged
 from conformance.engine.overrides import NamedOverride, figure, overridden
 from conformance.engine.samples import Operand
+from conformance.ops.derived.exact_run import NotExact, noise_of
 from conformance.ops.derived.judge.estimate import Estimate
 from conformance.ops.derived.judge.limits import Judgement
-from conformance.ops.derived.judge.oracle import Oracle
+from conformance.ops.derived.judge.oracle import Oracle, as_values
 from conformance.ops.derived.outputs import as_real, as_results, on_host, operand_of
 from conformance.ops.derived.signature import Signature
 from conformance.ops.derived.task import Task
@@ -23,6 +25,9 @@ from conformance.ops.derived.tracing.results import ResultName
 from conformance.ops.shared.distance import needed_pair
 from conformance.ops.shared.zeros import failed_if_zeros_pass
 from conformance.reference.compiled import Array
+
+# An exact run that differs is repeated this often with noise, unless it is still this many times its limit.
+_NOISY_RUNS_OF_A_KERNEL, _BEYOND_ANY_NOISE = 3, 30
 
 
 @dataclass(frozen=True)
@@ -170,6 +175,21 @@ def conformed(result: torch.Tensor | None, shape: Sequence[int], dtype: torch.dt
     return result, ""
 
 
+def _with_the_kernel_s_noise(task: Task, place: int, judgement: Judgement) -> Judgement:
+    """A kernel may get by cancellation what its reference gives as 0. The errors of its constants then show."""
+    estimate, results, widened = judgement.estimate, [], judgement
+    for seed in range(1, 2 * _NOISY_RUNS_OF_A_KERNEL, 2) if task.with_noise and not estimate.is_code else ():
+        assert task.with_noise
+        with suppress(NotExact):
+            if (result := task.with_noise(seed)[place]) is not None and as_values(result).shape == estimate.exact.shape:
+                results.append(as_values(result).to(judgement.got.device))
+                sigma = estimate.sigma.hypot(noise_of(results, judgement.got))
+                widened = replace(judgement, estimate=replace(estimate, sigma=sigma))
+        if widened.passed or widened.output_share > _BEYOND_ANY_NOISE:
+            break
+    return widened
+
+
 def _judged(task: Task, oracle: Oracle, results: Sequence[torch.Tensor | None], is_measured: bool) -> list[Judged]:
     real = [as_real(like) for like in oracle.expected]
     pairs = [conformed(result, like.shape, like.dtype) for result, like in zip(results, real, strict=True)]
@@ -181,7 +201,10 @@ def _judged(task: Task, oracle: Oracle, results: Sequence[torch.Tensor | None], 
         if results[number] is None and oracle.forward and not judgement.estimate.exact.any():
             wrong_form = ""  # nothing depends on that input
         unwritten = _not_judged(judgement)
-        if not judgement.passed:
+        if task.is_exact and not judgement.passed:
+            place = number + (len(task.forward.expected) if oracle.forward else 0)
+            judgement = _with_the_kernel_s_noise(task, place, judgement)
+        elif not judgement.passed:
             judgement = oracle.without_overflows(actual, number, judgement, task.is_harder)
         facts = wrong_form, oracle, actual, is_measured, _not_judged(judgement) - unwritten
         judged.append(Judged(number, oracle.names[number], result, judgement, oracle.rule(actual), *facts))

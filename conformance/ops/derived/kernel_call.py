@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
 
-from conformance.arguments.tensors import as_plain, why_unreadable, words_of
+from conformance.arguments.tensors import as_plain, why_unreadable
 from conformance.core.errors import InputError
 from conformance.engine.harness import Call, Kernel, Tensors, Uncheckable
 from conformance.engine.returned import CallFault, NotTensors, Returned
 from conformance.engine.samples import Sample
 from conformance.ops.derived.arguments import assembled, contents_of
+from conformance.ops.derived.exact_run import Exactly, Formula, NotExact, Results
 from conformance.ops.derived.noise.backward_run import as_activation, gradients_of
 from conformance.ops.derived.outputs import as_real
 from conformance.ops.derived.outside import (
@@ -56,14 +59,41 @@ class KernelCall(Call):
 
     def repeating(self) -> list[str]:
         drawn = [f"# check_kernel(..., seed={self.seed}) draws this input again."] if self.seed else []
-        return ["print(fn(*witness.args, **witness.kwargs))", *drawn]
+        exact = [
+            "# The difference shows only without rounding, which `replay` takes care of."
+        ] * self.signature.is_exact
+        return ["print(fn(*witness.args, **witness.kwargs))", *exact, *drawn]
 
     def advice(self, fault: CallFault) -> str:
         if fault.what.startswith("changed its input"):
             return " The reference leaves it alone. If the kernel is meant to write there, pass may_overwrite=True."
         return ""
 
-    def run(self, kernel: Kernel, tensors: Tensors, out: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+    def run(self, kernel: Kernel, tensors: Tensors, out: Sequence[torch.Tensor]) -> Results:
+        if not self.signature.is_exact:
+            return self._run(kernel, tensors)
+        formula = self.task.setup.formula if self.task else Formula(is_required=True)
+        try:
+            results = self.run_exactly(kernel, tensors, how := Exactly())
+        except NotExact as obstacle:
+            formula.obstacle = str(obstacle)
+            if formula.is_required:
+                raise CallFault(self.sample, f"cannot be run without rounding, because {obstacle}") from None
+            return []
+        formula.doubt = next(iter(how.doubts), "")
+        return results
+
+    def run_exactly(self, kernel: Kernel, tensors: Tensors, how: Exactly) -> Results:
+        """Nothing that it does to a tensor lasts."""
+
+        def run(way: Exactly) -> Results:
+            return way.run(partial(self._run, kernel), tensors, self.signature.weights)
+
+        if self.task:
+            self.task.with_noise = lambda seed: run(Exactly(seed=seed))
+        return run(how)
+
+    def _run(self, kernel: Kernel, tensors: Tensors) -> Results:
         signature = self.signature
         weights = [
             (held.tensor, tensors[name]) for name in signature.weights for held in self._candidates(kernel, name)
@@ -94,8 +124,11 @@ class KernelCall(Call):
         assert self.signature.call
         stored = {**tensors, **contents_of(self.signature.call, args, kwargs)} if self.signature.written else {}
         return results, {
-            name: as_plain(torch.as_tensor(stored[name])) for name in self.signature.written if name in stored
+            name: self._plain(torch.as_tensor(stored[name])) for name in self.signature.written if name in stored
         }
+
+    def _plain(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self.signature.is_exact else as_plain(tensor)
 
     def _paired(self, returned: Any, tensors: Tensors) -> list[torch.Tensor]:
         """One of the two functions may hand back the inputs that it wrote, where the other returns nothing."""
@@ -108,6 +141,8 @@ class KernelCall(Call):
             results = paired(results_in(returned, "the kernel's result"), paths)
         except InputError as error:
             raise NotTensors(self.sample, f"returned something else than the reference: {error}") from None
+        if self.signature.is_exact:
+            return results
         if reason := next(filter(None, map(why_unreadable, results)), ""):
             raise CallFault(self.sample, f"returned {reason}")
         return list(map(as_plain, results))
@@ -166,7 +201,7 @@ class KernelCall(Call):
         found = iter(gradients_of(results, incoming, present) if present else ())
         del later
         gradients = [None if tensor is None else next(found) for tensor in wanted]
-        return [None if gradient is None else as_plain(gradient).to_dense() for gradient in gradients]
+        return [None if gradient is None else self._plain(gradient).to_dense() for gradient in gradients]
 
     def _later_call(self, kernel: Kernel, tensors: Tensors) -> Any:
         """In a model, the next layer's forward pass comes before this one's backward pass."""
@@ -184,8 +219,11 @@ class KernelCall(Call):
 
 
 def _the_one_written(candidates: Sequence[Held], before: dict[Held, torch.Tensor]) -> torch.Tensor:
-    changed = (held for held in candidates if not torch.equal(words_of(held.current), words_of(before[held])))
-    return next(changed, candidates[0]).current
+    def is_same(held: Held) -> bool:
+        now, then = held.current, before[held]
+        return now.shape == then.shape and bool(((now == then) | ((now != now) & (then != then))).all())
+
+    return next(filterfalse(is_same, candidates), candidates[0]).current
 
 
 def differentiates_its_weights(task: Task) -> bool:

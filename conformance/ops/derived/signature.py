@@ -47,3 +47,5 @@ class Signature:
     later_call: dict[str, Any] | None = None
     # Of the inputs, where they are not among the operands.
     checksum: int = 0
+    # Whether the kernel is run without rounding.
+    is_exact: bool = False

@@ -12,9 +12,10 @@ import torch
 from conformance.arguments.tensors import bits_of
 from conformance.core.errors import InputError
 from conformance.ops.derived.arguments import CallArguments, assembled, contents_of
+from conformance.ops.derived.exact_run import Formula, Results
 from conformance.ops.derived.judge.oracle import Oracle
 from conformance.ops.derived.noise.backward_run import Backward, as_activation, incoming_gradient
-from conformance.ops.derived.noise.precision import Freedoms
+from conformance.ops.derived.noise.precision import WITHOUT_ROUNDING, Freedoms
 from conformance.ops.derived.outputs import as_real
 from conformance.ops.derived.outside import Held, Outside, parameters_of, with_values
 from conformance.ops.derived.signature import Signature, incoming_name, later_name
@@ -44,6 +45,7 @@ class Setup:
     freedoms: Freedoms
     outside: Outside
     seed: int = 0
+    formula: Formula = field(default_factory=Formula)
 
 
 @dataclass
@@ -75,8 +77,14 @@ class Task:
     meter: Callable[[], Meter] = Meter
     # Whether that call keeps what the reference writes to its inputs.
     keeps_writes: bool = False
+    # In an exact task, what runs the kernel again with the errors of float32, given a seed.
+    with_noise: Callable[[int], Results] | None = field(default=None, init=False)
     # The outputs that were judged last, and their judgements.
     latest: tuple[Sequence[Any], list[Any]] = field(default_factory=lambda: ((), []), init=False)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.setup.freedoms.is_exact
 
     @property
     def _inputs(self) -> list[Any]:
@@ -301,12 +309,19 @@ class Task:
             written_outside=[held.name for held in self.written_outside],
             weights=[held.name for held in self.weights],
             later_call=dict(self.later.structure) if self.later else None,
+            is_exact=self.is_exact,
         )
 
     def expanded(self) -> "Task":
         """The same, with the incoming gradient that `y.sum()` sends."""
         other = replace(self, is_expanded=True, is_measured=False)
         other.rehearsal, other.forward = self.rehearsal, self.forward
+        return other
+
+    def exactly(self) -> "Task":
+        """The same for a kernel that is run without rounding."""
+        other = replace(self, setup=replace(self.setup, freedoms=WITHOUT_ROUNDING), is_measured=False)
+        other.rehearsal = self.rehearsal
         return other
 
     def with_later_call(self, later: CallArguments | None) -> "Task":
@@ -318,7 +333,7 @@ class Task:
 
     def forget(self) -> None:
         """Frees the estimates, which are many times as large as the inputs."""
-        self.latest = (), []
+        self.latest, self.with_noise = ((), []), None
         for name in ("forward", "backward"):
             if name in vars(self):
                 getattr(self, name).forget()

@@ -51,8 +51,20 @@ def store(frame: Frame, kind: Type, pointers: Array, values: Array, mask: Array)
     frame.launch.changes += 1
 
 
-def update(frame: Frame, kind: Type, how: str, pointers: Array, mask: Array, *operands: Array, returns: bool) -> Array:
-    """An atomic. Lanes with one address take turns, in the order of their programs. It `returns` what each found."""
+def update(
+    frame: Frame,
+    kind: Type,
+    how: str,
+    pointers: Array,
+    mask: Array,
+    *operands: Array,
+    returns: bool,
+    then: Callable[[Array], Array] = np.asarray,
+) -> Array:
+    """An atomic. Lanes with one address take turns, in the order of their programs.
+
+    If it `returns` what each found, `then` is applied to what each stores.
+    """
     memory, function = frame.launch.memory, _UPDATES[how]
     pointers, mask, *spread_operands = (spread(x, kind.shape, len(frame.ids)) for x in (pointers, mask, *operands))
     found = load(frame, kind, pointers, mask)
@@ -70,7 +82,7 @@ def update(frame: Frame, kind: Type, how: str, pointers: Array, mask: Array, *op
             for now in _in_turns(places):
                 olds[now] = elements[places[now]]
                 result = function(*(decoded(x[now], fmt) for x in (olds, *given)))
-                elements[places[now]] = encoded(result, fmt) if fmt else result
+                elements[places[now]] = encoded(result, fmt) if fmt else then(result)
             found[lanes] = olds
         frame.launch.changes += not np.array_equal(before, words[places])
     return found

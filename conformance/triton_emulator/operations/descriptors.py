@@ -75,7 +75,7 @@ def _load(operation: Operation, target: Target) -> Step:
         kind, pointers, mask = _lanes(frame, held, block, _starts(operation, starts, 1))
         padding = encoded(np.where(held[:, _PADS_WITH_NAN], np.nan, 0), kind.fmt) if kind.fmt else None
         tile = load(frame, kind, pointers, mask, None if padding is None else with_rank(padding, len(kind.shape)))
-        if held[0, _ROUNDS_TO_TF32]:
+        if held[0, _ROUNDS_TO_TF32] and not frame.launch.exact:
             tile = to_tf32(tile, "rn")
         return tile.reshape(len(tile), *result.shape)
 

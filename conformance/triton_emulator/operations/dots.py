@@ -120,7 +120,7 @@ def _instruction_for(operation: Operation, target: Target) -> Operation | None:
 
 def _product(operation: Operation, target: Target) -> Product:
     left, right, out = operation.operand_types
-    if not (left.fmt and right.fmt and out.fmt) or left.element == "f64":
+    if not (left.fmt and right.fmt and out.fmt) or out.element == "f64":
         return _exactly
     if left.fmt == FP32:
         return _of_float32(operation, target)
@@ -189,7 +189,11 @@ def _scaled_operand(frame: Frame, operation: Operation, operands: Sequence[Array
         axis = 1 if operation.attribute(("lhs_k_pack", "rhs_k_pack")[side]) == "false" else 2
         shape = [length * (2 if place == axis else 1) for place, length in enumerate(codes.shape)]
         codes = np.stack([codes & 15, codes >> 4], axis + 1).reshape(shape)
-    values, has_scales = decoded(codes, fmt), operation.integers("operandSegmentSizes")[3:]
+    is_exact = operation.operand_types[side].element == "f64"
+    values, has_scales = (
+        codes.view(np.float64) if is_exact else decoded(codes, fmt),
+        operation.integers("operandSegmentSizes")[3:],
+    )
     if not has_scales[side]:
         return _Scaled(values, fmt, np.ones_like(values), E8M0)
     place = 3 + sum(has_scales[:side])
@@ -202,6 +206,9 @@ def _scaled_dot(operation: Operation, target: Target) -> Step:
     instruction, out = _instruction_for(operation, target), operation.result_type
 
     def sums(left: _Scaled, right: _Scaled, c: Array) -> Array:
+        if out.element == "f64":
+            a, b = (each.values.astype(np.float64) * each.scales for each in (left, right))
+            return _exactly(a, b.swapaxes(1, 2), c)
         if instruction is None or not instruction.name.endswith("_scaled"):
             # With no instruction for it, the operands are scaled in a 16-bit type.
             fmt = FP16 if FP16 in (left.fmt, right.fmt) else BF16

@@ -15,6 +15,7 @@ import torch
 from conformance.core.formats import BF16, E4M3, FP16, FP32, OCP_FP8, TF32, Format
 from conformance.core.sizes import ceil_div
 from conformance.ops.derived.diagnose.describe import ErrorDescription
+from conformance.ops.derived.diagnose.formula import Cause
 from conformance.ops.derived.judge.estimate import dot, gain_of
 from conformance.ops.derived.judge.estimator import Estimator
 from conformance.ops.derived.judge.limits import Judgement
@@ -31,6 +32,8 @@ from conformance.tensorcore.plans import unrounded
 Imitation = Callable[[ProductOp], torch.Tensor]
 # An imitation explains the kernel's errors if they correlate at least this much, over at least this many outputs.
 _CORRELATION, _FEWEST_OUTPUTS = 0.5, 128
+# Where a line is known to be the cause, an imitation has to be of that very line.
+_CORRELATION_BESIDE_A_LINE = 0.8
 # A keyword cannot help if a rough estimate under it leaves an output this far out, or this much of the failure.
 _HOPELESS, _BARELY_LESS = 4, 0.9
 # The numbers of terms that kernels add in one step, and of parts into which they split K.
@@ -164,24 +167,35 @@ def _correlation(judgement: Judgement, imitated: torch.Tensor) -> float:
     return dot(real, predicted) / max(sizes) if min(sizes) > 0 and math.isfinite(max(sizes)) else 0.0
 
 
-def _passes_with(
-    oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement, freedoms: Freedoms
-) -> bool:
-    freer = oracle.with_freedoms(freedoms)
-    # A few runs show whether it helps at all, before the many that a verdict may need.
-    estimator, before = freer.estimator_of(actual, number), judgement.estimate
-    rough = estimator.at(next(estimator.stages()))[list(estimator.formats).index(number)]
-    widened = replace(judgement, estimate=replace(before, sigma=before.sigma.maximum(rough.sigma)))
-    if widened.output_share > _HOPELESS or widened.share > max(_BARELY_LESS * judgement.share, 1):
-        return False
-    return all(each.passed and not each.would_pass_zeros for each in freer.judge(actual).values())
+@dataclass(frozen=True)
+class Failing:
+    """All the results that the oracle judged, and the number and the judgement of the one that is wrong."""
+
+    oracle: Oracle
+    actual: Sequence[torch.Tensor]
+    number: int
+    judgement: Judgement
+
+    @property
+    def estimator(self) -> Estimator:
+        return self.oracle.estimator_of(self.actual, self.number)
+
+    def passes_with(self, freedoms: Freedoms) -> bool:
+        freer, judgement = self.oracle.with_freedoms(freedoms), self.judgement
+        # A few runs show whether it helps at all, before the many that a verdict may need.
+        estimator, before = freer.estimator_of(self.actual, self.number), judgement.estimate
+        rough = estimator.at(next(estimator.stages()))[list(estimator.formats).index(self.number)]
+        widened = replace(judgement, estimate=replace(before, sigma=before.sigma.maximum(rough.sigma)))
+        if widened.output_share > _HOPELESS or widened.share > max(_BARELY_LESS * judgement.share, 1):
+            return False
+        return all(each.passed and not each.would_pass_zeros for each in freer.judge(self.actual).values())
 
 
-def _imitated_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
+def _imitated_cause(failing: Failing, least_correlation: float) -> str:
+    judgement, estimator = failing.judgement, failing.estimator
     if judgement.got.numel() < _FEWEST_OUTPUTS or not ErrorDescription(judgement).looks_like_rounding:
         return ""
-    estimator = oracle.estimator_of(actual, number)
-    place = list(estimator.formats).index(number)
+    place = list(estimator.formats).index(failing.number)
 
     def fit(cause: _Cause) -> float:
         variations = (OtherProducts(estimator.reference.findings, imitation) for imitation in cause.imitations)
@@ -191,24 +205,32 @@ def _imitated_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int,
     best, cause = max(
         ((round(fit(cause), 1), cause) for cause in _causes(estimator)), key=lambda pair: pair[0], default=(0, None)
     )
-    if cause is None or best < _CORRELATION:
+    if cause is None or best < least_correlation:
         return ""
     sentence = f" Its errors are those of {cause.behaviour}."
-    if cause.keyword and _passes_with(oracle, actual, number, judgement, cause.freedoms):
+    if cause.keyword and failing.passes_with(cause.freedoms):
         sentence += f" If that is intended, pass {cause.keyword}."
     return sentence
 
 
-def _freedom_that_suffices(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
+def _keyword_of_the_line(failing: Failing, keyword: str) -> str:
+    allowed: dict[str, Any] = {keyword: TF32 if keyword == "matmul_operands" else True}
+    if not keyword or not failing.passes_with(replace(failing.oracle.freedoms, **allowed)):
+        return ""
+    value = f'"{TF32.name}"' if keyword == "matmul_operands" else "True"
+    return f" If what that line loses is intended, pass {keyword}={value}."
+
+
+def _freedom_that_suffices(failing: Failing, is_the_formula: bool) -> str:
     """Neither of these has one form that could be imitated, so the message does not call it the cause."""
-    freedoms, findings = oracle.freedoms, oracle.estimator_of(actual, number).reference.findings
-    may_be_fast = findings.has_fast_forms and not freedoms.fast_math
-    if may_be_fast and _passes_with(oracle, actual, number, judgement, replace(freedoms, fast_math=True)):
+    freedoms = failing.oracle.freedoms
+    may_be_fast = failing.estimator.reference.findings.has_fast_forms and not freedoms.fast_math
+    if may_be_fast and failing.passes_with(replace(freedoms, fast_math=True)):
         return (
             " The GPU's approximate tanh, sin, cos or exp2 would make errors of this size. "
             "If that is intended, pass fast_math=True."
         )
-    if not freedoms.reordered and _passes_with(oracle, actual, number, judgement, replace(freedoms, reordered=True)):
+    if not (freedoms.reordered or is_the_formula) and failing.passes_with(replace(freedoms, reordered=True)):
         return (
             " Another algorithm than the reference's, such as chunks for a loop, would make errors of this size. "
             "If your kernel has one, pass reordered=True."
@@ -216,9 +238,13 @@ def _freedom_that_suffices(oracle: Oracle, actual: Sequence[torch.Tensor], numbe
     return ""
 
 
-def measured_cause(oracle: Oracle, actual: Sequence[torch.Tensor], number: int, judgement: Judgement) -> str:
-    """Sentences on why the result of this number fails, with the keyword that allows it. Empty if none is found."""
+def measured_cause(failing: Failing, known: Cause) -> str:
+    """Sentences on why a result fails, with the keyword that allows it. `known` is what the exact run has found."""
+    judgement = failing.judgement
     if judgement.passed or judgement.wrong_nonfinite.any() or judgement.estimate.is_code:
         return ""
-    failure = oracle, actual, number, judgement
-    return _imitated_cause(*failure) or _freedom_that_suffices(*failure)
+    return (
+        _keyword_of_the_line(failing, known.keyword)
+        or _imitated_cause(failing, _CORRELATION_BESIDE_A_LINE if known.names_a_line else _CORRELATION)
+        or _freedom_that_suffices(failing, known.difference is not None)
+    )

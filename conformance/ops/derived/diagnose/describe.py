@@ -24,6 +24,8 @@ class ErrorDescription:
 
     judgement: Judgement
     picked: tuple[int, Array] | None = None
+    # After an exact run no rounding is expected, so errors are not compared with one.
+    in_real_units: bool = False
 
     def __str__(self) -> str:
         """The rest of a sentence that starts with the name of the result."""
@@ -68,7 +70,7 @@ class ErrorDescription:
         judgement, wrong = self.judgement, self.region
         z = judgement.z[wrong]
         largest = float(z.abs().max())
-        if largest <= _GROSS:
+        if largest <= _GROSS and not self.in_real_units:
             typical = f"{_times(rms(z))} the expected rounding error"
             return f"Its errors{there} are {typical}, and the largest is {_times(largest)}."
         exact = judgement.estimate.exact[wrong].nan_to_num(0, 0, 0)

@@ -10,9 +10,12 @@ from conformance.engine.parts import Diagnoser
 from conformance.engine.samples import Sample
 from conformance.engine.shapes import resized
 from conformance.ops.derived.compare import Judged
-from conformance.ops.derived.diagnose.causes import measured_cause
+from conformance.ops.derived.diagnose.causes import Failing, measured_cause
 from conformance.ops.derived.diagnose.describe import ErrorDescription
+from conformance.ops.derived.diagnose.formula import Cause, cause_of
+from conformance.ops.derived.exact_run import NEEDS_THE_EMULATOR
 from conformance.ops.derived.inputs.builder import MadeInputs
+from conformance.ops.derived.inputs.calls import TaskInputs
 from conformance.ops.derived.inputs.keys import built
 from conformance.ops.derived.witness import key_of
 
@@ -20,17 +23,38 @@ from conformance.ops.derived.witness import key_of
 _TELLING = 512
 # An override that is tighter than the derived tolerance fails a result that passes that. This factor describes it.
 _TIGHTEST = 1e-9
-
-
-class ResultDiagnoser(Diagnoser):
-    """For inputs that cannot be made again at other sizes."""
-
-    def opening(self, failing: Sequence[Observation], smallest: Observation) -> str:
-        return _what_is_wrong(failing[0])
+_HOW_TO_EMULATE = (
+    ' To see whether the fault is in the source or below it, replay the witness inside `with cf.emulate.gpu("{}"):`.'
+    " A check there also tells a wrong formula from rounding."
+)
 
 
 @dataclass(frozen=True)
-class SweepDiagnoser(Diagnoser):
+class ResultDiagnoser(Diagnoser):
+    """For inputs that cannot be made again at other sizes. Without `inputs` there is no kernel to call either."""
+
+    inputs: TaskInputs | None
+
+    def opening(self, failing: Sequence[Observation], smallest: Observation) -> str:
+        return " ".join(filter(None, self._explained(failing[0])))
+
+    def _explained(self, observation: Observation) -> tuple[str, str]:
+        """Whether it is the formula or rounding, if that can be told, and what is wrong."""
+        judged, sample = observation.misses[0].facts, observation.sample
+        if not isinstance(judged, Judged) or observation.misses[0].problem:
+            return "", observation.misses[0].problem
+        if self.inputs is None:
+            return "", _what_is_wrong(sample, judged, Cause())
+        formula, cause = self.inputs.setup.formula, cause_of(self.inputs, sample, judged)
+        formula.is_measuring = cause.difference is not None
+        sentences = _what_is_wrong(sample, judged, cause)
+        if formula.obstacle == NEEDS_THE_EMULATOR:
+            sentences += _HOW_TO_EMULATE.format(self.inputs.setup.sku)
+        return cause.opening, sentences
+
+
+@dataclass(frozen=True)
+class SweepDiagnoser(ResultDiagnoser):
     """For inputs that `make` can draw at any size."""
 
     inputs: MadeInputs
@@ -41,15 +65,17 @@ class SweepDiagnoser(Diagnoser):
         alike = [each for each in failing if (each.sample.shape[-1], built(each.sample).recipe.view) == how]
         shown = next((each for each in alike if each.misses[0].wrong.size >= _TELLING), (alike or [smallest])[0])
         name, smallest_name = (each.sample.name.removesuffix(", shrunk") for each in (shown, smallest))
-        sentences = _what_is_wrong(shown)
-        if not self.inputs.sizes:
-            return f"{name[0].upper()}{name[1:]}, {_lowered(sentences)}" if name.startswith("with ") else sentences
-        sentences = f"At {name}, {_lowered(sentences)}"
-        return sentences if name == smallest_name else f"{sentences} The smallest failing input has {smallest_name}."
+        cause, sentences = self._explained(shown)
+        if self.inputs.sizes:
+            sentences = f"At {name}, {_lowered(sentences)}"
+            sentences += "" if name == smallest_name else f" The smallest failing input has {smallest_name}."
+        elif name.startswith("with "):
+            sentences = f"{name[0].upper()}{name[1:]}, {_lowered(sentences)}"
+        return f"{cause} {sentences}".lstrip()
 
     def trials(self, shape: Shape, turn: int, seed: int, failing: Sequence[Observation]) -> Iterator[Sample]:
         like = failing[-1].sample
-        recipe = built(like).recipe
+        recipe = replace(built(like).recipe, is_exact=self.inputs.setup.formula.is_measuring)
         # Where the usual values fail, the kind of values plays no part.
         shape = (*shape[:-1], 1) if like.shape[-1] == 1 else shape
         yield from filter(None, [self.inputs.build(shape, replace(recipe, seed=recipe.seed + seed + turn))])
@@ -77,17 +103,17 @@ def _lowered(sentences: str) -> str:
     return sentences[0].lower() + sentences[1:]
 
 
-def _what_is_wrong(observation: Observation) -> str:
-    judged = observation.misses[0].facts
-    if not isinstance(judged, Judged) or observation.misses[0].problem:
-        return observation.misses[0].problem
+def _what_is_wrong(sample: Sample, judged: Judged, cause: Cause) -> str:
     judgement = replace(judged.judgement, factor=_TIGHTEST) if judged.judgement.passed else judged.judgement
-    sentences = f"{judged.name} {ErrorDescription(judgement, judged.picked)}"
-    if scratch := _left_alone(observation.sample, judged):
+    description = ErrorDescription(judgement, judged.picked)
+    if cause.difference:
+        description = ErrorDescription(cause.difference.judgement, in_real_units=True)
+    sentences = f"{judged.name} {description}"
+    if scratch := _left_alone(sample, judged):
         return f"{sentences} The kernel leaves {scratch} as it was. If it is only scratch, clone it in the reference."
-    if judged.oracle is None:
+    if judged.oracle is None or judged.oracle.freedoms.is_exact:
         return sentences
-    return sentences + measured_cause(judged.oracle, judged.beside, judged.number, judged.judgement)
+    return sentences + measured_cause(Failing(judged.oracle, judged.beside, judged.number, judged.judgement), cause)
 
 
 def _left_alone(sample: Sample, judged: Judged) -> str:

@@ -37,6 +37,8 @@ VALUES = Axis("drawn_values", tuple(range(1, len(KINDS) + 1)), tuple(range(1, le
 # These fixed inputs run whatever they cost, beside the first.
 _FEWEST_FIXED = 5
 _SHARE_OF_A_VIEW = 0.1
+# Unless it is required, the exact run gets this share of a sweep's work, and one shape this share of its work.
+_SHARE_OF_THE_EXACT_RUN, _SHARE_OF_ONE_SHAPE = 0.12, 0.25
 _SEEDS_OF_HYPOTHESIS, _EXAMPLES_IN_THE_BUDGET = 1000, 60
 # The seed of a later call's values is this much more, and so is that of each of the user's seeds.
 _OTHER_SEED = 1 << 20
@@ -206,6 +208,7 @@ class MadeInputs(TaskInputs, Sweep):
             if not (harder := (*names, *(held.name for held in weights))):
                 return None
             outside = harder
+        task = task.exactly() if recipe.is_exact else task
         sizes = self.maker.spelled(shape)
         task.where = f" (at {sizes})" if sizes else ""
         task.is_harder = kind != AS_DRAWN
@@ -220,7 +223,7 @@ class MadeInputs(TaskInputs, Sweep):
         )
         if self._plans.is_affordable(work):
             return key
-        if key.task.keeps_writes and (rows := in_rows(key.task)):
+        if key.task.keeps_writes and not key.task.is_exact and (rows := in_rows(key.task)):
             return BuiltKey(rows.whole, key.title, key.recipe, key.harder, key.outside, rows)
         return key if shape[:-1] == self._plans.planner.smallest else None
 
@@ -312,6 +315,24 @@ class MadeInputs(TaskInputs, Sweep):
             yield from filter(None, [sample])
         yield from self._views_of_single_rows(usual, left)
         self._note_gaps(skipped)
+
+    def _plain_samples(self) -> Iterator[Sample]:
+        """The usual shape with each kind of values, and then shapes of the sweep from both ends of their cost."""
+        usual, space = self._usual.shape, self.space(self.is_full)
+        by_cost = sorted(((*shape, 1) for shape in self._plans.planner.shapes()), key=space.work)
+        kinds = sorted(self._harder, key=lambda kind: KINDS[kind - 1] not in (OTHER_WEIGHTS, "tiny", "times-32"))
+        budget = self._depth.sweep.usual * (1 if self.setup.formula.is_required else _SHARE_OF_THE_EXACT_RUN)
+        by_cost = [shape for shape in by_cost if space.work(shape) <= budget * _SHARE_OF_ONE_SHAPE]
+        far_ends = [max(by_cost, key=lambda shape: shape[place]) for place in range(len(self._axes)) if by_cost]
+        spread = by_cost if self.setup.formula.is_required else by_cost[:1]
+        for count, shape in enumerate(
+            dict.fromkeys([usual, *((*usual[:-1], kind) for kind in kinds), *far_ends, *spread])
+        ):
+            if count and space.work(shape) > budget:
+                continue
+            budget -= space.work(shape)
+            if (sample := self.build(shape, Recipe())) and not built(sample).rows:
+                yield sample
 
     def _without_gradients(self) -> Sample:
         task = self._first[1]

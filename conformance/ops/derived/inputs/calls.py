@@ -1,5 +1,6 @@
 """The ways in which one set of values is passed to a kernel: as views, and around a backward pass."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -67,6 +68,23 @@ class TaskInputs(Inputs):
             task = task.with_later_call(self.later_arguments(sample, recipe))
         other = key.with_task(task, recipe)
         return replace(self.sample_of(other, sample.axes), conditions=sample.conditions)
+
+    def exactly(self, sample: Sample) -> Sample:
+        """The same input, for a kernel that is run without rounding."""
+        key = built(sample)
+        recipe = replace(key.recipe, is_exact=True)
+        return replace(sample, source=BuiltKey(key.task.exactly(), key.title, recipe, key.harder, key.outside))
+
+    def for_the_exact_run(self) -> Iterator[Sample]:
+        """The inputs on which the formula is compared, until one shows that it differs or cannot be."""
+        formula = self.setup.formula
+        for sample in self._plain_samples() if not formula.obstacle or formula.is_required else ():
+            yield self.exactly(sample)
+            if formula.obstacle or formula.difference:
+                return
+
+    @abstractmethod
+    def _plain_samples(self) -> Iterator[Sample]: ...
 
     def _plainly(self, sample: Sample) -> Sample:
         return replace(self.sample_of(built(sample).plain, sample.axes), conditions=sample.conditions)
@@ -151,6 +169,9 @@ class GivenInputs(TaskInputs):
     @cached_property
     def _sample(self) -> Sample:
         return self.sample_of(BuiltKey(self.task, "the given inputs", Recipe()), {})
+
+    def _plain_samples(self) -> Iterator[Sample]:
+        yield self._sample
 
     def fixed(self, depth: str) -> Iterator[Sample]:
         sample = self._sample

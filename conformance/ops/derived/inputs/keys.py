@@ -37,11 +37,13 @@ class Recipe:
     # Whether another forward call comes before the backward pass, and its shape if that is another one.
     has_a_later_call: bool = False
     later_shape: Shape | None = None
+    # Whether the kernel is run without rounding.
+    is_exact: bool = False
 
     @property
     def plain(self) -> "Recipe":
         """The same values in a plain call."""
-        return Recipe(self.seed, self.varied, self.kept)
+        return Recipe(self.seed, self.varied, self.kept, is_exact=self.is_exact)
 
 
 class BuiltKey(TaskKey):

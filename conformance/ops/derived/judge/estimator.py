@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from conformance.core.errors import InputError
-from conformance.core.formats import FP64, Format
+from conformance.core.formats import FP32, FP64, Format
 from conformance.ops.derived.judge.estimate import (
     LONG,
     SMALLEST_ERROR,
@@ -32,6 +32,8 @@ from conformance.ops.derived.tracing.wide import is_within, rounded_to
 _FIRST_RUNS, _RUNS = 8, 16
 # A result that cancels to nearly zero can have any gain. A larger one than this would overflow when squared.
 _LARGEST_GAIN = 1e150
+# In an exact run, constants that are written to seven digits give a result this gain.
+_GAIN_OF_CONSTANTS = 1e-6
 # With `reordered`, an output has the error of this many roundings of its row's typical value.
 _ROUNDINGS_IF_REORDERED = 2
 
@@ -70,7 +72,7 @@ class _Totals:
         self.early: Estimate | None = None
         self.unwritten: torch.Tensor | None = None
         self.row_error = Rule.ROWS.limit * rounding_error(precision.finest) if output.after_sum else 0.0
-        self.is_reordered = precision.freedoms.reordered
+        self.is_reordered, self.is_exact = precision.freedoms.reordered, precision.freedoms.is_exact
         if self.is_reordered:
             self.row_error = _ROUNDINGS_IF_REORDERED * rounding_error(precision.coarsest)
         # The outputs that are only moved, and that the result's type holds.
@@ -121,6 +123,13 @@ class _Totals:
             part.clamp_(min=one_rounding(values.nan_to_num(0, 0, 0), self.fmt))
         if self.moved is not None:
             sigma.masked_fill_(self.moved & (self.squares == 0), 0)
+        if self.is_exact:
+            # Only each output is judged. The constants of a right formula may have errors that all outputs share.
+            sigma.clamp_(min=FP32.unit_roundoff * rms(exact.nan_to_num(0, 0, 0)))
+            spreads = [Rule.PEAK.limit] * len(self.spreads)
+            return Estimate(
+                exact, self._with_unwritten(sigma), self.fmt, spreads, _GAIN_OF_CONSTANTS, _GAIN_OF_CONSTANTS
+            )
         gain, offset = (_usual_size([(run[0], run[place]) for run in self.shared_errors]) for place in (1, 2))
         return Estimate(exact, self._with_unwritten(sigma), self.fmt, list(self.spreads), gain, offset)
 
@@ -185,6 +194,8 @@ class Estimator:
         if self.reference.findings.decisions:
             yield from (*_WITH_DECISIONS, _LAST)
             return
+        if self.reference.precision.freedoms.is_exact:
+            return  # no step is steep for errors this small, and no statistic is judged
         yield SMOOTH
         self.at(_A_LOOK_FOR_STEEP_STEPS)
         if self._has_other_outcomes:
@@ -207,7 +218,7 @@ class Estimator:
                 for totals, early in zip(self._totals, self._after(_FIRST_RUNS), strict=True):
                     totals.early = early
             for seed in range(self._noisy, 0 if self._are_all_codes else runs):
-                noise = Noise(self.reference.precision.finest, seed)
+                noise = self.reference.precision.noise(seed)
                 outputs = self._run(Noisy(self.reference.findings, noise))
                 for totals in self._totals:
                     totals.add(outputs.pop(0), noise)
@@ -248,7 +259,7 @@ class Estimator:
 
     def _run_freely(self, seed: int, scale: float) -> None:
         findings = self.reference.findings
-        variation = Free(findings, Noise(self.reference.precision.finest, seed, scale))
+        variation = Free(findings, self.reference.precision.noise(seed, scale))
         try:
             free = self.results_under(variation)
             is_replayed = variation.took_another_way and not self._are_all_codes
@@ -269,12 +280,12 @@ class Estimator:
             self.reference.run(variation)
             return variation.scores
 
-        findings, finest = self.reference.findings, self.reference.precision.finest
+        findings, precision = self.reference.findings, self.reference.precision
         exact = scores_under(Variation(findings))
         squares = [torch.zeros_like(scores) for scores in exact]
         for seed in range(_FIRST_RUNS):
             for total, noisy, right in zip(
-                squares, scores_under(Noisy(findings, Noise(finest, seed))), exact, strict=False
+                squares, scores_under(Noisy(findings, precision.noise(seed))), exact, strict=False
             ):
                 if noisy.shape == right.shape:
                     total += (noisy - right).nan_to_num_(0, 0, 0).square_()

@@ -227,6 +227,14 @@ class Judgement:
         return bool(is_nonzero.any()) and replace(self, got=torch.where(exact.isfinite(), 0, exact), given=None).passed
 
     @property
+    def largest_share_of_its_size(self) -> float:
+        """The largest distance of an output from a right value, over the root mean square of the result."""
+        size = rms(self.estimate.exact.nan_to_num(0, 0, 0))
+        if self.estimate.is_code or not size:
+            return 0.0
+        return float((self.z * self.estimate.sigma).nan_to_num_(0, 0, 0).abs_().max()) / size
+
+    @property
     def smallest_visible_error(self) -> float:
         """The root mean square error that would fail if it were spread over the result, as a share of the result's."""
         estimate = self.estimate

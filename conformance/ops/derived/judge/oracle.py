@@ -128,11 +128,13 @@ class Oracle:
     def working(self) -> Format:
         """The least precise type of 16 bits or more among the inputs."""
         wide = [fmt for fmt in self._input_formats if not fmt.narrow]
-        return least_precise(*wide) if wide else FP32
+        return least_precise(*wide) if wide and not self.freedoms.is_exact else FP32
 
     def why_wrong_dtype(self, number: int, dtype: torch.dtype) -> str:
         """Empty unless a result of this dtype is less precise than the reference's, and than every input."""
         expected = self.expected[number]
+        if self.freedoms.is_exact:
+            return ""
         if self.forward and dtype != expected.dtype.to_real():
             return f"is {dtype_name(dtype)}, but a gradient has the type of its input, {dtype_name(expected.dtype)}."
         if not dtype.is_floating_point or not is_float(expected):
@@ -150,7 +152,9 @@ class Oracle:
     def _format_of(self, number: int, dtype: torch.dtype) -> Format | None:
         """None where the result has to be an integer."""
         is_integer = not is_float(self.expected[number]) or not (dtype.is_floating_point or dtype.is_complex)
-        return None if is_integer else format_for(dtype)
+        if is_integer:
+            return None
+        return FP32 if self.freedoms.is_exact and dtype.itemsize > 1 else format_for(dtype)
 
     def _stored(self, fmt: Format | None) -> Format:
         return self.working if fmt is None or fmt.narrow else fmt
@@ -270,7 +274,9 @@ def _judged(estimator: Estimator, given: Sequence[torch.Tensor], is_measured: bo
     """At the first stage at which all the results clearly pass, or else at the last."""
     got = [as_values(result).to(exact.device) for result, exact in zip(given, estimator.exact, strict=True)]
     # A matmul's error is more than one rounding of its result, wherever that is near zero.
-    may_round_once = not (is_measured or estimator.has_noisy_runs or estimator.reference.findings.operand_formats)
+    reference = estimator.reference
+    has_matmuls = bool(reference.findings.operand_formats) and not reference.precision.freedoms.is_exact
+    may_round_once = not (is_measured or estimator.has_noisy_runs or has_matmuls)
     for stage in chain([ROUNDED_ONCE] * may_round_once, estimator.stages()):
         triples = zip(estimator.at(stage), got, given, strict=True)
         judgements = [Judgement(estimate, values, given=result) for estimate, values, result in triples]

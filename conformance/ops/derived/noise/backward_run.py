@@ -149,7 +149,9 @@ class BackwardRun(WideRun):
         """Unlike a rounding, this also moves values that the type holds exactly."""
         assert self.noise
         fmt = format_for(tensor.dtype)
-        error = self._routes * rounding_error(least_precise(FP32 if fmt.narrow else fmt, self.precision.stored))
+        error = self._routes * rounding_error(
+            self.noise.counted(least_precise(FP32 if fmt.narrow else fmt, self.precision.stored))
+        )
         return self._with_values(tensor, self.noise.jittered(tensor.held.contiguous(), error))
 
     def _saved(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -110,6 +110,8 @@ class Adders:
         (a, b), fmt, precision = product.operands, product.adder_format, product.precision
         if not (precision.sku.arithmetic and a.numel() and b.numel()) or fmt in (FP32, FP64):
             return
+        if precision.freedoms.is_exact:
+            return
         # The tensor core itself truncates float32 operands to TF32.
         given = FP32 if fmt == TF32 else fmt
         left, right = (a, b.mT) if product.is_matmul else (_in_rows_of(each, product.terms) for each in (a, b))

@@ -112,11 +112,18 @@ class Float64Op:
 
     @property
     def _format(self) -> Format:
-        return format_for(self.floats[0].dtype)
+        return FP32 if self.precision.freedoms.is_exact else format_for(self.floats[0].dtype)
+
+    def keeping_ties(self, values: torch.Tensor) -> torch.Tensor:
+        """16-bit inputs are often quantised at an exact tie. It must stay one, whatever float64's last bit is."""
+        return values.float().double() if self.precision.freedoms.is_exact and not values.is_complex() else values
 
     def decided(self, values: torch.Tensor | None, to_nearest: bool = False) -> torch.Tensor:
         """The outcome of a decision. `values` are those that it rounds to integers, if it does."""
-        values = values.clone() if values is not None and self.in_place else values
+        if values is not None:
+            place = next(place for place, arg in enumerate(self.args) if arg is values)
+            self._replace(place, self.keeping_ties(values))
+            values = self.args[place].clone() if self.in_place else self.args[place]
         outcome: torch.Tensor = self.plain()
         self.variation.decide(outcome, None if self.kwargs.get("decimals") else values, to_nearest)
         return outcome
@@ -132,7 +139,7 @@ class Float64Op:
         noise = self.variation.noise
 
         def constant(number: Any) -> Any:
-            exact = as_number(number, self._format)
+            exact = number if self.precision.freedoms.is_exact else as_number(number, self._format)
             return noisy_number(number, exact, self._format, noise) if noise else exact
 
         for place, name in constants_of(self.func) if self.floats else ():
@@ -223,9 +230,7 @@ class Float64Op:
             return self.plain()  # type: ignore[no-any-return]
         squares = total((added * self.kwargs.get("alpha", 1)).square()).addcmul_(target, target)
         result: torch.Tensor = self.plain()
-        fmt = least_precise(
-            self.running_total or format_for(self.floats[0].dtype), self.precision.freedoms.sums or noise.finest
-        )
+        fmt = least_precise(self.running_total or self._format, self.precision.freedoms.sums or noise.finest)
         error = running_total_error(self.received, squares, result, fmt)
         if self.named.get("reduce") == "mean":
             error /= self.received.clamp(min=1)

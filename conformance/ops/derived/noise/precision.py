@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from conformance.core.formats import Format
+from conformance.ops.derived.noise.rounding import Noise
 from conformance.ops.derived.tracing.wide import least_precise
 from conformance.skus.registry import Sku
 
@@ -18,6 +19,11 @@ class Freedoms:
     sums: Format | None = None
     fast_math: bool = False
     reordered: bool = False
+    # The kernel is run without rounding. Only its constants may then have errors, of the size of float32's.
+    is_exact: bool = False
+
+
+WITHOUT_ROUNDING = Freedoms(is_exact=True)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,9 @@ class KernelPrecision:
     finest: Format
     # The least precise type of 16 bits or more among the inputs.
     working: Format
+
+    def noise(self, seed: int, scale: float = 1.0) -> Noise:
+        return Noise(self.finest, seed, scale, self.freedoms.is_exact)
 
     @property
     def coarsest(self) -> Format:

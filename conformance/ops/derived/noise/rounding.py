@@ -100,11 +100,13 @@ class Noise:
 
     So each value gets a fresh error in each run, while a second rounding to the same format changes nothing. In
     every other run all values share one factor, so that equal values err alike. In the rest they err independently.
-    `finest` is the type in which the kernel computes. All errors are `scale` times their usual size.
+    `finest` is the type in which the kernel computes. If it `is_exact`, every type counts as that one. All
+    errors are `scale` times their usual size.
     """
 
-    def __init__(self, finest: Format, seed: int, scale: float = 1.0) -> None:
+    def __init__(self, finest: Format, seed: int, scale: float = 1.0, is_exact: bool = False) -> None:
         self.finest, self.seed, self.scale = finest, seed, scale
+        self._is_exact = is_exact
         self._random = Random(seed)
 
     @property
@@ -116,6 +118,10 @@ class Noise:
     def is_shared(self) -> bool:
         """Whether equal values err alike in this run."""
         return self.seed % 2 == 0
+
+    def counted(self, fmt: Format) -> Format:
+        """The type whose errors a value of this type has."""
+        return self.finest if fmt == FP64 or self._is_exact else fmt
 
     def normal(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
         """A stretch of one fixed table, repeated if need be, since drawing is slow. It must not be written to."""
@@ -152,7 +158,7 @@ class Noise:
         """
         if x.is_complex():
             # A complex product mixes the parts, so the error of each goes by the size of both.
-            mixing = max(error, rounding_error(self.finest if fmt == FP64 else fmt))
+            mixing = max(error, rounding_error(self.counted(fmt)))
             return x.mul_(1 + torch.view_as_complex(mixing * self.normal((*x.shape, 2), x.device)))
         if (flat := flat_view(x)) is None:
             return x.copy_(self.rounded(x, fmt, error, times))
@@ -168,7 +174,7 @@ class Noise:
         return out
 
     def _round(self, source: torch.Tensor, out: torch.Tensor, fmt: Format, error: float, times: float) -> None:
-        fmt, times = self.finest if fmt == FP64 else fmt, times * self.scale
+        fmt, times = self.counted(fmt), times * self.scale
         has_subnormals = fmt.exponent_bits < FP32.exponent_bits
         smallest = Rule.UNDERFLOW.limit * (fmt.min_positive if has_subnormals else fmt.min_normal)
         # Adding this and taking it away rounds to a multiple of the smallest value.

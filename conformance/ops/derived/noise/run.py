@@ -124,9 +124,10 @@ class WideRun(TorchDispatchMode):
                 self.reference.findings.stored_results[result.origin.step] = fmt
 
     def arguments(self) -> list[Any]:
-        return own_copy(
-            self.reference.inputs, lambda tensor: self.wide(tensor) if is_float(tensor) else alias_of(tensor)
-        )
+        return own_copy(self.reference.inputs, self.argument)
+
+    def argument(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.wide(tensor) if is_float(tensor) else alias_of(tensor)
 
     def _output(self, number: int, tensor: torch.Tensor) -> Output:
         if not is_float(tensor) and (dtype := self._fp8_bytes.get(address_of(tensor))) and tensor.element_size() == 1:

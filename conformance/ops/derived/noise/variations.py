@@ -98,6 +98,10 @@ class Variation:
         self.decide(indices := pick(scores))
         return indices
 
+    def stored(self, values: torch.Tensor, fmt: Format) -> torch.Tensor:
+        """Gets the result of an operation, where no noise rounds it."""
+        return values
+
     def within_range(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Before a cast to an integer type. An error that we added must not turn the code 127 into -128."""
         if self.findings.wraps_around or not values.is_floating_point():

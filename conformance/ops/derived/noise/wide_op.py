@@ -218,15 +218,17 @@ class WideOp:
     def _rounded(self, call: Float64Op, values: torch.Tensor, error: float) -> torch.Tensor:
         """A cast to fp8 rounds for real in every run, since the kernel makes the very same cast."""
         variation = self.run.variation
-        if self._is_copy or call.received is not None:
+        if self._is_copy:
             return values
+        if call.received is not None:
+            return variation.stored(values, self._format)
         if self._format.narrow:
-            values.copy_(rounded_to(values, self._format))
+            values.copy_(rounded_to(call.keeping_ties(values), self._format))
             if any(source.memory.computed for source in self.sources):
                 variation.decide(values)
             return values
         if not variation.noise:
-            return values
+            return variation.stored(values, self._format)
         fmt, times = self._stored_as(call, error)
         if fmt.mantissa_bits < self._format.mantissa_bits:
             return variation.noise.round_(values, fmt, error / times if error > rounding_error(fmt) else 0, times)

@@ -1,5 +1,6 @@
 """Calls a reference so that it leaves nothing changed: not its inputs, not torch's settings, and no other thread."""
 
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from conformance.arguments.tensors import why_unreadable
 from conformance.core.errors import InputError, raise_any_interrupt
-from conformance.ops.derived.tracing.wide import is_float, whole_storage
+from conformance.ops.derived.tracing.wide import address_for, is_float, whole_storage
 
 # torch keeps part of the state of a dispatch mode, and the stance of its compiler, for the whole process.
 _lock = threading.RLock()
@@ -77,12 +78,15 @@ def _replacements() -> dict[Any, Callable[..., Any]]:
     return {original: multi_head, **dict.fromkeys([F.scaled_dot_product_attention, fused, fused.default], _attention)}
 
 
-class _PlainOperations(TorchFunctionMode):
+class PlainOperations(TorchFunctionMode):
     """Takes fused attention apart. Under any function mode, torch's transformer layers leave their fused path too."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.data_ptr and is_float(args[0]):
-            raise InputError("the reference passes a tensor to a custom kernel; write it in torch's own operations")
+            caller = sys._getframe(1)
+            while caller.f_back and caller.f_code.co_name == "__torch_function__":
+                caller = caller.f_back
+            return address_for(args[0], caller)
         if getattr(func, "__name__", "") == "flex_attention":
             # Only a reference that calls it has imported this, which takes a second.
             from torch._higher_order_ops.flex_attention import math_attention
@@ -102,7 +106,9 @@ def one_at_a_time() -> Iterator[None]:
 @contextmanager
 def isolated(undo: Undo) -> Iterator[None]:
     """The surroundings of one call of a reference."""
-    with one_at_a_time(), torch.inference_mode(False), torch.no_grad():
+    # TorchScript would fuse operations into native code.
+    unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+    with one_at_a_time(), torch.inference_mode(False), torch.no_grad(), unfused:
         try:
             yield
         finally:
@@ -112,7 +118,7 @@ def isolated(undo: Undo) -> Iterator[None]:
 def called(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """Any error of the function becomes an InputError."""
     try:
-        with _PlainOperations():
+        with PlainOperations():
             return function(*inputs)
     except (InputError, torch.OutOfMemoryError):
         raise

@@ -10,6 +10,7 @@ from torch._decomp import decomposition_table
 
 from conformance.core.errors import InputError
 from conformance.ops.derived.tracing.rewrites import rewritten
+from conformance.ops.derived.tracing.wide import NotModelled
 
 
 class Kind(Enum):
@@ -143,7 +144,7 @@ def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 def refusal(func: Any) -> InputError:
     why = "is random" if not isinstance(func, str) and is_random(func) else "cannot be modelled"
-    return InputError(f"the reference calls {func}, which {why}; write that step in other torch operations")
+    return NotModelled(f"calls {func}, which {why}", "write that step in other torch operations")
 
 
 @cache

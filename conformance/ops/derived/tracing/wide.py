@@ -1,10 +1,12 @@
 """Tensors that hold float64 values, but report the dtype that they would have had."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from operator import or_
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -12,8 +14,31 @@ from torch.utils._pytree import tree_map_only
 
 from conformance.core.errors import InputError
 from conformance.core.formats import FP8, FP32, FP64, WIDE, Format, format_of
+from conformance.core.launches import emulated, watch_in_force
 
 WIDEST = (torch.float64, torch.complex128)
+_ALIGNED_ADDRESS = 1024
+
+
+class NotModelled(InputError):
+    """A function does something that cannot be done in float64. `what` completes "It"."""
+
+    def __init__(self, what: str, advice: str, is_in_triton: bool = False) -> None:
+        super().__init__(f"the reference {what}; {advice}")
+        self.what = what
+        self.is_in_triton = is_in_triton
+
+
+def address_for(tensor: torch.Tensor, caller: FrameType) -> int:
+    """An emulated Triton needs only the alignment of an address. Any other code would read or write there."""
+    # Triton writes the function that binds a kernel's arguments at run time.
+    frame = caller.f_back if caller.f_code.co_filename == "<string>" and caller.f_back else caller
+    is_in_triton = str(frame.f_globals.get("__name__")).partition(".")[0] == "triton"
+    watch = watch_in_force()
+    if is_in_triton and emulated and watch and watch.exact:
+        return _ALIGNED_ADDRESS + int(tensor.storage_offset()) * tensor.element_size()
+    advice = "write it in torch's own operations"
+    raise NotModelled("passes a tensor's address to a custom kernel", advice, is_in_triton)
 
 
 @cache
@@ -137,6 +162,8 @@ class Wide(torch.Tensor):
             cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
         )
         self.memory = memory
+        # Native code would otherwise get a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(self)
         return self
 
     @property
@@ -189,10 +216,10 @@ class Wide(torch.Tensor):
             return self.held.tolist()
 
     def numpy(self, **options: Any) -> NoReturn:
-        raise InputError("the reference calls numpy() on a float tensor; only torch's own operations can be modelled")
+        raise NotModelled("calls numpy() on a float tensor", "only torch's own operations can be modelled")
 
-    def data_ptr(self) -> NoReturn:
-        raise InputError("the reference passes a tensor to a custom kernel; write it in torch's own operations")
+    def data_ptr(self) -> int:
+        return address_for(self, sys._getframe(1))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.dtype} tensor of shape {list(self.shape)}, held in float64>"
