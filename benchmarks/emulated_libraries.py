@@ -301,7 +301,8 @@ def main(words: list[str]) -> None:
             continue
         start = time.process_time()
         try:
-            outcome = f"passes. {check().coverage}"
+            verdict = check()
+            outcome = " ".join(["passes.", verdict.coverage, *verdict.warnings])
         except cf.Mismatch as mismatch:
             outcome = f"FAILS. {mismatch.verdict.diagnosis}"
         except (cf.Unsupported, cf.InputError) as error:

@@ -26,7 +26,14 @@ def draw():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.integration) for seed in (*range(4, 30), 41, 80, 409))]
+    "seed",
+    [
+        *range(4),
+        *(
+            pytest.param(seed, marks=pytest.mark.integration)
+            for seed in (*range(4, 30), 41, 80, 409, 100_772, 101_024, 101_088, 101_247)
+        ),
+    ],
 )
 def test_a_random_program_has_no_false_alarm_no_loophole_and_one_tolerance(seed):
     trial = tried(Program.of(seed))

@@ -27,19 +27,25 @@ class Pair:
         return Pair(choice.as_rows(self.exact), choice.as_rows(self.got), self.is_integer)
 
 
-def shown_choices(decisions: Sequence[Decision], pairs: Sequence[Pair], merits: Merits) -> KnownChoices:
-    """The choices that the results show: as indices, as a mask over the scores, or as values in some order."""
+def shown_choices(
+    decisions: Sequence[Decision], pairs: Sequence[Pair], merits: Merits, before: KnownChoices
+) -> KnownChoices:
+    """The choices that the results show: as indices, as a mask over the scores, or as values in some order.
+
+    Those that were shown `before` are only verified again.
+    """
     known = {}
     for number, decision in enumerate(decisions):
         choice, own = _rows_of(decision)
         fitting = [pair for pair in pairs if not pair.exact.numel() % len(own)]
         picks = [pair.as_rows(choice) for pair in fitting if pair.exact.numel() <= own.numel()]
         masks = [pair.as_rows(choice) for pair in fitting if pair.exact.shape == choice.shape]
-        if shown := _as_indices(own, picks) or _as_a_mask(own, masks):
-            is_allowed = (shown.verified == own).all(1)
+        earlier = before[number] if number in before and before[number].is_shown.any() else None
+        if shown := earlier or _as_indices(own, picks) or _as_a_mask(own, masks):
+            is_allowed = (shown.picks == own).all(1)
             if not is_allowed.all():
-                is_allowed |= choice.allows(shown.verified, *merits(number))
-            known[number] = replace(shown, verified=torch.where(is_allowed[:, None], shown.verified, own))
+                is_allowed |= choice.allows(shown.picks, *merits(number))
+            known[number] = replace(shown, verified=torch.where(is_allowed[:, None], shown.picks, own))
         elif not choice.is_ordered and (shown := _in_their_order(own, picks)):
             known[number] = shown
     return known

@@ -66,7 +66,7 @@ class _Totals:
         self.fmt = fmt = output.fmt if output.bytes_of else fmt
         self.squares, self.runs = empty_as(self.exact).zero_(), 0
         self.spreads = [1.0] * len(groups_of(self.exact.shape))
-        # Of the later runs: whether each kept its numbers in float32, its gain and its offset.
+        # Of the later runs: whether each kept its numbers wide, its gain and its offset.
         self.shared_errors: list[tuple[bool, float, float]] = []
         self.integers = output.values if output.values.dtype in LONG else None
         self.early: Estimate | None = None
@@ -102,7 +102,7 @@ class _Totals:
             gain, offset = (
                 max(min(gain_of(z, way), _LARGEST_GAIN), -_LARGEST_GAIN) for way in (in_sigmas, in_sigmas.abs())
             )
-            self.shared_errors.append((noise.keeps_numbers_in_float32, gain, offset))
+            self.shared_errors.append((noise.keeps_numbers_wide, gain, offset))
 
     def estimate(self) -> Estimate:
         exact = self.exact
@@ -260,6 +260,9 @@ class Estimator:
     def _run_freely(self, seed: int, scale: float) -> None:
         findings = self.reference.findings
         variation = Free(findings, self.reference.precision.noise(seed, scale))
+        if scale != MILD:
+            # Only the even runs keep computed values equal, so they get the first and the last, which kernels pick.
+            variation.turn = _LAST.wide // 4 + seed // 2 if seed % 2 else (seed // 4 if seed % 4 == 0 else ~(seed // 4))
         try:
             free = self.results_under(variation)
             is_replayed = variation.took_another_way and not self._are_all_codes

@@ -27,6 +27,7 @@ from conformance.ops.derived.tracing.results import ResultName
 from conformance.ops.derived.tracing.wide import format_for, is_float, least_precise
 from conformance.skus.registry import Sku
 
+_CHOICES_IN_A_CHAIN = 3
 # A fused quantiser may round its value to the inputs' type this many times more than its reference does.
 _EXTRA_ROUNDINGS = 2
 # Rounding alone seldom takes the reference's own result this far, so an overflow that did has reached that output.
@@ -199,15 +200,18 @@ class Oracle:
         else:
             estimators = self._estimators[dtypes] = self._estimators.get(dtypes) or self._new_estimators(dtypes, {})
         self._latest = _Fitted(actual, choices, estimators)
-        if estimators and estimators[0].reference.findings.choices:
-            self._latest = self._with_the_kernel_s_choices(self._latest)
+        # The scores of one choice may depend on the one before.
+        for _ in estimators[0].reference.findings.choices[:_CHOICES_IN_A_CHAIN] if estimators else ():
+            self._latest = self._with_the_kernel_s_choices(self._latest, choices)
+            if all(torch.equal(known.verified, known.picks) for known in self._latest.choices.values()):
+                break
         return self._latest
 
-    def _with_the_kernel_s_choices(self, plain: _Fitted) -> _Fitted:
+    def _with_the_kernel_s_choices(self, plain: _Fitted, inherited: KnownChoices) -> _Fitted:
         first = plain.estimators[0]
         decisions = first.reference.findings.choices
-        shown = shown_choices(decisions, _pairs(plain), first.merits)
-        known = shown | {number: choice for number, choice in plain.choices.items() if choice.are_indices}
+        shown = shown_choices(decisions, _pairs(plain), first.merits, plain.choices)
+        known = shown | {number: choice for number, choice in inherited.items() if choice.are_indices}
         if not known:
             return plain
         known = plain.choices | known

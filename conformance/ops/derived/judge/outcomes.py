@@ -17,6 +17,8 @@ _FEW_OUTCOMES = 2
 _ONE_RARE_STEP = 2.5
 # A step that every third run takes makes their squared errors deviate by its own, divided by this.
 _ONE_STEP_IN_DEVIATIONS = 2.1
+# If one step makes more than this share of the squared error, there are too few for their number to be judged.
+_FEW_STEPS = 0.5
 # The changes from many steps add up to a normal error. It stays below this many times the average of the mild runs.
 _MANY_STEPS = 7
 # No run is this many sigmas off, for each multiple of the usual errors, unless its error grows faster than they do.
@@ -135,4 +137,6 @@ class Outcomes:
         error = math.sqrt(Rule.MANY_OUTCOMES.limit * (max(mild.errors, default=0) ** 2 + of_one_step))
         gain = Rule.GAIN.limit / MILD * math.sqrt(sum(each * each for each in mild.gains) / max(len(mild.gains), 1))
         share_of_one_step = min(of_one_step / float(np.mean(squares)), 1) if of_one_step else 0.0
+        if share_of_one_step > _FEW_STEPS:
+            return Overall(max(error, *wide.errors), max(gain, *(2 * abs(each) for each in wide.gains)))
         return Overall(error, max(gain, share_of_one_step * (max(wide.gains) - min(wide.gains))))

@@ -5,11 +5,12 @@ values. A kernel gets the two sides by different routes. docs/method.md lists th
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
@@ -84,6 +85,18 @@ class Backward:
         return [torch.zeros_like(leaf) if gradient is None else gradient for gradient, leaf in pairs]
 
 
+class _SharedPeaks(TorchFunctionMode):
+    """Lets equal winners of `max` share its gradient, as those of `amax` do. Free runs then give it to just one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, torch.return_types.max | torch.return_types.min) or not result[0].requires_grad:
+            return result
+        peak = torch.amax if isinstance(result, torch.return_types.max) else torch.amin
+        axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+        return type(result)((peak(args[0], axis).view(result[0].shape), result[1]))
+
+
 class BackwardRun(WideRun):
     """A run of a `Backward`."""
 
@@ -112,7 +125,7 @@ class BackwardRun(WideRun):
         """Nothing is computed from a gradient."""
 
     def results(self) -> list[torch.Tensor]:
-        with torch.autograd.graph.saved_tensors_hooks(self._saved, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(self._saved, lambda tensor: tensor), _SharedPeaks():
             gradients = super().results()
         if self.variation.is_first or self._routes:
             self.reference.findings.sums_of_the_run_before = self._sums
@@ -127,8 +140,9 @@ class BackwardRun(WideRun):
         return [inputs, [self._jittered(each) if self._routes and each.numel() > 1 else each for each in incoming]]
 
     def _output(self, number: int, tensor: torch.Tensor) -> Output:
-        """Another algorithm may get a gradient of zeros, as a decay has at the first token, from terms that cancel."""
-        output = super()._output(number, tensor)
+        # A derivative is a difference such as 1 - y * y, so its error goes by the size of its row, as a sum's does.
+        output = replace(super()._output(number, tensor), after_sum=True)
+        # Another algorithm may get a gradient of zeros, as a decay has at the first token, from terms that cancel.
         if not (self.noise and self._size_of_terms) or output.values.any():
             return output
         error = self._size_of_terms * rounding_error(self.precision.coarsest)
@@ -174,6 +188,8 @@ class BackwardRun(WideRun):
             call.running_total = FP32
             if call.name in ("add", "sub") and self._routes and not call.in_place:
                 self._jitter_apart(call)
+        if self.variation.is_free and self.noise and call.name in ("amax", "amin") and call.floats[0].memory.computed:
+            self._break_ties(call, self.noise)
         result, error = call.computed(kind)
         if self.variation.is_free and self.noise and not self._in_backward and call.name in _GIVE_ZEROS:
             self._move_zeros(result, self.noise)
@@ -185,6 +201,12 @@ class BackwardRun(WideRun):
             if not self._in_backward and isinstance(result, torch.Tensor):
                 self._round_a_log_sum_exp(call, result)
         return result, error
+
+    @staticmethod
+    def _break_ties(call: Float64Op, noise: Noise) -> None:
+        """In the tensor's own memory, where the backward pass will look for the winner."""
+        if call.floats[0].memory.is_wide and not call.floats[0].memory.shared and 0 not in call.args[0].stride():
+            call.args[0].copy_(noise.nudged(call.args[0]))
 
     @staticmethod
     def _move_zeros(result: torch.Tensor, noise: Noise) -> None:

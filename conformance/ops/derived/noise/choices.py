@@ -31,6 +31,14 @@ class Choice:
         rows = self.as_rows(scores).nan_to_num(torch.inf, torch.inf, -torch.inf)
         return rows if self.wants_largest else -rows
 
+    def in_turn(self, scores: torch.Tensor, turn: int) -> torch.Tensor:
+        """Other scores with the same order, in which the one at this place among each set of equal ones comes first."""
+        merits, order = self.merits(scores).sort(dim=1, descending=True, stable=True)
+        first, end = (torch.searchsorted(-merits, -merits, right=right) for right in (False, True))
+        places = torch.arange(merits.shape[1], device=scores.device)
+        ranks = torch.empty_like(order).scatter_(1, order, first + (places - first - turn) % (end - first)).double()
+        return self.from_rows(-ranks if self.wants_largest else ranks, scores)
+
     def allows(self, indices: torch.Tensor, merits: torch.Tensor, slack: torch.Tensor | float = 0.0) -> torch.Tensor:
         """For each row, whether these indices would be picked if each merit could move by its `slack`."""
         inside = indices.clamp(0, merits.shape[1] - 1)

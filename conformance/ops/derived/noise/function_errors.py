@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from conformance.core.formats import BF16, FP16, FP32, Format
+from conformance.core.formats import BF16, FP16, FP32, FP64, Format
 from conformance.ops.derived.noise.precision import KernelPrecision
 from conformance.ops.derived.noise.rounding import Noise, rounding_error
 from conformance.ops.derived.rules import Rule
@@ -21,6 +21,7 @@ _FAST_ERRORS = {"tanh": 2.0**-17, "sigmoid": 2.0**-18, "sin": 2.0**-21, "cos": 2
 # With fast_math these scale their arguments first: by 1 / (2 pi), or by log2(e) before a maximum is subtracted.
 _FAST_ARGUMENT = ("sin", "cos", "sub")
 HAVE_FAST_FORMS = (*_FAST_ERRORS, "exp", "exp2", "_softmax")
+_WIDER = {BF16: FP32, FP16: FP32, FP32: FP64}
 # A chunked scan takes its decays from the differences of a running total over about this many tokens.
 _CHUNK = 64
 
@@ -55,6 +56,6 @@ def as_number(number: Any, fmt: Format) -> Any:
 
 
 def noisy_number(number: Any, exact: Any, fmt: Format, noise: Noise) -> Any:
-    """A kernel gets a number as a float32, or rounds it to the type of its tensor. `exact` is the exact run's."""
-    own = as_number(number, FP32 if noise.keeps_numbers_in_float32 and fmt.bits == 16 else fmt)
-    return exact if own is number or own == exact else exact + Rule.NUMBERS.limit * (own - exact)
+    """A kernel keeps a number in a wider type, or rounds it to that of its tensor. `exact` is the exact run's."""
+    own = as_number(number, _WIDER.get(fmt, fmt) if noise.keeps_numbers_wide else fmt)
+    return exact if own is exact or own == exact else exact + Rule.NUMBERS.limit * (own - exact)

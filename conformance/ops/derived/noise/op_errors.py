@@ -151,6 +151,8 @@ class Float64Op:
     def _as_usually_implemented(self, noise: Noise) -> Any:
         if self.name == "mul" and self.precision.stored == FP16:
             self._let_factors_underflow(noise)
+        if self.name == "sub" and len(self.floats) == 2 and self.floats[1].origin.after_sum:
+            self._jitter_a_statistic(noise)
         for index, value in enumerate(self.args):
             if isinstance(value, torch.Tensor) and value.dtype == torch.float64:
                 if (moved := with_argument_error(self.name, value, noise, self.precision)) is not value:
@@ -163,6 +165,11 @@ class Float64Op:
         if isinstance(result, torch.Tensor):
             add_absolute_error(self.name, result, noise, self.precision)
         return result
+
+    def _jitter_a_statistic(self, noise: Noise) -> None:
+        """Equal values and their mean would round alike and cancel, where a kernel's mean is off by a rounding."""
+        if self.args[1].numel() < self.args[0].numel() and not is_whole(self.args[1]):
+            self.args[1] = noise.jittered(self.args[1], rounding_error(noise.finest))
 
     def _let_factors_underflow(self, noise: Noise) -> None:
         """An fp16 kernel may round a factor, which the spread allows for. A subnormal loses more than that."""

@@ -110,8 +110,8 @@ class Noise:
         self._random = Random(seed)
 
     @property
-    def keeps_numbers_in_float32(self) -> bool:
-        """A kernel gets a Python number as a float32, or rounds it to a tensor's type. The runs take turns."""
+    def keeps_numbers_wide(self) -> bool:
+        """A kernel keeps a Python number in a wider type, or rounds it to its tensor's. The runs take turns."""
         return self.seed % 4 >= 2
 
     @property
@@ -203,7 +203,7 @@ class Noise:
 
     def error_of_a_sum(self, terms: int) -> float:
         """As a share of the root of the summed squares of the terms and of the result."""
-        return self.finest.unit_roundoff / 2 * math.sqrt(terms)
+        return self.finest.unit_roundoff / 2 * (1 if self._is_exact else math.sqrt(terms))
 
     def terms(self, x: torch.Tensor, axes: Sequence[int], error: float) -> torch.Tensor:
         """Each term of a sum along `axes` with an error of its own, which adds up as the sum's roundings do."""

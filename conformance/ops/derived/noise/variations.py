@@ -171,6 +171,8 @@ class Free(Noisy):
 
     is_free = True
     took_another_way = False
+    # Which of several equal scores wins a choice, from the first on or from the last back. None leaves it to chance.
+    turn: int | None = None
 
     @property
     def truncates(self) -> bool:
@@ -193,7 +195,7 @@ class Free(Noisy):
         self.took_another_way |= not first or not torch.equal(outcome.nan_to_num(), first.outcome.nan_to_num())
 
     def choose(self, choice: Choice, scores: torch.Tensor, pick: Pick) -> torch.Tensor:
-        indices = pick(self.noise.nudged(scores))
+        indices = pick(self.noise.nudged(scores) if self.turn is None else choice.in_turn(scores, self.turn))
         known = self._known(choice, indices)
         if known:
             # After an earlier step has gone another way, these scores may allow what the exact ones do not.
