@@ -27,7 +27,7 @@ def norm(x, weight, counted=None, gain=1):
 def test_a_pass_says_how_closely_the_formula_agrees():
     verdict = check(lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6), norm, make)
     closeness = re.search(r"agrees with the reference's to (\S+) of a result's size, on 9 inputs\.$", verdict.diagnosis)
-    assert float(closeness[1]) < 1e-13 and closeness[0] in verdict.coverage
+    assert float(closeness[1]) < 1e-7 and closeness[0] in verdict.coverage
 
 
 def test_a_difference_that_rounding_hides_is_a_warning_and_fails_only_on_request():
@@ -112,14 +112,14 @@ def test_writes_and_gradients_are_compared():
 
 def test_a_tie_is_no_difference():
     def to_codes(x, weight, away_from_zero=False):
-        scaled = x.float() / x.float().abs().amax(-1, keepdim=True) * 8
+        scaled = x.float() / x.float().abs().amax(-1, keepdim=True) * 9
         return ((scaled + scaled.sign() / 2).trunc() if away_from_zero else scaled.round()).to(torch.int8)
 
     def last_maximum(x, weight):
         return x.shape[1] - 1 - x.flip(-1).argmax(-1)
 
     def in_steps():
-        return [x.clamp(-2, 2) for x in make()]
+        return [x.clamp(-1.5, 1.5) for x in make()]
 
     assert check(partial(to_codes, away_from_zero=True), to_codes, in_steps, exact=True, vary_values=False)
     assert check(last_maximum, lambda x, weight: x.argmax(-1), in_steps, exact=True, vary_values=False)

@@ -255,7 +255,10 @@ class Estimator:
             for seed in range(self._mild, stage.mild):
                 self._run_freely(_LAST.wide + seed, MILD)
             self._mild = stage.mild
-        return [outcomes.widened(estimate) for outcomes, estimate in zip(self._outcomes, smooth, strict=True)]
+        return [
+            outcomes.widened(estimate, stage is _LAST)
+            for outcomes, estimate in zip(self._outcomes, smooth, strict=True)
+        ]
 
     def _run_freely(self, seed: int, scale: float) -> None:
         findings = self.reference.findings

@@ -30,6 +30,7 @@ class _Runs:
     """Sums over the runs of one size. `squares` has the squared changes of each output."""
 
     squares: torch.Tensor | float = 0.0
+    has_changed: torch.Tensor = field(default_factory=lambda: torch.tensor(False, device="cpu"))
     errors: list[float] = field(default_factory=list)
     gains: list[float] = field(default_factory=list)
 
@@ -78,6 +79,7 @@ class Outcomes:
             self._include(outcome)
             if scale == MILD:
                 self._count(change, is_changed)
+            runs.has_changed = is_changed | runs.has_changed
             runs.squares = change.square_().add_(runs.squares)
 
     def _differs(self, values: torch.Tensor) -> torch.Tensor:
@@ -105,7 +107,13 @@ class Outcomes:
             is_new = is_new & ~is_free
         self._has_many = is_new if self._has_many is None else is_new | self._has_many
 
-    def widened(self, smooth: Estimate) -> Estimate:
+    def _reach_of_outcomes_never_seen(self, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+        """Among dozens of equal scores, the mild runs still change outputs that no wide run did. So may a kernel."""
+        only_in_mild = self._mild.has_changed & ~self._wide.has_changed
+        largest = (high - low).nan_to_num_(0, 0, 0).amax(-1, keepdim=True)
+        return largest * (only_in_mild.sum(-1, keepdim=True) >= _FEW_OUTCOMES) * _ONE_RARE_STEP
+
+    def widened(self, smooth: Estimate, is_last: bool) -> Estimate:
         """`smooth` may rest on more runs than the first."""
         if self._bounds is None:
             return smooth
@@ -114,6 +122,7 @@ class Outcomes:
             reach = torch.maximum(
                 _ONE_RARE_STEP * self._wide.typical_change, _MANY_STEPS * self._mild.typical_change
             ).mul(self._has_many)
+            reach = reach.maximum(self._reach_of_outcomes_never_seen(low, high)) if is_last else reach
             low, high = low.fmin(exact - reach), high.fmax(exact + reach)
         sigma = smooth.sigma
         if not smooth.is_code:
