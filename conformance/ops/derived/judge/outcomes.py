@@ -19,6 +19,8 @@ _ONE_RARE_STEP = 2.5
 _ONE_STEP_IN_DEVIATIONS = 2.1
 # If one step makes more than this share of the squared error, there are too few for their number to be judged.
 _FEW_STEPS = 0.5
+# Of the outputs that the mild runs change, at most this share is new by chance.
+_NEW_BY_CHANCE = 0.02
 # The changes from many steps add up to a normal error. It stays below this many times the average of the mild runs.
 _MANY_STEPS = 7
 # No run is this many sigmas off, for each multiple of the usual errors, unless its error grows faster than they do.
@@ -107,11 +109,11 @@ class Outcomes:
             is_new = is_new & ~is_free
         self._has_many = is_new if self._has_many is None else is_new | self._has_many
 
-    def _reach_of_outcomes_never_seen(self, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    @property
+    def _has_outcomes_never_seen(self) -> bool:
         """Among dozens of equal scores, the mild runs still change outputs that no wide run did. So may a kernel."""
-        only_in_mild = self._mild.has_changed & ~self._wide.has_changed
-        largest = (high - low).nan_to_num_(0, 0, 0).amax(-1, keepdim=True)
-        return largest * (only_in_mild.sum(-1, keepdim=True) >= _FEW_OUTCOMES) * _ONE_RARE_STEP
+        only_in_mild = int((self._mild.has_changed & ~self._wide.has_changed).sum())
+        return only_in_mild > max(_FEW_OUTCOMES, _NEW_BY_CHANCE * int(self._mild.has_changed.sum()))
 
     def widened(self, smooth: Estimate, is_last: bool) -> Estimate:
         """`smooth` may rest on more runs than the first."""
@@ -122,7 +124,8 @@ class Outcomes:
             reach = torch.maximum(
                 _ONE_RARE_STEP * self._wide.typical_change, _MANY_STEPS * self._mild.typical_change
             ).mul(self._has_many)
-            reach = reach.maximum(self._reach_of_outcomes_never_seen(low, high)) if is_last else reach
+            if is_last and self._has_outcomes_never_seen:
+                reach.clamp_(min=float((high - low).nan_to_num_(0, 0, 0).max()))
             low, high = low.fmin(exact - reach), high.fmax(exact + reach)
         sigma = smooth.sigma
         if not smooth.is_code:
