@@ -197,6 +197,6 @@ class _KernelRun(WideRun):
 
 
 def noise_of(results: Sequence[torch.Tensor], exact: torch.Tensor) -> torch.Tensor:
-    """Each output's error in some noisy runs. They are few, so it is at least the average of all outputs."""
+    """Each output's error in some noisy runs. They are few, so it is at least the usual one of all outputs."""
     squares = torch.stack([(result - exact).nan_to_num_(0, 0, 0).square_() for result in results]).mean(0)
-    return squares.clamp_(min=squares.mean()).sqrt_()
+    return squares.clamp_(min=squares[squares > 0].median().nan_to_num(0)).sqrt_()

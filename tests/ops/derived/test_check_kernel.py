@@ -96,7 +96,7 @@ def test_an_error_that_fades_has_no_upper_edge():
     diagnosis = check_norm(
         drops_the_tail, sizes={"tokens": [2], "hidden": range(8, 16_385, 8)}, vary_values=False
     ).diagnosis
-    assert "only when hidden > 128. At some such sizes the error is too small to show." in diagnosis
+    assert diagnosis.endswith("It is wrong only when hidden > 128.")
 
 
 @pytest.mark.whole_sweep

@@ -31,7 +31,7 @@ def draw():
         *range(4),
         *(
             pytest.param(seed, marks=pytest.mark.integration)
-            for seed in (*range(4, 30), 41, 80, 409, 100_772, 101_024, 101_088, 101_247, 101_489)
+            for seed in (*range(4, 30), 41, 80, 409, 100_772, 101_024, 101_088, 101_247, 101_297)
         ),
     ],
 )

@@ -120,12 +120,13 @@ class Outcomes:
         if self._bounds is None:
             return smooth
         (low, high), exact = self._bounds, smooth.exact
+        is_open = is_last and self._has_outcomes_never_seen
         if self._has_many is not None:
             reach = torch.maximum(
                 _ONE_RARE_STEP * self._wide.typical_change, _MANY_STEPS * self._mild.typical_change
             ).mul(self._has_many)
-            if is_last and self._has_outcomes_never_seen:
-                reach.clamp_(min=float((high - low).nan_to_num_(0, 0, 0).max()))
+            if is_open:
+                reach.clamp_(min=_ONE_RARE_STEP * float((high - low).nan_to_num_(0, 0, 0).max()))
             low, high = low.fmin(exact - reach), high.fmax(exact + reach)
         sigma = smooth.sigma
         if not smooth.is_code:
@@ -135,7 +136,8 @@ class Outcomes:
                 high.where(high.isfinite(), exact)
             )
             sigma = torch.where(has_another, sigma.maximum(at_the_ends).fmax(own.sqrt()), sigma)
-        return replace(smooth, sigma=sigma, bounds=(low, high), nonfinite=self._nonfinite, overall=self._overall())
+        overall = None if is_open else self._overall()
+        return replace(smooth, sigma=sigma, bounds=(low, high), nonfinite=self._nonfinite, overall=overall)
 
     @property
     def _has_flips(self) -> bool:
