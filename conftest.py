@@ -29,7 +29,7 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
     options = config.option
     is_main_job = options.markexpr == "sku" and not (options.keyword or options.file_or_dir or options.collectonly)
     is_open = getattr(options, "numprocesses", 0) is None and not options.usepdb and not hasattr(config, "workerinput")
-    if is_main_job and is_open and (workers := worker_count(options.sku_depth)) > 1:
+    if is_main_job and is_open and (workers := worker_count(options.sku_depth, options.sku_device)) > 1:
         # Slow cases lie side by side, so they are handed out one at a time.
         options.numprocesses, options.maxschedchunk = workers, 1
         os.environ.update(thread_limits(workers))

@@ -1,6 +1,7 @@
 """Runs what this project most needs from a real GPU, in at most ten minutes, and leaves a baseline to commit.
 
 Each step writes its log and its report as it goes, so a run that is cut short loses only the cases that were running.
+Each is a process of its own, so one that loses the device does not end the others.
 """
 
 import argparse
@@ -29,7 +30,9 @@ def run_step(name: str, arguments: list[str], out: Path, deadline: float) -> boo
         return False
     with (out / f"{name}.log").open("w") as log:
         command = [sys.executable, "-u", *arguments]
-        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=subprocess.STDOUT, cwd=SCRIPTS.parent, start_new_session=True
+        )
         try:
             ending = f"exit status {process.wait(deadline - start)}"
         except subprocess.TimeoutExpired:
@@ -66,6 +69,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("reports/gpu-run"), help="the folder for logs and reports")
     parser.add_argument("--baselines", type=Path, default=SCRIPTS.parent / "reports" / "baselines")
+    parser.add_argument("--recordings", type=Path, default=SCRIPTS.parent / "reports" / "recordings")
     parser.add_argument("--seconds", type=float, default=600, help="the limit for the whole run")
     parser.add_argument("--largest-k", default="65536", help="how far to look for the lost tail")
     parser.add_argument("-k", default="", metavar="EXPRESSION", help="run only these tests, as in pytest")
@@ -85,11 +89,14 @@ def main() -> bool:
         keep_baseline(out / "quick", options.baselines)
         return suites("full") and is_fine
 
-    kernels = ["-m", "pytest", str(SCRIPTS / "torch_kernels.py"), "-v", f"--sku-report={out / 'torch-kernels'}"]
+    # A worker that loses the device is replaced, so the other tests still run.
+    kernels = ["-m", "pytest", "scripts/torch_kernels.py", "-v", "-n2", f"--sku-report={out / 'torch-kernels'}"]
+    triton = ["-m", "scripts.triton_kernels", str(options.recordings.resolve())]
     with ThreadPoolExecutor() as pool:
         steps = [
             pool.submit(both_depths),
             pool.submit(run_step, "torch-kernels", [*kernels, "-k", options.k], out, deadline),
+            pool.submit(run_step, "triton-kernels", triton, out, deadline),
             pool.submit(run_step, "lost-tail", [str(SCRIPTS / "lost_tail.py"), options.largest_k], out, deadline),
         ]
     return not all(step.result() for step in steps)

@@ -132,8 +132,10 @@ def inspect(check, subject, **options):
 
 def check_of(function, **options):
     """The check that a public function would run."""
-    with mock.patch.object(driver, "run", lambda check, *args: check):
-        return function(print, **options)
+    with mock.patch.object(driver, "run") as run:
+        run.return_value.passed = False
+        function(print, **options)
+    return run.call_args.args[0]
 
 
 def captured(case, environment=None):

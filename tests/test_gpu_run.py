@@ -13,7 +13,7 @@ def test_it_runs_every_step_and_leaves_a_baseline(tmp_path):
     done = python(
         SCRIPT, *folders, "--largest-k=1200", "-k", "(test_casts and cast/bfloat16/e5m2fnuz) or (FLASH and default)"
     )
-    assert done.returncode == 0 and done.stdout.count("exit status 0") == 4, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count("exit status 0") == 5, done.stdout + done.stderr
     assert set(outcomes_of(only_report(tmp_path / "baselines")).values()) == {"passed"}
     assert "terms lost at 0 of" in (tmp_path / "out" / "lost-tail.log").read_text()
 

@@ -28,12 +28,13 @@ from conformance.ops.derived.noise.precision import Freedoms
 from conformance.ops.derived.outside import Outside, left_as_they_were, parameters_of
 from conformance.ops.derived.task import Setup, Task
 from conformance.ops.derived.tracing.results import paired, results_in
+from conformance.ops.gemm.flags import Flags
 from conformance.skus import context
 
 
 class ReferencePrecision(TypedDict, total=False):
     """Every function that takes a reference also takes these, which say how precise the kernel must be. Each flag is
-    off by default, whatever torch's own flags say.
+    off by default, whatever torch's own flags say. A check that calls the kernel sets those to match.
 
     matmul_operands: The type to which the kernel rounds the operands of its matmuls, or "tf32". For each matmul, the
         default is the least precise 16- or 32-bit type among the tensors that reach it.
@@ -114,6 +115,11 @@ def task_of(reference: Any, inputs: Sequence[Any], device: object, keywords: Map
 
 def _run(check: DerivedCheck, kernel: Callable[..., Any], setup: Setup, options: Mapping[str, Any]) -> Verdict:
     __tracebackhide__ = True
+    freedoms = setup.freedoms
+    is_tf32_allowed = (
+        freedoms.matmul_operands is not None and freedoms.matmul_operands.mantissa_bits <= TF32.mantissa_bits
+    )
+    check.flags = Flags(freedoms.reduced_reduction, freedoms.fp16_accumulation, is_tf32_allowed)
     # A kernel may update statistics that the reference does not have.
     with torch.inference_mode(False), left_as_they_were(setup.outside.all_buffers):
         verdict = run(check, kernel, {**options, "sizes": "corpus", "last": check.own_inputs.for_the_exact_run})

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -51,7 +52,8 @@ def run(
         targets = [[f"--sku-device={each}"] for each in _devices(device)] if device else [[]]
 
     seconds = timeout or _TIMEOUTS[one_of("depth", depth, DEPTHS)]
-    workers = worker_count("quick" if emulate else depth)
+    devices: Sequence[str | None] = ["cpu"] if emulate else _devices(device) if device else [None]
+    workers = min(worker_count("quick" if emulate else depth, each) for each in devices)
     command = [
         *(sys.executable, "-m", "pytest", *(map(str, tests) if tests else _built_in_suites())),
         *("-m", "sku", "-q", "-p", "no:cacheprovider", f"--sku-depth={one_of('depth', depth, DEPTHS)}"),

@@ -2,11 +2,9 @@
 
 import math
 import re
-import sys
 import time
 import traceback
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -20,7 +18,7 @@ from conformance.arguments import tensors
 from conformance.core.errors import DeviceLost, InputError, Unsupported, raise_any_interrupt
 from conformance.core.launches import LaunchFault, Watch, not_emulated_in, watching
 from conformance.core.sizes import Shape
-from conformance.engine import guards
+from conformance.engine import compiled, guards
 from conformance.engine.check import Check
 from conformance.engine.comparison import Observation, Outputs, Terms, TypedOutputs
 from conformance.engine.guards import Guarded
@@ -35,8 +33,6 @@ from conformance.reference.compiled import Array
 _DIRTY_LIMIT = 1 << 30
 # A wrong result needs all the noisy runs of a reference, where a right one needs few. So it costs this many times more.
 _COST_OF_A_FAILURE = 2.5
-# More shapes than any check tries. Past its limit, dynamo would run a compiled kernel eagerly.
-_RECOMPILES = 1 << 20
 # These errors come from a kernel that was already running, so they are never a refusal of the input.
 _DEVICE_FAULTS = re.compile("misaligned address|illegal (memory access|address|instruction)|device-side assert")
 _WRAPPED_BUGS = re.compile(r"\b(Name|Type|Index|Key|Attribute|ZeroDivision|UnboundLocal)Error\b")
@@ -223,9 +219,7 @@ class Caller:
             torch.autograd.graph.increment_version(guarded.tensor)  # as any in-place update does
         outputs = self._run(sample, replace(arguments, inputs=earlier.inputs))
         for (spec, output), copy in zip(first_outputs, copies, strict=True):
-            # A result in an input's own memory was overwritten by us, when we filled that input again.
-            is_in_place = any(guarded.holds(output) for guarded in earlier.inputs.values())
-            if not is_in_place and not torch.equal(output, copy):
+            if _has_changed(output, copy, earlier.inputs.values()):
                 raise CallFault(sample, f"overwrote {spec.name} that its previous call had returned")
         return outputs
 
@@ -257,7 +251,9 @@ class Caller:
         watch = Watch(sample.conditions.configuration, sample.conditions.trial_run)
         device = torch.cuda.device(self.device if self.device != "cpu" else -1)
         try:
-            with device, _unlimited_recompiles(), watching(watch), allocations:
+            # Between the graphs of a kernel, dynamo would compile the guards too, and mix up their callers.
+            recompiles = compiled.unlimited_recompiles(guards.GuardedAllocations.__torch_function__.__code__)
+            with device, recompiles, watching(watch), allocations:
                 result = arguments.call.run(self.kernel, arguments.tensors, arguments.out)
             synchronize(self.device)
         except (Unsupported, Uncheckable, CallFault):
@@ -282,7 +278,7 @@ class Caller:
             return InputError(f"the function does not take the call that this check makes, {source}: {problem}")
         if self.is_emulated and (not_emulated := not_emulated_in(error)):
             return not_emulated
-        require_live_device(self.device, f"{sample.name} ({sample})")
+        require_live_device(self.device, f"{sample.name} ({sample})", _way_on(sample))
         if sample.repeats > 1 and is_out_of_memory(error):
             return Unsupported(f"the kernel ran out of memory on {sample}")
         summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
@@ -344,12 +340,20 @@ def _require_same(sample: Sample, outputs: Outputs, others: Outputs, when: str) 
             raise BitsDiffer(sample, f"gives different bits {when}", details)
 
 
-def _unlimited_recompiles() -> AbstractContextManager[Any]:
-    if "torch._dynamo" not in sys.modules:
-        return nullcontext()  # nothing is compiled, and importing dynamo takes a second
-    limits = {"recompile_limit": _RECOMPILES, "accumulated_recompile_limit": _RECOMPILES}
-    patched: AbstractContextManager[Any] = torch._dynamo.config.patch(limits)
-    return patched
+def _has_changed(output: torch.Tensor, copy: torch.Tensor, inputs: Iterable[Guarded]) -> bool:
+    try:
+        # A result in an input's own memory was overwritten by us, when we filled that input again.
+        return not any(guarded.holds(output) for guarded in inputs) and not torch.equal(output, copy)
+    except RuntimeError as error:
+        if "CUDAGraphs" not in str(error):
+            raise
+        return False  # torch refuses to read the last result of a CUDA graph, so nobody can be misled by it
+
+
+def _way_on(sample: Sample) -> str:
+    views = [name for name, operand in sample.operands.items() if operand.layout.traits]
+    declare = f"If the kernel takes no views, as {views[0]} was, say so with contiguous_only. " if views else ""
+    return f"{declare}Only a new process can use the device again; under `pytest -n 1` the later tests get one"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -362,9 +366,11 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize(device)
 
 
-def require_live_device(device: str, running: str) -> None:
+def require_live_device(device: str, running: str, advice: str = "") -> None:
     try:
         synchronize(device)
     except RuntimeError as error:
         first_line = str(error).partition("\n")[0]
-        raise DeviceLost(f"{device} is in a sticky error state after {running}: {first_line}") from error
+        raise DeviceLost(
+            f"{device} is in a sticky error state after {running}: {first_line}. {advice}".strip()
+        ) from error

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.catalogue import COMPARED, DEPTHS, LARGE_SIZES, matches
+from conformance.core import launches
 from conformance.core.errors import ConformanceWarning, InputError, one_of
 from conformance.core.records import CaseRecord, Failure, Mismatch, Swallowed, Verdict
+from conformance.engine import compiled
 from conformance.engine.call import SKIPS, Caller
 from conformance.engine.check import Check
 from conformance.engine.comparison import Observation, Outputs, Terms
@@ -81,6 +83,7 @@ def _run(
     call = Caller(check, kernel, now.device_for(options.device))
     now = now.on(call.device)
     call.is_emulated = now.is_emulated
+    compiled.forget_earlier_limits()
     stages = Stages(call, now, replaying._terms if replaying else Terms(), options.time_limit)
     tally = stages.tally
     # Overflow and NaN are what the inputs are for, whatever the caller has told NumPy to do about them.
@@ -93,6 +96,8 @@ def _run(
         explained = stages.predicted, None
     if now.is_emulated and not (now.is_built_in or call.launches.emulated):
         tally.coverage.append("It launched no Triton kernel, so it ran with the CPU's own arithmetic.")
+    if launches.emulated and compiled.is_compiled(kernel):
+        tally.warnings.append("torch.compile is off on an emulated GPU, so the kernel was checked as eager code.")
     if fault:
         return _conclude(tally, now, explained, options.raises, error=fault.error)
     return _conclude(tally, now, explained, options.raises, observations=stages.observations)

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
 from conformance.arguments import tensors
 from conformance.core.formats import Format
 from conformance.core.launches import OWN_BYTES
+from conformance.core.private_torch import Private
 from conformance.core.sizes import Shape
 from conformance.engine.returned import Returned
 from conformance.engine.samples import Layout, Operand
@@ -47,11 +47,15 @@ def nan_byte(fmt: Format | None) -> int:
 
 @dataclass(frozen=True)
 class Guarded:
-    """A tensor, and the bytes of the whole allocation that it lies in. The guards hold `filler`."""
+    """A tensor, and the bytes of the whole allocation that it lies in. The guards hold `filler`.
+
+    So do the gaps between its elements, unless `with_gaps` has a copy of the memory as it was made.
+    """
 
     tensor: torch.Tensor
     memory: torch.Tensor
     filler: int
+    with_gaps: torch.Tensor | None = None
 
     @staticmethod
     def inside(
@@ -76,9 +80,8 @@ class Guarded:
         start = room.data_ptr() + tensor.data_ptr() - self.memory.data_ptr()
         shift = next(shift for shift in range(0, len(room), _ALIGNMENT) if start + shift not in addresses)
         memory = room.new_empty(0).set_(room.untyped_storage()[shift : shift + size]).copy_(self.memory)
-        return Guarded.inside(
-            memory, self.filler, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        )
+        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        return replace(Guarded.inside(memory, self.filler, tensor.dtype, *geometry), with_gaps=self.with_gaps)
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return 0 <= tensor.data_ptr() - self.memory.data_ptr() < len(self.memory)
@@ -96,13 +99,12 @@ class Guarded:
         tensor = self.tensor
         if tensor.is_contiguous() or tensor.is_complex() or 0 in tensor.stride():
             return False
-        copy = self.memory.clone()
+        expected = torch.full_like(self.memory, self.filler) if self.with_gaps is None else self.with_gaps.clone()
         geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        elements = tensors.words_of(Guarded.inside(copy, self.filler, tensor.dtype, *geometry).tensor)
-        elements.fill_(
-            torch.full((elements.element_size(),), self.filler, dtype=torch.uint8).view(elements.dtype).item()
+        tensors.words_of(Guarded.inside(expected, self.filler, tensor.dtype, *geometry).tensor).copy_(
+            tensors.words_of(tensor)
         )
-        return bool((copy != self.filler).any())
+        return not torch.equal(expected, self.memory)
 
 
 def fingerprints(allocations: Sequence[Guarded]) -> list[bytes]:
@@ -152,7 +154,7 @@ def _span(shape: Sequence[int], strides: Shape) -> int:
 
 
 def guarded_input(operand: Operand, device: str, nan_guards: bool) -> Guarded:
-    """The operand as a tensor in its layout. The gaps of a strided layout hold the same bytes as the guards."""
+    """The operand as a tensor in its layout. Any gaps between floats hold the same bytes as the guards."""
     stored, layout = operand.as_stored(), operand.layout
     filler = nan_byte(operand.fmt) if nan_guards else FINITE_BYTE
     shape, size = stored.shape, math.prod(stored.shape)
@@ -167,10 +169,15 @@ def guarded_input(operand: Operand, device: str, nan_guards: bool) -> Guarded:
         raw[: len(raw) - start.nbytes] = raw[-_GUARD_BYTES:] = filler
     else:
         raw[:] = filler
+    # Integers may be indices. A kernel that ignores their strides must get wrong values, and not a wild address.
+    has_valid_gaps = operand.fmt is None and size > 0 and length > size + layout.offset
+    if has_valid_gaps:
+        start[: length - layout.offset] = np.resize(np.roll(stored.bits, 1), length - layout.offset)
     stored.write_into(start)
     dtype = tensors.torch_dtype(operand.dtype)
     memory = memory if layout.on_host or device == "cpu" else memory.to(device)
-    return Guarded.inside(memory, filler, dtype, shape, strides, layout.offset)
+    guarded = Guarded.inside(memory, filler, dtype, shape, strides, layout.offset)
+    return replace(guarded, with_gaps=memory.clone()) if has_valid_gaps else guarded
 
 
 def read_without_strides(operand: Operand, nan_guards: bool, assumed: Layout) -> Operand:
@@ -229,7 +236,7 @@ class GuardedAllocations(TorchFunctionMode):
         """An empty tensor is usually about to be resized, and junk is no valid bool."""
         if type(tensor) is not torch.Tensor or tensors.why_unreadable(tensor) or tensor.requires_grad:
             return False
-        if tensor.dtype == torch.bool or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if tensor.dtype == torch.bool or Private.IS_UNDER_VMAP(tensor):
             return False
         return 0 < tensor.nbytes <= self.bytes_left
 
@@ -241,11 +248,3 @@ class GuardedAllocations(TorchFunctionMode):
                 dtype = str(guarded.tensor.dtype).removeprefix("torch.")
                 return f"{where} the {dtype} tensor of shape {list(shape)} that it allocated"
         return ""
-
-
-# Between the graphs of a compiled kernel, dynamo would compile this method too, and then mix up the functions that it
-# is called for. It may still trace the method as a part of the kernel.
-eval_frame.set_code_exec_strategy(
-    GuardedAllocations.__torch_function__.__code__,
-    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
-)

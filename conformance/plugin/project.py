@@ -1,6 +1,7 @@
 """Facts about the user's project: its registry files, its commit and its CI run."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,15 @@ def _variable(names: tuple[str, ...]) -> str:
     return next(filter(None, map(os.environ.get, names)), "")
 
 
+def _named_commit() -> str:
+    """Buildkite may say "HEAD", which would make different commits look alike."""
+    named = _variable(_COMMIT_VARIABLES)
+    return named if re.fullmatch("[0-9a-fA-F]+", named) else ""
+
+
 def commit_in_ci() -> str:
     """Empty outside a CI run."""
-    return _variable(_COMMIT_VARIABLES) if _variable(_RUN_VARIABLES) else ""
+    return _named_commit() if _variable(_RUN_VARIABLES) else ""
 
 
 def about_the_run(config: pytest.Config) -> dict[str, Any]:
@@ -63,7 +70,7 @@ def _selection(config: pytest.Config) -> str:
 
 
 def _commit(folder: Path) -> str:
-    if named := _variable(_COMMIT_VARIABLES):
+    if named := _named_commit():
         return named
     try:
         head = subprocess.run(

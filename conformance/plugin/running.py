@@ -177,7 +177,7 @@ class Runner:
         if self.device_lost and hasattr(self.config, "workerinput"):
             os._exit(1)  # only a new process gets a working device, and xdist starts one
         if self.device_lost:
-            item.session.shouldfail = "the device is lost; `conformance run` would go on in a fresh process"
+            item.session.shouldfail = "the device is lost; with `pytest -n 1` the later tests get a fresh process"
         return result
 
     def _uncaptured(self) -> AbstractContextManager[object]:

@@ -6,24 +6,26 @@ from pathlib import Path
 
 import psutil
 
+from conformance.skus.detection import uuid_of
 from conformance.skus.nvml import free_gpu_bytes, gpus_can_be_shared
 
 # More processes than this would mostly wait for their turn on the GPU.
-_MOST_WORKERS = 8
+_MOST_WORKERS, _IF_MEMORY_IS_UNKNOWN = 8, 2
 # What one worker takes for its CUDA context and tensors, and on the host.
 _GPU_BYTES_EACH, _HOST_BYTES_EACH = 3 << 29, 3 << 30
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def worker_count(depth: str) -> int:
+def worker_count(depth: str, device: object) -> int:
     """The deeper runs have cases that take most of the memory. One runs at a time, and half is kept for it."""
     if not gpus_can_be_shared():
         return 1
-    share, on_the_gpu = 1 if depth == "quick" else 0.5, free_gpu_bytes()
+    share = 1 if depth == "quick" else 0.5
     limits = [_MOST_WORKERS, _cores(), share * _free_host_bytes() / _HOST_BYTES_EACH]
-    if on_the_gpu is not None:
-        limits.append(share * on_the_gpu / _GPU_BYTES_EACH)
+    if uuid := uuid_of(device):
+        free = free_gpu_bytes(uuid)
+        limits.append(_IF_MEMORY_IS_UNKNOWN if free is None else share * free / _GPU_BYTES_EACH)
     return max(int(min(limits)), 1)
 
 

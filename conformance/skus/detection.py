@@ -51,6 +51,15 @@ def require_kernels(device: str) -> None:
         ) from None
 
 
+def uuid_of(device: object) -> str | None:
+    """Of the GPU that a name stands for, without starting any work on it. None for the CPU or a wrong name."""
+    import torch
+
+    name = str(device or "cuda").strip().lower()
+    name = "cuda:0" if name == "cuda" else name
+    return str(torch.cuda.get_device_properties(name).uuid) if name in cuda_devices() else None
+
+
 def detect(registry: Registry, device: object = None) -> Environment:
     import torch
 

@@ -1,6 +1,5 @@
 """What NVML knows about the GPUs. No failure in here stops a run; each becomes a notice."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -50,14 +49,14 @@ class Nvml:
         handles = [self._ask(None, pynvml.nvmlDeviceGetHandleByIndex, i) for i in range(count or 0)]
         return [self._ask(None, pynvml.nvmlDeviceGetComputeMode, handle) for handle in handles if handle]
 
-    def board_with(self, cuda_uuid: str) -> Board | None:
+    def handle_with(self, cuda_uuid: str) -> Any:
         """CUDA's UUID has no prefix, and does not say whether it names a GPU or a MIG slice."""
-        if not self.started:
-            return None
-        for prefix in ("GPU-", "MIG-"):
-            if handle := self._ask(None, pynvml.nvmlDeviceGetHandleByUUID, prefix + cuda_uuid):
-                return self._board(handle)
-        return None
+        names = [prefix + cuda_uuid for prefix in ("GPU-", "MIG-") if self.started]
+        return next(filter(None, (self._ask(None, pynvml.nvmlDeviceGetHandleByUUID, name) for name in names)), None)
+
+    def board_with(self, cuda_uuid: str) -> Board | None:
+        handle = self.handle_with(cuda_uuid)
+        return self._board(handle) if handle else None
 
     def _board(self, handle: Any) -> Board:
         name = self._ask("read a GPU's name", pynvml.nvmlDeviceGetName, handle)
@@ -89,16 +88,10 @@ def nvml_session() -> Iterator[Nvml]:
             nvml._ask(None, pynvml.nvmlShutdown)
 
 
-def free_gpu_bytes() -> int | None:
-    """Of the first GPU that CUDA may use. None where there is none, or NVML cannot tell."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+def free_gpu_bytes(cuda_uuid: str) -> int | None:
+    """Of a GPU or a MIG slice. None where NVML cannot tell."""
     with nvml_session() as nvml:
-        if not (nvml.started and first):
-            return None
-        if first.isdecimal():
-            handle = nvml._ask(None, pynvml.nvmlDeviceGetHandleByIndex, int(first))
-        else:
-            handle = nvml._ask(None, pynvml.nvmlDeviceGetHandleByUUID, first)
+        handle = nvml.handle_with(cuda_uuid)
         memory = handle and nvml._ask(None, pynvml.nvmlDeviceGetMemoryInfo, handle)
     return int(memory.free) if memory else None
 

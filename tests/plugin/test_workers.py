@@ -20,6 +20,7 @@ GIB = 1 << 30
         ("quick", 5, {}, 3),
         ("full", 8, {}, 2),
         ("quick", 0, {}, 1),
+        ("quick", None, {}, 2),
         ("quick", 78, {"cpu.max": "250000 100000"}, 3),
         ("quick", 78, {"memory.max": str(7 * GIB)}, 2),
         ("quick", 78, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
@@ -31,10 +32,13 @@ def test_the_number_follows_the_cores_the_container_and_the_gpu(depth, gpu_gib, 
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(workers, "_CGROUP", tmp_path)
-    monkeypatch.setattr(workers, "free_gpu_bytes", lambda: gpu_gib * GIB)
+    monkeypatch.setattr(
+        workers, "free_gpu_bytes", lambda uuid: None if gpu_gib is None else gpu_gib * GIB * (uuid == "second")
+    )
+    monkeypatch.setattr(workers, "uuid_of", {"cuda:1": "second"}.get)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=128 * GIB))
-    assert workers.worker_count(depth) == count
+    assert workers.worker_count(depth, "cuda:1") == count
 
 
 def test_one_worker_makes_all_the_trials_and_ends_its_child(tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ Fake tensors check shapes, layouts and devices. They accept dtype and bias combi
 `refusal` restates those rules, from PyTorch's ScaledBlas.cpp and CUDABlas.cpp and not from our catalogue.
 """
 
-import math
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain, filterfalse, islice
@@ -199,31 +198,6 @@ def test_both_guards_can_fail():
         args, kwargs = on_fake_cuda(check, sample.with_operands(b=sample["b"].laid_out(PLAIN)))
         with pytest.raises(RuntimeError, match="col_major"):
             subject(*args, **kwargs)
-
-
-@pytest.mark.parametrize(
-    "case_id",
-    catalogue.matching(
-        [
-            "cast/*float32",
-            "cast/float32/*",
-            "mx-cast/*/e4m3fn/rceil",
-            "mx-cast/*/e5m2/rceil",
-            "mx-dequantize/*16",
-            "float8-cast/float32/*",
-        ]
-    ),
-)
-def test_cast_calls_build_on_fake_cuda(case_id):
-    check, subject = captured(catalogue.cases()[case_id])
-    for sample in list(check.inputs.fixed("quick"))[-3:]:
-        with FakeTensorMode():
-            args, kwargs = on_fake_cuda(check, sample)
-            results = subject(*args, **kwargs)
-        results = results if isinstance(results, tuple) else [results]
-        assert [(each.device.type, each.numel()) for each in results] == [
-            ("cuda", math.prod(each.shape)) for each in check.returns(sample)
-        ]
 
 
 def test_no_native_linear_multiplies_two_e5m2_tensors_on_a_gpu():

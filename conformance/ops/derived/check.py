@@ -1,6 +1,7 @@
 """The check of any kernel against a reference function."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ import torch
 from pydantic import Field
 
 from conformance.core.errors import InputError
+from conformance.core.formats import BF16, FP16, FP32
 from conformance.core.records import CaseRecord, Tolerance
 from conformance.engine.check import Check
 from conformance.engine.comparison import Comparison, Observation, Outputs, Terms, Unjudged
@@ -25,6 +27,7 @@ from conformance.ops.derived.kernel_call import KernelCall
 from conformance.ops.derived.outputs import operand_of, outputs_of
 from conformance.ops.derived.task import Task
 from conformance.ops.derived.witness import GivenKey, key_of
+from conformance.ops.gemm.flags import Flags, flags_in_force, tf32_in_cudnn
 from conformance.ops.shared.zeros import NOTHING_FINITE
 
 
@@ -47,6 +50,8 @@ class DerivedCheck(Check):
     may_overwrite: bool = False
     is_swept: bool = False
     seed: int = 0
+    # The precision flags of torch by which the kernel is judged, and under which it therefore runs.
+    flags: Flags | None = None
     own_inputs: Annotated[Any, Field(exclude=True)] = None
 
     @property
@@ -60,10 +65,19 @@ class DerivedCheck(Check):
         if isinstance(inputs, MadeInputs):
             return Parts(
                 sweep=inputs,
+                settings=self._settings,
                 diagnoser=self._diagnoser,
                 annotate=self._say_what_was_tried,
             )
-        return Parts(diagnoser=self._diagnoser, annotate=self._say_what_was_tried)
+        return Parts(settings=self._settings, diagnoser=self._diagnoser, annotate=self._say_what_was_tried)
+
+    @contextmanager
+    def _settings(self) -> Iterator[list[str]]:
+        if self.flags is None:
+            yield []
+            return
+        with flags_in_force(self.flags, (BF16, FP16, FP32)) as lines, tf32_in_cudnn(bool(self.flags.tf32)) as line:
+            yield [*lines, line]
 
     @cached_property
     def _diagnoser(self) -> ResultDiagnoser:

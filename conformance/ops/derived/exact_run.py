@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from conformance.core.errors import raise_any_interrupt
 from conformance.core.formats import FP32, Format
 from conformance.core.launches import LaunchFault, Line, NotEmulated, Watch, watch_in_force, watching
+from conformance.core.private_torch import Private
 from conformance.ops.derived.noise.choices import Choice
 from conformance.ops.derived.noise.precision import WITHOUT_ROUNDING, KernelPrecision
 from conformance.ops.derived.noise.rounding import Noise
@@ -171,7 +171,8 @@ class _KernelRun(WideRun):
         self._how.doubts += [reason] * (reason not in self._how.doubts)
 
     def paused(self) -> AbstractContextManager[Any]:
-        return _disable_current_modes()
+        paused: AbstractContextManager[Any] = Private.WITHOUT_MODES()
+        return paused
 
     def memory_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if not is_float(tensor):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from conformance.arguments.tensors import dtype_name, why_unreadable
+from conformance.core.private_torch import Private
 from conformance.ops.derived.tracing.isolation import address_of
 from conformance.ops.derived.tracing.objects import parts_of, state_of
 
@@ -129,15 +130,15 @@ def with_values(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[
     if not pairs:
         yield
         return
-    with torch._C._DisableTorchDispatch():
+    with Private.WITHOUT_DISPATCH():
         before = [(tensor, tensor.data) for tensor, _ in pairs]
     try:
-        with torch._C._DisableTorchDispatch():
+        with Private.WITHOUT_DISPATCH():
             for tensor, values in pairs:
                 tensor.data = values.to(tensor.device, tensor.dtype)
         yield
     finally:
-        with torch._C._DisableTorchDispatch():
+        with Private.WITHOUT_DISPATCH():
             for tensor, values in before:
                 tensor.data = values
 

@@ -172,7 +172,8 @@ class GivenKey(TaskKey):
         inputs = self.task.tensors
         if not self.task.has_a_call or sum(tensor.nbytes for tensor in inputs.values()) > _MOST_INPUT_BYTES:
             return {}, self.signature
-        return {name: operand_of(tensor, "cpu") for name, tensor in inputs.items()}, self.task.signature
+        device = "cpu" if all(tensor.is_cpu for tensor in inputs.values()) else "cuda"
+        return {name: operand_of(tensor, device) for name, tensor in inputs.items()}, self.task.signature
 
 
 def _operand(values: torch.Tensor) -> Operand:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -130,6 +130,19 @@ def flags_in_force(flags: Flags, dtypes: tuple[Format, ...]) -> Iterator[list[st
         for dtype in dtypes:
             stack.enter_context(flags.applied(dtype))
         yield [line for dtype in dtypes for line in flags.source(dtype)]
+
+
+@contextmanager
+def tf32_in_cudnn(is_allowed: bool) -> Iterator[str]:
+    """Its convolutions use TF32 by default. It yields the same as a line of Python."""
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as restore:
+        for part in (getattr(cudnn, name) for name in ("conv", "rnn") if hasattr(cudnn, name)):
+            restore.callback(setattr, part, _PRECISION, _own_precision(part))
+        with suppress(RuntimeError):  # it cannot be read once the program has set only the newer names
+            restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        cudnn.allow_tf32 = is_allowed
+        yield f"torch.backends.cudnn.allow_tf32 = {is_allowed}"
 
 
 # The flags are the whole process's, and checks in several threads may end in any order.

@@ -9,13 +9,14 @@ import torch
 
 from conformance.core.errors import InputError
 from conformance.engine.parts import VIEWS, Form, Inputs
-from conformance.engine.samples import Data, Sample
+from conformance.engine.samples import Data, Layout, Operand, Sample
 from conformance.ops.derived.arguments import CallArguments, operand_of, root_of
 from conformance.ops.derived.inputs.keys import VIEW_LAYOUTS, BuiltKey, Recipe, built
 from conformance.ops.derived.inputs.tried import Tried
 from conformance.ops.derived.signature import INCOMING
 from conformance.ops.derived.task import Setup, Task
 
+_VECTOR_BYTES = 16
 _LATER_CALL = Form(
     "a forward call between another and its backward pass",
     "",
@@ -24,6 +25,13 @@ _LATER_CALL = Form(
     only="only when another forward call comes before the backward pass, as in a model of two layers. "
     "The backward pass reads something that the calls share",
 )
+
+
+def _aligned(layout: Layout, operand: Operand) -> Layout:
+    """A view of a real tensor keeps the alignment that a vector load needs, and a GPU faults on any other."""
+    elements = max(_VECTOR_BYTES // operand.bits.itemsize, layout.pad, layout.offset)
+    pad, offset = (elements if given else 0 for given in (layout.pad, layout.offset))
+    return replace(layout, pad=pad, offset=offset, on_host=operand.layout.on_host)
 
 
 def named_inputs(keyword: str, given: Collection[int | str], task: Task, others: Sequence[str]) -> list[str]:
@@ -51,9 +59,7 @@ class TaskInputs(Inputs):
         recipe, circumstances = key.recipe, []
         if recipe.view and recipe.view[0] in operands:
             name, words = recipe.view
-            operands[name] = operands[name].laid_out(
-                replace(VIEW_LAYOUTS[words], on_host=operands[name].layout.on_host)
-            )
+            operands[name] = operands[name].laid_out(_aligned(VIEW_LAYOUTS[words], operands[name]))
             circumstances.append(f"with {name} as {words}")
         circumstances += ["with the incoming gradient of a sum"] * recipe.is_expanded
         circumstances += ["with another forward call before the backward pass"] * recipe.has_a_later_call

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance.arguments.tensors import why_unreadable
+from conformance.core.private_torch import Private
 from conformance.ops.derived.inputs.numpy_draws import watching_numpy
 from conformance.ops.derived.inputs.values import Distribution, Normal, Uniform
 from conformance.ops.derived.tracing.costs import Meter
@@ -132,7 +133,7 @@ class Drawing(TorchDispatchMode):
 
     def of_numpy(self, values: Array, distribution: Distribution) -> Array:
         self.meter.count("NumPy", values.shape, values.size)
-        with _disable_current_modes(), torch.device("cpu"):
+        with Private.WITHOUT_MODES(), torch.device("cpu"):
             self._draw(torch.from_numpy(values), distribution)
         self._of_numpy[len(self.draws) - 1] = values.size, values.ravel()[:_GLANCE].copy()
         return values

@@ -1,5 +1,6 @@
 """Calls the user's `make` at a shape, with its own values or with harder ones."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,8 @@ from conformance.ops.derived.task import Setup
 from conformance.ops.derived.tracing.costs import Meter, TooCostly
 from conformance.ops.derived.tracing.wide import is_float
 
+_NEEDS_THE_HOST = re.compile("device type for generator|can be pinned|to numpy")
+_ON_THE_HOST = ' Inside make the default device is the GPU, so pass device="cpu" where that is what you need.'
 _TO_REJECT = ". To leave out a combination of sizes, call hypothesis.assume(condition) in make"
 # To see whether `make` takes some sizes, it runs until it has made this many elements. Most say so before they draw.
 _TO_ADMIT, _TO_ADMIT_LATE = 0, 1 << 20
@@ -96,6 +99,7 @@ class Maker:
         except Exception as error:
             raise_any_interrupt(error)
             advice = _TO_REJECT if isinstance(error, AssertionError | ValueError) and self.sizes else ""
+            advice = _ON_THE_HOST if _NEEDS_THE_HOST.search(str(error)) and self.device != "cpu" else advice
             raise InputError(f"make raised {type(error).__name__}: {error}{advice}") from error
 
     def admits(self, shape: Shape) -> bool:

@@ -34,6 +34,7 @@ _FIRST_RUNS, _RUNS = 8, 16
 _LARGEST_GAIN = 1e150
 # In an exact run, constants that are written to seven digits give a result this gain.
 _GAIN_OF_CONSTANTS = 1e-6
+_ORDER_OF_ATOMICS = 2.0**-40
 # With `reordered`, an output has the error of this many roundings of its row's typical value.
 _ROUNDINGS_IF_REORDERED = 2
 
@@ -166,7 +167,9 @@ class Estimator:
         self._are_all_codes = all(is_code(totals.fmt) for totals in self._totals)
         if reference.findings.allocates_empty:
             for totals, other in zip(self._totals, self.results_under(OtherJunk(reference.findings)), strict=True):
-                totals.unwritten = (other != totals.exact) & ~(other.isnan() & totals.exact.isnan())
+                # A few operations have no deterministic form, so their last bits may differ from run to run.
+                slack = _ORDER_OF_ATOMICS * rms(totals.exact.nan_to_num(0, 0, 0)) * (not is_code(totals.fmt))
+                totals.unwritten = ~torch.isclose(other, totals.exact, _ORDER_OF_ATOMICS, slack, equal_nan=True)
 
     @property
     def exact(self) -> list[torch.Tensor]:

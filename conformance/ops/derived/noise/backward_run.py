@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
 from conformance.core.formats import FP32
+from conformance.core.private_torch import Private
 from conformance.ops.derived.noise.op_errors import Float64Op
 from conformance.ops.derived.noise.rounding import Noise, is_whole, rounding_error
 from conformance.ops.derived.noise.run import Output, Reference, WideRun
@@ -58,7 +57,9 @@ def gradients_of(
     """As `torch.autograd.grad`, which would switch off any function mode for the backward pass."""
     edge = torch.autograd.graph.get_gradient_edge
     given = [gradient.to(result.dtype) for gradient, result in zip(incoming, results, strict=True)]
-    return torch.autograd.grad(list(map(edge, results)), list(map(edge, wanted)), given, allow_unused=True)
+    # On CUDA, autograd's own thread would not see the limits that the check has set for torch.compile.
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(list(map(edge, results)), list(map(edge, wanted)), given, allow_unused=True)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Backward:
         with torch.enable_grad():
             wanted = self.leaves(inputs)
             results = list(results_in(self.forward(*inputs), "the reference's result").values())
-            for mode in _get_current_dispatch_mode_stack():
+            for mode in Private.DISPATCH_MODES():
                 if isinstance(mode, BackwardRun):
                     mode.begin_backward(results)
             gradients = gradients_of([results[number] for number in self.differentiated], incoming, wanted)
@@ -118,7 +119,7 @@ class BackwardRun(WideRun):
         super().note_results(results)
         self._in_backward = True
         if self.precision.freedoms.reordered:
-            with _disable_current_modes():
+            with Private.WITHOUT_MODES():
                 self._size_of_terms *= _largest_size(results)
 
     def note_results(self, results: Sequence[torch.Tensor]) -> None:
@@ -173,13 +174,13 @@ class BackwardRun(WideRun):
         is_a_decay, self._has_just_exponentiated = self._has_just_exponentiated, False
         if not (is_a_decay and self.noise and self.precision.freedoms.reordered and isinstance(tensor, Wide)):
             return tensor
-        with _disable_current_modes():
+        with Private.WITHOUT_MODES():
             error = _ROUNDINGS_OF_A_DECAY * rounding_error(self.precision.coarsest)
             return self._with_values(tensor, tensor.held + error * self.noise.normal(tensor.shape, tensor.device))
 
     def treatment(self, func: Any, args: Any) -> Kind | Callable[..., Any]:
-        if name_of(func) in _TAKEN_APART and func in decomposition_table:
-            return decomposition_table[func]
+        if name_of(func) in _TAKEN_APART and func in Private.DECOMPOSITIONS.found:
+            return Private.DECOMPOSITIONS.found[func]  # type: ignore[no-any-return]
         return self.in_real_numbers(func, args) or treatment(func)
 
     def computed(self, call: Float64Op, kind: Kind) -> tuple[Any, float]:

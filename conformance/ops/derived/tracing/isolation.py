@@ -3,10 +3,11 @@
 import sys
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +16,12 @@ from torch.utils._pytree import tree_map_only
 
 from conformance.arguments.tensors import why_unreadable
 from conformance.core.errors import InputError, raise_any_interrupt
-from conformance.ops.derived.tracing.wide import address_for, is_float, whole_storage
+from conformance.core.private_torch import Private
+from conformance.ops.derived.tracing.wide import NotModelled, address_for, is_float, whole_storage
 
 # torch keeps part of the state of a dispatch mode, and the stance of its compiler, for the whole process.
 _lock = threading.RLock()
+_ON_ONE_DEVICE = " Only make has a default device, so give each tensor that the reference builds that of its inputs."
 
 
 class Undo:
@@ -65,7 +68,13 @@ def _attention(*args: Any, **kwargs: Any) -> torch.Tensor:
     mask = named.get("attn_mask")
     if mask is not None and mask.dtype == torch.bool:
         named["attn_mask"] = torch.zeros_like(mask, dtype=named["query"].dtype).masked_fill(~mask, -torch.inf)
-    return torch._scaled_dot_product_attention_math(**named)[0]
+    result: torch.Tensor = Private.ATTENTION(**named)[0]
+    return result
+
+
+def _refuse_multi_head_attention(*args: Any, **kwargs: Any) -> NoReturn:
+    what = f"calls nn.MultiheadAttention, which cannot be taken apart in torch {torch.__version__}"
+    raise NotModelled(what, "call scaled_dot_product_attention yourself")
 
 
 @cache
@@ -73,7 +82,9 @@ def _replacements() -> dict[Any, Callable[..., Any]]:
     # No mode sees the calls inside this function, so it gets a copy of its globals with our attention in them.
     original: Any = F.multi_head_attention_forward
     names = original.__globals__ | {"scaled_dot_product_attention": _attention}
-    multi_head = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
+    multi_head: Callable[..., Any] = types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
+    if "scaled_dot_product_attention" not in original.__code__.co_names:
+        multi_head = _refuse_multi_head_attention
     fused = torch.ops.aten.scaled_dot_product_attention
     return {original: multi_head, **dict.fromkeys([F.scaled_dot_product_attention, fused, fused.default], _attention)}
 
@@ -88,10 +99,7 @@ class PlainOperations(TorchFunctionMode):
                 caller = caller.f_back
             return address_for(args[0], caller)
         if getattr(func, "__name__", "") == "flex_attention":
-            # Only a reference that calls it has imported this, which takes a second.
-            from torch._higher_order_ops.flex_attention import math_attention
-
-            return math_attention(*args, **(kwargs or {}))
+            return Private.FLEX_ATTENTION(*args, **(kwargs or {}))
         return _replacements().get(func, func)(*args, **(kwargs or {}))
 
 
@@ -104,11 +112,34 @@ def one_at_a_time() -> Iterator[None]:
 
 
 @contextmanager
+def _in_one_order() -> Iterator[None]:
+    """On CUDA, atomics would add in another order in each run, and cuDNN has operations that cannot be taken apart."""
+    memory: Any = torch.utils.deterministic
+    cudnn, fills = torch.backends.cudnn.enabled, memory.fill_uninitialized_memory
+    mode, only_warns = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*[Dd]eterministic")
+        try:
+            # The public function also imports Inductor, which takes a second.
+            Private.SET_DETERMINISTIC(True, warn_only=True)
+            memory.fill_uninitialized_memory = False
+            Private.SET_CUDNN(False)
+            yield
+        finally:
+            Private.SET_DETERMINISTIC(mode, warn_only=only_warns)
+            memory.fill_uninitialized_memory = fills
+            Private.SET_CUDNN(cudnn)
+
+
+@contextmanager
 def isolated(undo: Undo) -> Iterator[None]:
     """The surroundings of one call of a reference."""
     # TorchScript would fuse operations into native code.
     unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
-    with one_at_a_time(), torch.inference_mode(False), torch.no_grad(), unfused:
+    with one_at_a_time(), torch.inference_mode(False), torch.no_grad(), unfused, _in_one_order():
         try:
             yield
         finally:
@@ -124,4 +155,5 @@ def called(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         raise
     except Exception as error:
         raise_any_interrupt(error)
-        raise InputError(f"the reference raised {type(error).__name__}: {error}") from error
+        advice = _ON_ONE_DEVICE if "same device" in str(error) else ""
+        raise InputError(f"the reference raised {type(error).__name__}: {error}{advice}") from error

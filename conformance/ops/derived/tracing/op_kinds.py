@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 from conformance.core.errors import InputError
+from conformance.core.private_torch import Private
 from conformance.ops.derived.tracing.rewrites import rewritten
 from conformance.ops.derived.tracing.wide import NotModelled
 
@@ -150,7 +150,7 @@ def refusal(func: Any) -> InputError:
 @cache
 def treatment(func: Any) -> Kind | Callable[..., Any]:
     """The kind of an operation on floats, or a function that does the same in simpler ones."""
-    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+    if Private.HAS_KERNEL(func.name(), "CompositeImplicitAutograd"):
         return func.decompose  # type: ignore[no-any-return]
     if func.namespace == "prims":
         return func.impl_aten  # type: ignore[no-any-return]
@@ -159,7 +159,7 @@ def treatment(func: Any) -> Kind | Callable[..., Any]:
     how = (
         None
         if name_of(func) in _BOUND_TO_A_DTYPE
-        else rewritten(func) or _kind_of(func) or decomposition_table.get(func)
+        else rewritten(func) or _kind_of(func) or Private.DECOMPOSITIONS.found.get(func)
     )
     if how is None:
         raise refusal(func)
@@ -174,7 +174,7 @@ def _kind_of(func: Any) -> Kind | None:
         return Kind.CHOOSE
     if name in _KINDS:
         return _KINDS[name]
-    if _is_pointwise(name) and not (name in _TAKEN_APART + _COMPARE_INSIDE and func in decomposition_table):
+    if _is_pointwise(name) and not (name in _TAKEN_APART + _COMPARE_INSIDE and func in Private.DECOMPOSITIONS.found):
         return Kind.COMPUTE
     return None
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from conformance.core.errors import InputError
 from conformance.core.sizes import ceil_div
+from conformance.ops.derived.tracing import recurrent_cells
 
 # The numbers of `torch.nn.functional.ScalingType`, and the (rows, terms) that share a scale under each block scaling.
 _TENSOR, _ROW = 0, 1
@@ -153,6 +154,10 @@ _REWRITTEN: dict[str, Callable[..., Any]] = {
     "_scaled_mm_v2.default": _scaled_mm_v2,
     "_grouped_mm.default": _grouped_mm,
     "_weight_int8pack_mm.default": _int8_weights_mm,
+    "_thnn_fused_lstm_cell.default": recurrent_cells.lstm,
+    "_thnn_fused_lstm_cell_backward_impl.default": recurrent_cells.lstm_backward,
+    "_thnn_fused_gru_cell.default": recurrent_cells.gru,
+    "_thnn_fused_gru_cell_backward.default": recurrent_cells.gru_backward,
     # torch only sets a flag on a view here, and a `Wide` has no such flags.
     "_conj.default": torch.conj_physical,
     "_neg_view.default": torch.neg,

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from conformance.core.errors import InputError
 from conformance.core.formats import FP8, FP32, FP64, WIDE, Format, format_of
 from conformance.core.launches import emulated, watch_in_force
+from conformance.core.private_torch import Private
 
 WIDEST = (torch.float64, torch.complex128)
 _ALIGNED_ADDRESS = 1024
@@ -163,7 +164,7 @@ class Wide(torch.Tensor):
         )
         self.memory = memory
         # Native code would otherwise get a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        Private.REFUSE_ADDRESS(self)
         return self
 
     @property
@@ -212,7 +213,7 @@ class Wide(torch.Tensor):
         return func(*args, **kwargs)
 
     def tolist(self) -> Any:
-        with torch._C._DisableTorchDispatch():
+        with Private.WITHOUT_DISPATCH():
             return self.held.tolist()
 
     def numpy(self, **options: Any) -> NoReturn:
