@@ -17,8 +17,12 @@ if TYPE_CHECKING:
     import torch
 
     from conformance.plugin.collecting import Collector
+    from conformance.plugin.early_record import EarlyRecord
     from conformance.plugin.running import Runner
 
+_EARLY: "pytest.StashKey[EarlyRecord]" = pytest.StashKey()
+# With these options pytest runs no test.
+_ONLY_SHOWS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 _RUNNER, _COLLECTOR = "conformance-runner", "conformance-collector"
 # A file in our package, by which it is told from a project's own `conformance` without importing either.
 _OUR_MARK = "fp8-conformance.txt"
@@ -41,22 +45,39 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--sku-require", metavar="SKU", help="fail unless the device is this SKU, or one of several")
     group.addoption("--sku-depth", choices=("quick", "full", "exhaustive"), default="quick", help="default: quick")
     group.addoption("--sku-report", metavar="DIR", help="where reports go (default: reports/ in the root directory)")
+    group.addoption("--sku-job", metavar="NAME", help="tells this job from the others of a GitHub Actions matrix")
     group.addoption("--sku-exit-after", type=float, help=argparse.SUPPRESS)
     parser.addini("sku_files", "your own registry files, read before any --sku-file", type="paths")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A library may look for its GPU as a conftest.py imports it."""
+    """A conftest.py may end the run, and a library may look for its GPU as a conftest.py imports it."""
+    if _asks_for_a_report(early_config) and _package_is_ours():
+        from conformance.plugin.early_record import EarlyRecord
+
+        early_config.stash[_EARLY] = EarlyRecord(early_config)
     if early_config.known_args_namespace.sku_emulate and _package_is_ours():
         from conformance.plugin.emulating import start
 
         start(early_config)
 
 
+def _asks_for_a_report(config: pytest.Config) -> bool:
+    """`-m sku` may mean a project's own marker, so it counts only where we have reported before."""
+    options = config.known_args_namespace
+    if any(getattr(options, name, None) for name in _ONLY_SHOWS):
+        return False
+    if options.sku_report or options.sku_require or options.sku_device or options.sku_emulate:
+        return True
+    return options.markexpr.strip() == "sku" and any(config.rootpath.glob("reports/*-torch-*.json"))
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Listener(config))
+    elif _EARLY in config.stash:
+        config.stash[_EARLY].discard()  # the controller has its own
 
 
 class _Listener:
@@ -65,17 +86,23 @@ class _Listener:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.problems: list[str] = []
+        self.has_lost_a_worker = False
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self.problems.append(f"{report.nodeid} could not be collected: {report.longreprtext.splitlines()[-1]}")
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        if error and not self.config.pluginmanager.has_plugin(_COLLECTOR):
+            self.has_lost_a_worker = True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "conformance") and not self.config.pluginmanager.has_plugin(_COLLECTOR):
             self._collector().pytest_runtest_logreport(report)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtestloop(self) -> Generator[None, object, object]:
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         """A run that fails before its first test must not leave the last green report standing."""
         try:
             return (yield)
@@ -85,11 +112,28 @@ class _Listener:
                 asked = plugins.has_plugin(_RUNNER) or _is_named(self.config) or options.markexpr.strip() == "sku"
                 if asked and _package_is_ours() and _marker_is_ours(self.config, []):
                     self._collector().open_empty_report(_runner(self.config).environment)
+            if _EARLY in self.config.stash and not plugins.has_plugin(_COLLECTOR) and self._has_none_of_ours(session):
+                self.config.stash[_EARLY].discard()
+
+    def _has_none_of_ours(self, session: pytest.Session) -> bool:
+        """Whether collection went well, and found no `sku` test. xdist passes over a wrong path in silence."""
+        from conformance.plugin.project import is_a_path_to_tests
+
+        has_its_paths = session.testscollected or all(
+            is_a_path_to_tests(self.config, each) for each in self.config.args
+        )
+        has_ours = self.config.pluginmanager.has_plugin(_RUNNER) and _runner(self.config).selected
+        return bool(has_its_paths) and not (has_ours or self.has_lost_a_worker)
 
     def _collector(self) -> "Collector":
         from conformance.plugin.collecting import Collector
 
-        collector = Collector(self.config, self.problems, show_header=not self.config.pluginmanager.has_plugin(_RUNNER))
+        collector = Collector(
+            self.config,
+            self.problems,
+            not self.config.pluginmanager.has_plugin(_RUNNER),
+            self.config.stash.get(_EARLY, None),
+        )
         self.config.pluginmanager.register(collector, _COLLECTOR)
         return collector
 

@@ -63,13 +63,14 @@ def audit(
 
     It checks that no run is missing, old or red, and that each expected failure and skip is still needed.
     """
+    from conformance.plugin import ci_systems
     from conformance.plugin.project import commit_in_ci, sku_files  # pytest is slow to import
 
     paths, skus = paths or [], [*sku_files(), *(skus or ())]
     registry, day = load_registry(skus), _day(today)
     if update_baseline and not known:
         raise InputError("--update-baseline needs --baseline FILE")
-    evidence = Evidence(registry, read_runs(paths))
+    evidence = Evidence(registry, read_runs(paths, ci_systems.run()))
     junit_runs = [_labelled(registry, each) for each in junit or ()]
     inputs = [*report_files(paths), *skus, *(each.path for each in junit_runs)]
     refuse_to_overwrite(known, inputs)

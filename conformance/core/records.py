@@ -19,6 +19,8 @@ Text = Annotated[str, PlainSerializer(lambda text: text.encode(errors="backslash
 OWN_XFAIL = "pytest xfail: "
 # The start of the reason of a test that the registry skipped.
 REGISTRY_SKIP = "skipped by the registry entry "
+# The name of the test that stands for those of a file that was skipped at import.
+NOT_IMPORTED = "not_imported"
 # A report gives its atol and rtol for a product with this M, N and K.
 STATED_SIDE = 4096
 # The last line of a failure. It is a comment, since it may be pasted with the program or the entry above it.
@@ -55,6 +57,10 @@ class Environment(BaseModel):
     @property
     def version_line(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in self.versions.items())
+
+
+# Of a run that ended before it knew its device.
+NO_DEVICE = Environment(origin="measured", sku="unknown", device="", name="no device")
 
 
 class ErrorPoint(BaseModel):
@@ -189,9 +195,11 @@ class CaseRecord(BaseModel):
 class Report(BaseModel):
     """One run of pytest on one device. `problems` belong to no case.
 
-    `project` is pytest's root directory, as seen from the report's folder. `paths` are where tests were looked for
-    under it, and `selection` says how the run chose among those. `planned` lists the cases that it set out to run,
-    and `awaited` those that it left to other shards. `order` tells which of two runs started later.
+    `project` is the same in every checkout, and `root` is pytest's root directory as seen from the report's folder.
+    `paths` are where tests were looked for under it, and `selection` says how the run chose among those. If it only
+    left paths out, `ignored` has them. `planned` lists the cases that it set out to run, and `awaited` those that it
+    left to other shards. `order` tells which of two runs started later. `asked_for` is the device that its options
+    named. `attempt` is 0 where retries cannot be told apart.
     """
 
     format: Literal["fp8-conformance-report"]
@@ -210,7 +218,10 @@ class Report(BaseModel):
     attempt: int = 0
     order: int = 0
     project: Text = ""
+    root: Text = ""
+    asked_for: Text = ""
     paths: list[Text] = []
+    ignored: list[Text] = []
     planned: list[Text] = []
 
     @property

@@ -8,10 +8,11 @@ import pytest
 
 from conformance.core.records import CaseRecord, Environment
 from conformance.plugin import project
+from conformance.plugin.early_record import EarlyRecord
 from conformance.plugin.messages import SHARED_PREFIX, Message, Refusal, report_folder
 from conformance.reporting import terminal
 from conformance.reporting.closing import closing_lines
-from conformance.reporting.standing import device_of
+from conformance.reporting.steps import device_of
 from conformance.reporting.writer import ReportWriter, claim
 
 _DIED = "the process ended while this case was running"
@@ -20,7 +21,10 @@ _DIED = "the process ended while this case was running"
 class Collector:
     """A case is on disk as crashed from the moment it begins, so that no way of dying can lose or hide it."""
 
-    def __init__(self, config: pytest.Config, problems: list[str], show_header: bool) -> None:
+    def __init__(
+        self, config: pytest.Config, problems: list[str], show_header: bool, early: EarlyRecord | None
+    ) -> None:
+        self.early = early
         self.config, self.problems, self.show_header = config, problems, show_header
         self.writers: dict[Hashable, ReportWriter] = {}
         self.running: dict[str, tuple[ReportWriter, str]] = {}
@@ -52,6 +56,11 @@ class Collector:
             else:
                 writer.begin(CaseRecord(id=message.case_id, node=message.node, outcome="crashed", reason=_DIED))
                 self.running[report.nodeid] = writer, message.case_id
+            self._discard_the_early_record()
+
+    def _discard_the_early_record(self) -> None:
+        if self.early:
+            self.early.discard()
 
     def open_empty_report(self, environment: Environment) -> None:
         with self._writing():
@@ -90,7 +99,10 @@ class Collector:
             writer.begun.clear()
             with self._writing():
                 writer.save(complete, list(dict.fromkeys(self.problems)))
+                self._discard_the_early_record()
                 writer.tidy(self.locks)
+        if self.refusal and self.early:
+            self.early.explain(self.refusal.reason)
         if workers := getattr(self.config.pluginmanager.get_plugin("dsession"), "nodemanager", None):
             for path in report_folder(self.config).glob(f"{SHARED_PREFIX}{workers.testrunuid}*"):
                 path.unlink(missing_ok=True)

@@ -32,5 +32,5 @@ class Message(BaseModel):
 
 
 def report_folder(config: pytest.Config) -> Path:
-    named = config.option.sku_report
+    named = config.known_args_namespace.sku_report
     return config.invocation_params.dir / Path(named).expanduser() if named else config.rootpath / "reports"

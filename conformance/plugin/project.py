@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,74 +12,93 @@ import pytest
 
 from conformance.core.errors import InputError
 from conformance.core.resources import shipped
+from conformance.plugin import ci_systems
 from conformance.plugin.messages import report_folder
-
-# As GitHub Actions, GitLab, Buildkite, CircleCI and Jenkins name them.
-_COMMIT_VARIABLES = ("GITHUB_SHA", "CI_COMMIT_SHA", "BUILDKITE_COMMIT", "CIRCLE_SHA1", "GIT_COMMIT")
-_RUN_VARIABLES = ("GITHUB_RUN_ID", "CI_PIPELINE_ID", "BUILDKITE_BUILD_ID", "CIRCLE_WORKFLOW_ID", "BUILD_URL")
-# The name of a job, and a number that grows when it is retried. CircleCI and Jenkins start a new run instead.
-_JOB_VARIABLES = ("GITHUB_JOB", "CI_JOB_NAME", "BUILDKITE_STEP_ID")
-_ATTEMPT_VARIABLES = ("GITHUB_RUN_ATTEMPT", "CI_JOB_ID", "BUILDKITE_RETRY_COUNT")
-
-
-def _variable(names: tuple[str, ...]) -> str:
-    return next(filter(None, map(os.environ.get, names)), "")
-
-
-def _named_commit() -> str:
-    """Buildkite may say "HEAD", which would make different commits look alike."""
-    named = _variable(_COMMIT_VARIABLES)
-    return named if re.fullmatch("[0-9a-fA-F]+", named) else ""
 
 
 def commit_in_ci() -> str:
     """Empty outside a CI run."""
-    return _named_commit() if _variable(_RUN_VARIABLES) else ""
+    return ci_systems.commit() if ci_systems.run() else ""
+
+
+def before_collection(config: pytest.Config) -> dict[str, Any]:
+    """The fields of a report that say which project and job this is. A wrong path is left out: no run can cover it."""
+    options, root, start = config.known_args_namespace, config.rootpath.resolve(), config.invocation_params.dir
+    is_ours = root == shipped("suites").resolve()
+    folder = "built-in" if is_ours else _relative(root, report_folder(config).resolve())
+    return {
+        "project": folder if is_ours else _name_of_the_project(root) or folder,
+        "root": folder,
+        "paths": _paths(config, [each for each in options.file_or_dir if is_a_path_to_tests(config, each)]),
+        "asked_for": options.sku_require or options.sku_emulate or options.sku_device or "",
+        "commit": ci_systems.commit() or _git(start, "rev-parse", "--verify", "-q", "HEAD"),
+        "ci_run": ci_systems.run(),
+        "job": ci_systems.job(options.sku_job),
+        "attempt": ci_systems.attempt(options.sku_job),
+    }
 
 
 def about_the_run(config: pytest.Config) -> dict[str, Any]:
     """The fields of a report that say what was run, and by which job."""
-    root, start, attempt = config.rootpath.resolve(), config.invocation_params.dir, _variable(_ATTEMPT_VARIABLES)
-    files = [(start / argument.partition("::")[0]).resolve() for argument in config.args]
-    is_ours = root == shipped("suites").resolve()
-    return {
-        "project": "built-in" if is_ours else _relative(root, report_folder(config).resolve()),
-        "paths": sorted({_relative(file, root) for file in files}),
-        "selection": _selection(config),
-        "commit": _commit(start),
-        "ci_run": _variable(_RUN_VARIABLES),
-        "job": _variable(_JOB_VARIABLES),
-        "attempt": int(attempt) if attempt.isdecimal() else 0,
+    options = config.option
+    ignored = [*(options.ignore or ()), *(options.ignore_glob or ())]
+    chosen = _choices(config)
+    return before_collection(config) | {
+        "paths": _paths(config, config.args),
+        "selection": " ".join([*chosen, *(f"--ignore {each}" for each in ignored)]),
+        "ignored": [] if chosen else _paths(config, ignored),
     }
+
+
+def is_a_path_to_tests(config: pytest.Config, argument: str) -> bool:
+    path = config.invocation_params.dir / argument.partition("::")[0]
+    return path.is_dir() or (path.suffix == ".py" and path.exists())
+
+
+def _paths(config: pytest.Config, arguments: Sequence[str]) -> list[str]:
+    files = [(config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in arguments]
+    return sorted({_relative(file, config.rootpath.resolve()) for file in files})
 
 
 def _relative(path: Path, start: Path) -> str:
     return Path(os.path.relpath(path, start)).as_posix()
 
 
-def _selection(config: pytest.Config) -> str:
-    """How this run narrowed the tests that its paths hold."""
+def _name_of_the_project(root: Path) -> str:
+    """Its repository and its folder in that, or else the name of its package. Empty if it has neither."""
+    if remote := _git(root, "remote", "get-url", "origin"):
+        return f"{_owner_and_name(remote)}/{_git(root, 'rev-parse', '--show-prefix')}".rstrip("/")
+    if repository := ci_systems.repository():
+        return f"{_owner_and_name(repository)} in {root.name}"
+    settings = root / "pyproject.toml"
+    text = settings.read_text(encoding="utf-8-sig", errors="replace") if settings.is_file() else ""
+    named = re.search(r"""^name\s*=\s*["']([^"']+)""", text, re.MULTILINE)
+    return named[1] if named else ""
+
+
+def _owner_and_name(url: str) -> str:
+    """The same over SSH and HTTPS. It leaves out the host, and any password before it."""
+    path = re.sub(r"^(\w+://[^/]*|[^/]*:)", "", url).partition("?")[0]
+    return "/".join(path.strip("/").removesuffix(".git").split("/")[-2:])
+
+
+def _choices(config: pytest.Config) -> list[str]:
+    """How this run chose among the tests that it collected."""
     options = vars(config.option)
     parts = [argument for argument in config.args if "::" in argument]
-    flags = {"-k": "keyword", "--deselect": "deselect", "--ignore": "ignore", "--ignore-glob": "ignore_glob"}
-    parts += [f"{flag} {options[key]}" for flag, key in flags.items() if options.get(key)]
+    parts += [f"{flag} {options[key]}" for flag, key in (("-k", "keyword"), ("--deselect", "deselect")) if options[key]]
     if options["markexpr"].strip() not in ("", "sku"):
         parts.append(f"-m {options['markexpr']}")
     if options.get("lf") or options.get("stepwise"):
         parts.append("the last failures")
-    return " ".join(parts)
+    return parts
 
 
-def _commit(folder: Path) -> str:
-    if named := _named_commit():
-        return named
+def _git(folder: Path, *arguments: str) -> str:
     try:
-        head = subprocess.run(
-            ["git", "rev-parse", "--verify", "-q", "HEAD"], cwd=folder, capture_output=True, text=True
-        )
+        return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True).stdout.strip()
     except OSError:
         return ""
-    return head.stdout.strip()
 
 
 class _SettingReader:

@@ -68,6 +68,11 @@ class Runner:
             self.environment = detection.emulated(self.registry, options.sku_emulate)
         else:
             self.environment = detection.detect(self.registry, options.sku_device)
+        unusable = [notice for notice in self.environment.notices if detection.UNUSABLE_GPU in notice]
+        hides_the_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if unusable and not (options.sku_device or options.sku_require or hides_the_gpus):
+            advice = "Mend the driver or torch's build, or ask for the CPU with --sku-device=cpu"
+            self._refuse(f"{unusable[0].partition(', so')[0]}. {advice}", pytest.ExitCode.TESTS_FAILED)
         if options.sku_require:
             wanted = [self.registry.sku_id(name) for name in options.sku_require.split(",")]
             if self.environment.sku not in wanted or options.sku_emulate:

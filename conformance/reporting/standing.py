@@ -1,173 +1,214 @@
 """Decides which results of several runs still count. It is a pure function of what the runs recorded.
 
-1. Within one CI run, a failure or an unfinished step stands, unless the same job was retried.
-2. Otherwise a later result replaces an earlier one of the same test, on the same device and in the same folder.
-3. A later run that finished, and selected nothing, replaces all that its project recorded for the same paths.
+A failure stands until a later run gives evidence against it; docs/ci.md states the rule. Any other result gives way
+to the next one of the same test on the same device.
 """
 
-import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from pathlib import Path, PurePosixPath
 
-from conformance.catalogue import DEPTHS
-from conformance.core.records import RED, Environment, Report
-from conformance.reporting.store import Stored, time_of
-
-
-def device_of(environment: Environment) -> Hashable:
-    """One device, with one set of libraries."""
-    versions = frozenset(item for item in environment.versions.items() if item[0] != "conformance")
-    return environment.origin, environment.sku, environment.name, environment.device, environment.uuid, versions
-
-
-def model_of(environment: Environment) -> Hashable:
-    """Shards and retries run on any host of a pool, so the GPU's number, the driver and the kind of CPU may differ."""
-    libraries = frozenset(item for item in environment.versions.items() if item[0] != "driver")
-    return environment.origin, environment.sku, "" if environment.device == "cpu" else environment.name, libraries
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """One run of pytest on one device. `head` is its report without the cases.
-
-    `tests` has the case id of each test, by its node id, or for a built-in case by that id. `failed` holds the tests
-    that were red or hid a failure.
-    """
-
-    path: Path
-    started: tuple[datetime, int]
-    head: Report
-    tests: Mapping[str, str]
-    failed: frozenset[str]
-
-    @staticmethod
-    def of(stored: Stored) -> "Step":
-        report = stored.report
-        tests = {sys.intern(each.test): sys.intern(each.id) for each in report.cases}
-        failed = frozenset(each.test for each in report.cases if each.outcome in RED or each.swallowed or each.reruns)
-        head = report.model_copy(update={"cases": [], "planned": [] if report.complete else report.planned})
-        return Step(stored.path, (time_of(report.created, stored.path), report.order), head, tests, failed)
-
-    @property
-    def place(self) -> Hashable:
-        return self.path.resolve().parent, device_of(self.head.environment)
-
-    @property
-    def is_whole(self) -> bool:
-        return self.head.complete and not self.head.selection
-
-    def searched(self, path: str) -> bool:
-        return any(PurePosixPath(path).is_relative_to(each) for each in self.head.paths)
+from conformance.reporting.steps import Step
 
 
 @dataclass(frozen=True)
 class Standing:
-    """What still counts of a step. `vouches` is true while it is the latest word on which tests its paths hold."""
+    """What still counts of a step. `vouches` is true while it is the latest word on which tests its paths hold.
+
+    `answered_by` are the later steps without which more of it would count.
+    """
 
     tests: frozenset[str]
     is_unfinished: bool
     vouches: bool
+    answered_by: frozenset[Step]
 
     def __bool__(self) -> bool:
         return bool(self.tests) or self.is_unfinished or self.vouches
 
 
-def standing(steps: Sequence[Step]) -> dict[Step, Standing]:
-    """The steps in the order in which they started, each with what still counts of it."""
-    ordered = sorted(steps, key=lambda step: (step.started, step.path))
-    in_place: dict[Hashable, list[Step]] = defaultdict(list)
-    in_job: dict[Hashable, list[Step]] = defaultdict(list)
-    found = {}
+def standing(steps: Sequence[Step], ci_run: str = "") -> dict[Step, Standing]:
+    """The steps in the order in which they started, each with what still counts of it.
+
+    `ci_run` is the CI run that asks. No other run answers its failures for it.
+    """
+    ordered = sorted(steps, key=lambda step: (step.head.order, step.path))
+    later, jobs, found = _Later(), _Jobs(ordered), {}
     for step in reversed(ordered):
-        head = step.head
-        later, of_the_job = in_place[step.place], in_job[head.ci_run, head.job, model_of(head.environment)]
-        beside = [each for each in later if head.ci_run and each.head.ci_run == head.ci_run]
-        retries = [each for each in of_the_job if head.ci_run and each.head.attempt > head.attempt]
-        found[step] = _what_stands(step, [each for each in later if each not in beside], beside, retries)
-        # A report of release 0.2 or earlier names no project. It held all that counted when it was written.
-        if head.project:
-            later.append(step)
-            of_the_job.append(step)
+        is_asking = bool(ci_run) and step.head.ci_run == ci_run
+        found[step] = _what_stands(step, later, jobs, is_asking)
+        later.add(step)
     return {step: found[step] for step in ordered}
 
 
-def dispensable(steps: Sequence[Step]) -> Iterator[Step]:
-    """The steps of which nothing counts, and without which no replaced result would count again."""
-    stands = standing(steps)
-    for step in [each for each in stands if not stands[each]]:
-        without = standing([each for each in stands if each is not step])
-        if all(
-            (now.tests, now.is_unfinished) == (stands[each].tests, stands[each].is_unfinished)
-            for each, now in without.items()
-        ):
-            del stands[step]
-            yield step
+def dispensable(steps: Sequence[Step]) -> list[Step]:
+    """The steps of which nothing counts, and which answer no step that is kept. Those of CI runs are all kept."""
+    needed: set[Step] = set()
+    for step, stands in standing(steps).items():
+        if stands or step.head.ci_run or step in needed:
+            needed |= {step, *stands.answered_by}
+    return [step for step in steps if step not in needed]
 
 
-def _what_stands(step: Step, later: Sequence[Step], beside: Sequence[Step], retries: Sequence[Step]) -> Standing:
-    """`beside` are the later steps of its own CI run, and `later` those of any other."""
-    sweeping = [each for each in later if each.is_whole and _is_of_its_project(each, step) and _is_as_deep(each, step)]
-    tests = set(step.tests)
-    for other in (*later, *retries):
-        tests -= _run_again(step, other)
-    for other in beside:
-        tests -= _run_again(step, other) - step.failed
-    for other in sweeping:
-        awaited = set(other.head.awaited)
-        tests = {test for test in tests if step.tests[test] in awaited or not _would_have_run(other, step, test)}
-    is_redone = any(_searched_as_much(other, step) for other in sweeping)
-    if not step.head.project:
-        return Standing(frozenset(tests), not step.head.complete and bool(tests or not sweeping), not (later or beside))
-    is_unfinished = not (step.head.complete or is_redone or _is_made_up_for(step, [*later, *retries]))
-    is_latest = not (later or beside or retries)
-    vouches = step.is_whole and not is_redone and not any(_is_the_same_command(step, other) for other in retries)
-    return Standing(frozenset(tests), is_unfinished, vouches or is_latest)
+def clearing_run(step: Step, test: str = "") -> str:
+    """In words, the run that would clear a step's failure of this test, or without a test, its being unfinished."""
+    head = step.head
+    device = head.environment.sku if step.has_started else head.asked_for or "any device"
+    if head.environment.origin == "emulated":
+        device = f"emulated {device}"
+    what = f"executes {test}" if test else f"finishes {' '.join(head.paths) or 'the tests'}"
+    later = f"a later run that {what} on {device}, at depth {head.depth} or deeper, and reports to {step.path.parent}"
+    if not head.ci_run:
+        return later
+    retry = f"a retry of the job {head.job}" if head.attempt else "a retry, once the job is named with --sku-job"
+    return f"{later}; within CI run {head.ci_run}, only {retry}"
 
 
-def _is_of_its_project(later: Step, step: Step) -> bool:
-    return step.head.project in ("", later.head.project)
+class _Later:
+    """The steps that started after the one in hand, newest first, filed so that no question reads them all."""
+
+    def __init__(self) -> None:
+        self.in_folder: dict[Hashable, list[Step]] = defaultdict(list)
+        self.places: set[Hashable] = set()
+        self._by_test: dict[Hashable, dict[Hashable, Step]] = defaultdict(dict)
+        self._by_path: dict[Hashable, list[Step]] = defaultdict(list)
+
+    def add(self, step: Step) -> None:
+        head = step.head
+        if not head.project:
+            return  # it may be of another project
+        self.in_folder[step.folder].append(step)
+        self.places.add(step.place)
+        traits = step.place, head.project, head.root, head.depth, head.ci_run
+        for test in step.tests:
+            self._by_test[step.place, test].setdefault((head.project, head.root), step)
+        for test in step.executed:
+            self._by_test[step.folder, step.kind, test].setdefault(traits, step)
+        for path in head.paths if step.is_whole else ():
+            self._by_path[step.folder, step.kind, path].append(step)
+
+    def that_have(self, step: Step, test: str) -> Iterator[Step]:
+        """On the very device, with the same libraries."""
+        others = self._by_test.get((step.place, test), {}).values()
+        return (other for other in others if other.shares_the_test(step, test))
+
+    def that_executed(self, step: Step, test: str) -> Iterator[Step]:
+        others = self._by_test.get((step.folder, step.kind, test), {}).values()
+        return (other for other in others if other.shares_the_test(step, test) and other.may_answer(step))
+
+    def that_searched(self, step: Step, paths: Sequence[str]) -> Iterator[Step]:
+        """The whole runs of its project, in other CI runs, that collected all of these paths at least as deeply."""
+        for start in Step.starts_that_reach(paths[0]) if paths else ():
+            for other in self._by_path.get((step.folder, step.kind, start), ()):
+                if other.may_answer(step) and other.is_of_the_project_of(step) and all(map(other.searched, paths)):
+                    yield other
+
+    def that_lost(self, step: Step, test: str) -> Iterator[Step]:
+        """Those that would have collected the test, and no longer have it."""
+        paths = [test.partition("::")[0]] if "::" in test else step.head.paths
+        others = self.that_searched(step, paths)
+        return (other for other in others if test not in other.tests and step.tests[test] not in other.awaited)
 
 
-def _is_as_deep(later: Step, step: Step) -> bool:
-    """Only the built-in cases differ between depths."""
-    has_built_in_cases = any(test == case for test, case in step.tests.items())
-    deeper = DEPTHS[DEPTHS.index(later.head.depth) + 1 :] if later.head.depth in DEPTHS else ()
-    return not has_built_in_cases or step.head.depth not in deeper
+class _Jobs:
+    """The attempts of each job of each CI run."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self._attempts: dict[Hashable, dict[int, list[Step]]] = defaultdict(lambda: defaultdict(list))
+        for step in steps:
+            if step.head.ci_run and step.head.attempt:
+                self._attempts[step.job][step.head.attempt].append(step)
+
+    def retries(self, step: Step) -> list[list[Step]]:
+        """For each later attempt, its steps on the same kind of device."""
+        attempts = self._attempts.get(step.job, {}) if step.head.attempt else {}
+        later = [steps for number, steps in attempts.items() if number > step.head.attempt]
+        return [[each for each in steps if each.kind == step.kind or not step.has_started] for steps in later]
+
+    def that_executed(self, step: Step, test: str) -> Iterator[Step]:
+        """Where several steps of a job ran one test, a retry that ran it less often may have missed the failing one."""
+        for steps in self.retries(step):
+            again = [each for each in steps if _executed_as_deeply(each, step, test)]
+            own = self._attempts[step.job][step.head.attempt]
+            if len(again) >= sum(_executed_as_deeply(each, step, test) for each in own):
+                yield from again
+
+    def that_finished(self, step: Step) -> Iterator[Step]:
+        for steps in self.retries(step):
+            own = self._attempts[step.job][step.head.attempt]
+            if len(steps) >= sum(each.kind == step.kind or not step.has_started for each in own):
+                yield from _making_up_for(step, [each for each in steps if each.is_as_deep_as(step)])
 
 
-def _run_again(step: Step, later: Step) -> set[str]:
-    """A built-in case is the same test in every project."""
-    shared = step.tests.keys() & later.tests.keys()
-    return shared if _is_of_its_project(later, step) else {test for test in shared if "::" not in test}
+def _executed_as_deeply(other: Step, step: Step, test: str) -> bool:
+    is_alike = other.kind == step.kind and other.shares_the_test(step, test)
+    return is_alike and test in other.executed and other.is_as_deep_as(step)
 
 
-def _would_have_run(later: Step, step: Step, test: str) -> bool:
-    return later.searched(test.partition("::")[0]) if "::" in test else _searched_as_much(later, step)
+def _what_stands(step: Step, later: _Later, jobs: _Jobs, is_asking: bool) -> Standing:
+    retries = [each for steps in jobs.retries(step) for each in steps]
+    answers: dict[str, Step] = {}
+    for test in step.tests:
+        if test in step.failed:
+            found = _clearing(step, test, later, jobs, is_asking)
+        else:
+            found = _replacing(step, test, later, retries)
+        if answer := next(found, None):
+            answers[test] = answer
+    tests = frozenset(step.tests.keys() - answers.keys())
+    finishing = [] if step.head.complete else _finishing(step, later, jobs, is_asking)
+    answered_by = frozenset([*answers.values(), *finishing])
+    is_unfinished = not (step.head.complete or finishing)
 
-
-def _searched_as_much(later: Step, step: Step) -> bool:
-    return bool(step.head.paths) and all(map(later.searched, step.head.paths))
-
-
-def _is_the_same_command(step: Step, later: Step) -> bool:
-    """Shards differ in what they leave to each other."""
-    ours, theirs = (
-        (head.project, head.paths, head.selection, head.depth, head.awaited) for head in (step.head, later.head)
+    is_latest = step.place not in later.places and not retries
+    if is_latest and answered_by and not tests & step.executed:
+        # A run with other libraries has answered all that it had to say.
+        return Standing(frozenset(), is_unfinished, False, answered_by)
+    is_redone = any(other.place == step.place for other in later.that_searched(step, step.head.paths))
+    vouches = (
+        step.is_whole and bool(step.head.paths) and not is_redone and not any(map(step.is_the_same_command, retries))
     )
-    return ours == theirs
+    return Standing(tests, is_unfinished, vouches or is_latest, answered_by)
 
 
-def _is_made_up_for(step: Step, others: Sequence[Step]) -> bool:
-    """Whether later steps did what an unfinished one left undone."""
+def _clearing(step: Step, test: str, later: _Later, jobs: _Jobs, is_asking: bool) -> Iterator[Step]:
+    """The steps that are evidence against a failure."""
+    yield from jobs.that_executed(step, test)
+    if not is_asking:
+        yield from later.that_executed(step, test)
+        yield from later.that_lost(step, test)
+
+
+def _replacing(step: Step, test: str, later: _Later, retries: Sequence[Step]) -> Iterator[Step]:
+    """The steps that supersede a result that is no failure. Other libraries give results of their own."""
+    yield from later.that_have(step, test)
+    yield from (other for other in later.that_lost(step, test) if other.place == step.place)
+    for other in retries:
+        if other.model == step.model and test in other.tests and other.shares_the_test(step, test):
+            yield other
+
+
+def _finishing(step: Step, later: _Later, jobs: _Jobs, is_asking: bool) -> list[Step]:
+    """The steps that together did what an unfinished one left undone."""
+    if (retried := list(jobs.that_finished(step))) or is_asking:
+        return retried
+    if whole := next(later.that_searched(step, step.head.paths), None):
+        return [whole]
+    return _making_up_for(step, [other for other in later.in_folder[step.folder] if other.may_answer(step)])
+
+
+def _making_up_for(step: Step, others: Sequence[Step]) -> list[Step]:
+    others = [other for other in others if other.is_of_the_project_of(step)]
+    if not step.has_started:
+        finished = [
+            other for other in others if other.head.complete and step.head.asked_for in ("", other.head.asked_for)
+        ]
+        return [other for other in finished if all(map(other.searched, step.head.paths))][:1]
+    if not step.head.paths:
+        return [other for other in others if other.is_whole][:1]
+    for other in others:
+        if step.is_the_same_command(other) and set(step.head.planned) <= {*other.head.planned, *other.tests.values()}:
+            return [other]
     unreached = set(step.head.planned).difference(step.tests.values())
-    reached = {case for other in others if _is_of_its_project(other, step) for case in other.tests.values()}
-    if unreached and unreached <= reached and not step.head.problems:
-        return True
-    return any(_is_the_same_command(step, other) and set(step.head.planned) <= _planned(other) for other in others)
-
-
-def _planned(step: Step) -> set[str]:
-    return {*step.head.planned, *step.tests.values()}
+    reached = {other.tests[test]: other for other in reversed(others) for test in other.executed}
+    return [reached[case] for case in unreached] if unreached <= reached.keys() and not step.head.problems else []

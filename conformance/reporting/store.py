@@ -8,9 +8,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from conformance.catalogue import cases
 from conformance.core.errors import InputError
-from conformance.core.records import REPORT_FORMAT, REPORT_VERSION, Environment, Report
+from conformance.core.records import NO_DEVICE, REPORT_FORMAT, REPORT_VERSION, Environment, Report
 
+# The start of the name of a report that was written before its run knew its device.
+NOT_STARTED = "not-started"
 MAX_REPORT_BYTES = 64 << 20
 # Parsing takes many times a file's size in memory, so a larger file is parsed only if it names our format.
 _SMALL_FILE = 1 << 18
@@ -21,13 +24,15 @@ _OUR_FORMAT = re.compile(rf'"format"\s*:\s*"{REPORT_FORMAT}"')
 class Stored:
     """A run and its file. If it was joined from several, `elsewhere` has the file of each case that is in another.
 
-    `commits` are those at which its results were obtained.
+    `commits` are those at which its results were obtained. `cleared_by` describes the run that would clear each failed
+    case, and under "" the one that would finish it.
     """
 
     path: Path
     report: Report
     elsewhere: Mapping[str, Path] = field(default_factory=dict)
     commits: frozenset[str] = frozenset()
+    cleared_by: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def environment(self) -> Environment:
@@ -82,15 +87,40 @@ class _Head(BaseModel):
     schema_version: object = None
 
 
+def _left_on_a_full_disk(path: Path) -> Report:
+    return Report(
+        format=REPORT_FORMAT,
+        schema_version=REPORT_VERSION,
+        created=datetime.fromtimestamp(path.stat().st_mtime, timezone.utc).isoformat(),
+        depth="quick",
+        complete=False,
+        environment=NO_DEVICE,
+        cases=[],
+        problems=["it could not write its report"],
+    )
+
+
+def _upgraded(report: Report, path: Path) -> Report:
+    """Fills in what earlier releases did not record, so that nothing else has to know of them."""
+    report.order = report.order or int(time_of(report.created, path).timestamp() * 1e6)
+    is_of_the_suites = report.environment.origin == "measured" and any(each.id in cases() for each in report.cases)
+    if is_of_the_suites and not (report.complete or report.project or report.selection):
+        # Up to 0.2, a report did not list its planned cases. Those of the built-in suites are known.
+        report.planned = [case.id for case in cases().values() if case.runs_at(report.depth)]
+    return report
+
+
 def read_report(path: Path) -> Report:
     try:
         text = read_limited(path, MAX_REPORT_BYTES).decode("utf-8-sig")
+        if not text and path.name.startswith(NOT_STARTED):
+            return _upgraded(_left_on_a_full_disk(path), path)
         if len(text) > _SMALL_FILE and not _OUR_FORMAT.search(text):
             raise InputError(f"{path}: not an fp8-conformance report")
         report = Report.model_validate_json(text)
         # A run that died may have written a case after the result that it replaces.
         report.cases = list({each.id: each for each in report.cases}.values())
-        return report
+        return _upgraded(report, path)
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text, so not a report") from None
     except ValidationError as error:

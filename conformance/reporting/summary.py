@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from conformance.catalogue import EMULATED_OPERATIONS, cases, runs_in_the_emulator
+from conformance.catalogue import EMULATED_OPERATIONS, runs_in_the_emulator
 from conformance.core.records import ACCUMULATIONS, RED, CaseRecord, Environment, ExpectationResult
 from conformance.reporting.store import Stored
 from conformance.skus.expectations import covers
@@ -184,15 +184,7 @@ class Device:
     @cached_property
     def _unreached(self) -> list[str]:
         report, reached = self.stored.report, {each.id for each in self.records}
-        planned = set(report.planned)
-        # A report of release 0.2 or earlier lists no planned cases. Those of the built-in suites are known.
-        if (
-            not (report.project or report.selection)
-            and self.environment.origin == "measured"
-            and reached & set(cases())
-        ):
-            planned = {case.id for case in cases().values() if case.runs_at(report.depth)}
-        return [] if report.complete else sorted(planned - reached - set(report.awaited))
+        return [] if report.complete else sorted(set(report.planned) - reached - set(report.awaited))
 
     def why_absent(self, case: str) -> str:
         """Why the report lacks a case that another device ran."""

@@ -14,14 +14,18 @@ from filelock import FileLock, Timeout
 
 from conformance.core.errors import InputError
 from conformance.core.records import REPORT_FORMAT, REPORT_VERSION, CaseRecord, Environment, Report
-from conformance.reporting.standing import Step, dispensable
-from conformance.reporting.store import Stored, read_report
+from conformance.reporting.standing import dispensable
+from conformance.reporting.steps import Step
+from conformance.reporting.store import MAX_REPORT_BYTES, NOT_STARTED, Stored, read_report
 
+_ORDER = re.compile(rb'"order":\s*(\d{1,18})\b')
 _END = b"\n]}\n"
 
 
 def file_name(environment: Environment) -> str:
     """Differs between the jobs of a CI matrix, so that their reports can share a folder."""
+    if not environment.device:
+        return f"{NOT_STARTED}-{secrets.token_hex(4)}"
     if environment.origin == "emulated":
         return _slug(f"{environment.sku} emulated")
     gpu = "" if environment.device == "cpu" else f"{environment.name} {environment.device.replace(':', '')}"
@@ -56,6 +60,16 @@ def claim(folder: Path, environment: Environment, held: ExitStack) -> Path:
     return path
 
 
+def _next_order(folder: Path) -> int:
+    """The time in microseconds, unless a report that is already there claims a later one."""
+    orders = [time.time_ns() // 1000]
+    for path in folder.glob("*.json"):
+        with suppress(OSError):  # another run may be tidying
+            if path.stat().st_size <= MAX_REPORT_BYTES and (found := _ORDER.search(path.read_bytes())):
+                orders.append(int(found[1]) + 1)
+    return max(orders)
+
+
 class ReportWriter:
     """The file is valid JSON after every call, with one case to a line so that git diffs stay small.
 
@@ -71,7 +85,7 @@ class ReportWriter:
             format=REPORT_FORMAT,
             schema_version=REPORT_VERSION,
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            order=time.time_ns() // 1000,
+            order=_next_order(path.parent),
             depth=depth,
             complete=False,
             environment=environment,
@@ -126,14 +140,12 @@ class ReportWriter:
     def tidy(self, held: ExitStack) -> None:
         """Deletes the reports of which nothing counts any more, and then takes the plain name if that is free."""
         folder, name, steps = self.path.parent, file_name(self.environment), []
-        for path in folder.glob(f"{name}*.json"):
+        for path in [*folder.glob(f"{_slug(self.environment.sku)}-*.json"), *folder.glob(f"{NOT_STARTED}*.json")]:
             with suppress(InputError):
                 steps.append(Step.of(Stored(path, read_report(path))))
         for step in dispensable(steps):
-            # The steps of this CI run are its evidence, and may be shards that others wait for.
-            is_of_this_run = bool(self.head.ci_run) and step.head.ci_run == self.head.ci_run
             with ExitStack() as lock:
-                if not is_of_this_run and _locked(step.path, lock):
+                if _locked(step.path, lock):
                     step.path.unlink(missing_ok=True)
         if _is_taken_now(plain := folder / f"{name}.json", held):
             self.path = self.path.rename(plain)

@@ -11,6 +11,8 @@ from conformance.skus.libraries import installed_libraries
 from conformance.skus.nvml import Board, Nvml, nvml_session
 from conformance.skus.registry import Registry
 
+UNUSABLE_GPU = "which torch cannot use"
+
 
 def cuda_devices() -> list[str]:
     import torch
@@ -69,7 +71,7 @@ def detect(registry: Registry, device: object = None) -> Environment:
             return _cuda_environment(registry, nvml, device)
         hidden = [] if cuda_devices() else [board.name or "a GPU" for board in nvml.boards()]
     if hidden:
-        nvml.notices.append(f"NVML sees {', '.join(hidden)}, which torch cannot use, so this run is on the CPU")
+        nvml.notices.append(f"NVML sees {', '.join(hidden)}, {UNUSABLE_GPU}, so this run is on the CPU")
     # The instruction set picks the BLAS kernels, and with them a GEMM's error.
     name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} CPU"
     versions = _versions(nvml.notices)

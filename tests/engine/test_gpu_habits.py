@@ -73,20 +73,26 @@ def test_a_function_that_used_up_its_recompiles_is_still_checked_as_compiled_cod
     assert "the roundings in the source do not explain" in verdict.diagnosis
 
 
-def test_a_result_that_a_cuda_graph_has_taken_back_is_not_read():
-    returned = []
+def test_a_result_that_a_cuda_graph_has_taken_back_is_not_read(monkeypatch):
+    """Only CUDA builds of torch can take a result back, so its refusal is imitated."""
+    returned, refused, equal = [], [], torch.equal
+
+    def refusing(first, second):
+        if type(first) is torch.Tensor and any(first.data_ptr() == each.data_ptr() for each in returned[:-1]):
+            refused.append(first)
+            raise RuntimeError("accessing tensor output of CUDAGraphs that has been overwritten by a subsequent run")
+        return equal(first, second)
+
+    monkeypatch.setattr(torch, "equal", refusing)
 
     def replays_a_graph(x):
         if type(x) is not torch.Tensor:
             return x * 2
-        # This is how torch itself takes a result back.
-        for storage in returned:
-            torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "accessing tensor output of CUDAGraphs")
-        result = x * 2
-        returned[:] = [result.untyped_storage()]
-        return result
+        returned.append(x * 2)
+        return returned[-1]
 
     assert cf.check_kernel(replays_a_graph, lambda x: x * 2, lambda n: torch.randn(n, 8), sizes={"n": [3]}, **QUICKLY)
+    assert refused
 
 
 def test_native_code_in_a_reference_gets_no_null_pointer():

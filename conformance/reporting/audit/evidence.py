@@ -50,6 +50,7 @@ class Red:
     record: CaseRecord
     stored: Stored
     skus: set[str] = field(default_factory=set)
+    cleared_by: list[str] = field(default_factory=list)
 
 
 class Evidence:
@@ -144,7 +145,9 @@ class Evidence:
 
 
 def _add(found: dict[tuple[str, str], Red], record: CaseRecord, stored: Stored) -> None:
-    found.setdefault((record.id, record.outcome), Red(record, stored)).skus.add(stored.environment.sku)
+    red = found.setdefault((record.id, record.outcome), Red(record, stored))
+    red.skus.add(stored.environment.sku)
+    red.cleared_by.append(stored.cleared_by.get(record.id, ""))
 
 
 def _shows_the_fault(record: CaseRecord, name: str, entry: ExpectedFailure) -> bool:

@@ -11,7 +11,7 @@ from conformance.catalogue import runs_in_the_emulator
 from conformance.reporting.audit.evidence import Evidence, Red, Sighting, Sightings
 from conformance.reporting.audit.findings import Finding
 from conformance.reporting.audit.narrowing import narrowed, upper_bound
-from conformance.reporting.audit.runs import place_of
+from conformance.reporting.audit.runs import place_of, what_clears
 from conformance.reporting.audit.static import is_users
 from conformance.reporting.summary import counted, percent, some
 from conformance.skus.registry import Registry
@@ -82,6 +82,7 @@ def _still_red(evidence: Evidence) -> Iterator[Finding]:
             fix = "no entry applies to the model of a GEMM; check any override, and any SKU that you have changed"
         message = f"{record.outcome} on {', '.join(skus)}: {record.explanation}"
         details = tuple(f"{record.outcome} on {sku}" for sku in skus)
+        fix += what_clears(*each.cleared_by)
         yield Finding("red-outcome", record.id, place_of(record, each.stored), message, fix, details=details)
 
 
@@ -131,6 +132,7 @@ def _uncovered(evidence: Evidence) -> Iterator[Finding]:
         what = "failed under an entry that no longer applies" if record.outcome == "xfailed" else record.outcome
         place, message = place_of(record, each.stored), f"{what} on {', '.join(skus)}: {record.explanation}"
         details = tuple(f"{record.outcome} on {sku}" for sku in skus)
+        fix += what_clears(*each.cleared_by)
         yield Finding("uncovered-failure", record.id, place, message, fix, entries=entries, details=details)
 
 

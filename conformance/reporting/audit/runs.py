@@ -18,14 +18,15 @@ def audit_run(stored: Stored) -> Iterator[Finding]:
     report, place, name = stored.report, Place(str(stored.path), 1), stored.path.name
     if not report.complete:
         why = "; ".join(report.problems) or "it ended before its last case"
-        yield Finding("incomplete-run", name, place, f"the run did not finish: {why}", "run it again, to the end")
+        fix = "run it again, to the end" + what_clears(stored.cleared_by.get(""))
+        yield Finding("incomplete-run", name, place, f"the run did not finish: {why}", fix)
     if report.awaited:
         message = (
             f"no report holds {counted(len(report.awaited), 'case')} that this run left out: {some(report.awaited)}"
         )
         fix = "add the reports of the other shards. To leave tests out on purpose, use `skips:`, -m, -k or --deselect"
         yield Finding("missing-shard", name, place, message, fix)
-    if report.checked_nothing:
+    if report.checked_nothing and stored.environment.device:
         yield Finding(
             "nothing-checked", name, place, "no case was executed", "run on a machine that supports the cases"
         )
@@ -33,8 +34,14 @@ def audit_run(stored: Stored) -> Iterator[Finding]:
         yield Finding("partial-run", name, place, f"it holds only {report.selection}", "run all the tests")
     for record in report.cases:
         for kind, message, fix in _hidden(record):
-            sku = stored.environment.sku
+            sku, fix = stored.environment.sku, fix + what_clears(stored.cleared_by.get(record.id))
             yield Finding(kind, record.id, place_of(record, stored), f"on {sku}, {message}", fix, details=(sku,))
+
+
+def what_clears(*runs: str | None) -> str:
+    """The end of a finding's advice."""
+    named = "; and ".join(dict.fromkeys(filter(None, runs)))
+    return f". It is cleared by {named}" if named else ""
 
 
 def place_of(record: CaseRecord, stored: Stored) -> Place:
