@@ -19,12 +19,12 @@ jobs:
       # The runner's own torch is the thing under test.
       - run: python3 -m venv --system-site-packages .venv && .venv/bin/pip install ".[torchao]"
       - name: The built-in suites
-        run: .venv/bin/conformance run --require ${{ matrix.sku }} --report gathered
+        run: .venv/bin/conformance run --require ${{ matrix.sku }} --report gathered -- --sku-job=${{ matrix.sku }}
       - name: Your own tests
         if: ${{ !cancelled() }}
         run: >-
           .venv/bin/pytest examples/own-kernel --timeout=600 --sku-require=${{ matrix.sku }}
-          --sku-report=gathered --junitxml=gathered/${{ matrix.sku }}.xml
+          --sku-job=${{ matrix.sku }} --sku-report=gathered --junitxml=gathered/${{ matrix.sku }}.xml
       - uses: actions/upload-artifact@v4
         if: always()
         with:

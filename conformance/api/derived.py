@@ -38,6 +38,7 @@ class ReferencePrecision(TypedDict, total=False):
 
     matmul_operands: The type to which the kernel rounds the operands of its matmuls, or "tf32". For each matmul, the
         default is the least precise 16- or 32-bit type among the tensors that reach it.
+    tf32: Allows float32 operands to be cut to TF32. It is the same as `matmul_operands="tf32"`.
     fast_accum: Allows an fp8 sum to stay in the tensor core's short accumulator, as `use_fast_accum=True` does.
     reduced_reduction: Allows a matmul's split-K partial sums to be rounded to 16 bits.
     fp16_accumulation: Allows an fp16 matmul to use an fp16 accumulator.
@@ -48,6 +49,7 @@ class ReferencePrecision(TypedDict, total=False):
     """
 
     matmul_operands: DType | None
+    tf32: bool
     fast_accum: bool
     reduced_reduction: bool
     fp16_accumulation: bool
@@ -85,6 +87,9 @@ _FLAGS = ("fast_accum", "reduced_reduction", "fp16_accumulation", "fast_math", "
 
 def freedoms_of(keywords: Mapping[str, Any]) -> Freedoms:
     operands = keywords.get("matmul_operands")
+    if keywords.get("tf32"):
+        require_unused("beside tf32=True, which names the operands' type", matmul_operands=operands)
+        operands = TF32.name
     if operands is not None:
         is_tf32 = str(operands).lower() == TF32.name
         operands = TF32 if is_tf32 else format_of(operands, GEMM_FLOATS + OCP_FP8, "matmul_operands")
@@ -122,7 +127,7 @@ def _run(check: DerivedCheck, kernel: Callable[..., Any], setup: Setup, options:
     check.flags = Flags(freedoms.reduced_reduction, freedoms.fp16_accumulation, is_tf32_allowed)
     # A kernel may update statistics that the reference does not have.
     with torch.inference_mode(False), left_as_they_were(setup.outside.all_buffers):
-        verdict = run(check, kernel, {**options, "sizes": "corpus", "last": check.own_inputs.for_the_exact_run})
+        verdict = run(check, kernel, {**options, "large": "corpus", "last": check.own_inputs.for_the_exact_run})
     is_agreed = verdict.passed and not setup.formula.obstacle
     return replace(verdict, diagnosis=f"{verdict.diagnosis} {setup.formula.finding}".strip()) if is_agreed else verdict
 

@@ -25,6 +25,8 @@ Device = torch.device | str | int | None
 Block = Sequence[int | None]
 Amount = Annotated[float, Field(ge=0)]
 Size = Literal["corpus", "grid", "index"]
+# A function that has the second of these names, and not the first, takes either.
+_OTHER_SPELLINGS = {"kernel": "fn", "sizes": "large"}
 
 
 class Options(TypedDict, total=False):
@@ -44,8 +46,8 @@ class Options(TypedDict, total=False):
     batch_invariant: Requires that a row's bits do not depend on the other rows or on their number.
     device: Where to run. The default is the device of the pytest run, or else CUDA if there is one.
     depth: "quick", "full" or "exhaustive". The default is the depth of the pytest run, or else "quick".
-    sizes: Any of "corpus", which is the usual inputs, and "grid" and "index", which are the very large ones. The
-        default is all three at full depth, and otherwise the first.
+    large: Any of "corpus", which is the usual inputs, and "grid" and "index", which are the very large ones. The
+        default is all three at full depth, and otherwise the first. It may also be spelt `sizes`.
     time_limit: Seconds after which the check stops and says what it left out. By default there is no limit.
     raises: False returns a failing verdict instead of raising `Mismatch`.
     """
@@ -61,7 +63,7 @@ class Options(TypedDict, total=False):
     batch_invariant: bool
     device: Device
     depth: Literal["quick", "full", "exhaustive"] | None
-    sizes: Sequence[Size] | Size | None
+    large: Sequence[Size] | Size | None
     time_limit: Amount | None
     raises: bool
 
@@ -132,10 +134,17 @@ def public(*shared: type) -> Callable[[Callable[Parameters, Result]], Callable[P
     def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         types, signature = keyword_types(function), inspect.signature(function)
         passes_others_on = not shared and any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
+        known = {*types, *signature.parameters}
+        spellings = {other: name for other, name in _OTHER_SPELLINGS.items() if name in known and other not in known}
 
         @wraps(function)
         def validating(*args: Any, **keywords: Any) -> Result:
             __tracebackhide__ = True
+            for other, name in spellings.items():
+                if other in keywords and name in keywords:
+                    raise InputError(f"{function.__name__}: {other} and {name} mean the same; give only one")
+                if other in keywords:
+                    keywords[name] = keywords.pop(other)
             for name, value in keywords.items():
                 if name in types:
                     keywords[name] = _validated(name, value, types[name])

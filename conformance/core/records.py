@@ -199,7 +199,8 @@ class Report(BaseModel):
     `paths` are where tests were looked for under it, and `selection` says how the run chose among those. If it only
     left paths out, `ignored` has them. `planned` lists the cases that it set out to run, and `awaited` those that it
     left to other shards. `order` tells which of two runs started later. `asked_for` is the device that its options
-    named. `attempt` is 0 where retries cannot be told apart.
+    named. `attempt` is 0 where retries cannot be told apart. `built_in_entries` are the expected failures that
+    its release came with.
     """
 
     format: Literal["fp8-conformance-report"]
@@ -222,6 +223,7 @@ class Report(BaseModel):
     asked_for: Text = ""
     paths: list[Text] = []
     ignored: list[Text] = []
+    built_in_entries: list[str] = []
     planned: list[Text] = []
 
     @property

@@ -36,7 +36,7 @@ class RunOptions:
 
     device: object = None
     depth: str | None = None
-    sizes: Sequence[str] | str | None = None
+    large: Sequence[str] | str | None = None
     time_limit: float | None = None
     raises: bool = True
     # Only `check_kernel` has this, since only its caller says how large a size may get.
@@ -47,12 +47,12 @@ class RunOptions:
 def run(check: Check, kernel: Kernel, now: Context, options: RunOptions) -> Verdict:
     """Runs every stage of a check on a kernel."""
     __tracebackhide__ = True
-    depth, sizes = one_of("depth", options.depth or now.depth, DEPTHS), options.sizes
+    depth, sizes = one_of("depth", options.depth or now.depth, DEPTHS), options.large
     if sizes is None:
         sizes = _SIZES if depth == "full" else ["corpus"]
     chosen = [one_of("size", size, _SIZES) for size in ([sizes] if isinstance(sizes, str) else sizes)]
     if not chosen:
-        raise InputError("sizes is empty, so nothing would be checked")
+        raise InputError("large is empty, so nothing would be checked")
     if options.time_limit is not None and not options.time_limit >= 0:
         raise InputError(f"time_limit takes a number of seconds, got {options.time_limit!r}")
     sweep = check.parts.sweep

@@ -14,6 +14,7 @@ from conformance.reporting import terminal
 from conformance.reporting.closing import closing_lines
 from conformance.reporting.steps import device_of
 from conformance.reporting.writer import ReportWriter, claim
+from conformance.skus.loading import shipped_registry
 
 _DIED = "the process ended while this case was running"
 
@@ -30,7 +31,9 @@ class Collector:
         self.running: dict[str, tuple[ReportWriter, str]] = {}
         self.last: Message | None = None
         self.refusal: Refusal | None = None
-        self.about = project.about_the_run(config)
+        self.about = project.about_the_run(config) | {
+            "built_in_entries": list(shipped_registry().file.expected_failures)
+        }
         self.locks = ExitStack()
         config.add_cleanup(self.locks.close)
 

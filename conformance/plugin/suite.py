@@ -29,11 +29,11 @@ def scope(case: Case) -> dict[str, Any]:
     A large shape is a case of its own, so that it can be unsupported on its own. The libraries document whole blocks
     only. Each new layout costs a compiled kernel a new compile, so those take the quick inputs, contiguous.
     """
-    options = {"sizes": [case.size], "ragged": False}
+    options = {"large": [case.size], "ragged": False}
     return options | ({"depth": "quick", "contiguous_only": True, "allow_empty": False} if case.compiled else {})
 
 
 def run(case: Case, check: Check, fn: Kernel) -> None:
     """For the operations that have no public check."""
     __tracebackhide__ = True
-    driver.run(check, fn, context.current(), driver.RunOptions(sizes=[case.size]))
+    driver.run(check, fn, context.current(), driver.RunOptions(large=[case.size]))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from conformance.reporting.own_tests import own_tests
 from conformance.reporting.side_by_side import SideBySide
 from conformance.reporting.summary import Device, Fleet, some
 
@@ -49,12 +50,13 @@ def summary(fleet: Fleet, devices_per_table: int) -> Iterator[Block]:
         ["device", "result"],
         [(each.label, " ".join([each.totals, *(f"Missing: {gap}." for gap in each.gaps)])) for each in fleet.devices],
     )
+    if tests := own_tests(fleet.devices):
+        yield Heading("Your tests", 1)
+        rows = [[f"{test.name} ({test.place})", *(", ".join(each.lines) for each in test.results)] for test in tests]
+        yield from _by_device("test", labels, rows, devices_per_table)
     yield from _failures(fleet)
     yield Heading("Operations", 1)
-    rows = [
-        [name, *(str(each.operations.get(name) or fleet.absence(each, name)) for each in fleet.devices)]
-        for name in fleet.operations
-    ]
+    rows = [[name, *(_operation_cell(fleet, each, name) for each in fleet.devices)] for name in fleet.operations]
     yield from _by_device("operation", labels, rows, devices_per_table)
     for table in compared.tables:
         yield Heading(table.title, 1)
@@ -62,6 +64,11 @@ def summary(fleet: Fleet, devices_per_table: int) -> Iterator[Block]:
         rows = [[", ".join(filter(None, [row.title, row.setting])), *map(", ".join, row.cells)] for row in table.rows]
         yield from _by_device("case", table.labels, rows, devices_per_table)
     yield from map(Paragraph, compared.remarks)
+
+
+def _operation_cell(fleet: Fleet, device: Device, operation: str) -> str:
+    cell = device.operations.get(operation)
+    return "; ".join([str(cell), *device.unreached_in(operation)]) if cell else fleet.absence(device, operation)
 
 
 def outline(fleet: Fleet, devices_per_table: int) -> Iterator[Block]:
@@ -80,11 +87,24 @@ def _failures(fleet: Fleet) -> Iterator[Block]:
     for cause in fleet.causes:
         device, record = cause.found[0]
         yield Heading(f"{record.outcome.upper()}: {record.id}, on {device.label}", 2)
-        yield Listing("\n".join(filter(None, [record.explanation, cause.listing])))
+        yield Listing(
+            "\n".join(
+                filter(
+                    None,
+                    [
+                        cause.place,
+                        record.explanation,
+                        cause.listing,
+                    ],
+                )
+            )
+        )
         if cause.others:
             yield Grid(["with the same cause", "on", "diagnosis"], cause.others)
         if cause.cover:
             yield Paragraph(cause.cover)
+        for name, entry in cause.newer_entries.items():
+            yield Paragraph(f"{name}: {entry.reason} {entry.link}")
     if fleet.entries:
         yield Paragraph("To expect these failures, add this to your registry file, and fill in the reasons and links.")
         yield Listing(fleet.entries)
@@ -105,6 +125,9 @@ def _device(device: Device) -> Iterator[Block]:
     tables: dict[str, Grid] = {
         "Nearest their limit": Grid(["case", "used", "override", "rule"], device.nearest),
         "Expected failures": Grid(["entry", "cases", "cause", "witness"], faults),
+        "Covered by your tests": Grid(
+            ["test", "coverage"], [(test.name, covered) for test in own_tests([device]) for _, covered in test.coverage]
+        ),
         "Warnings": Grid(["case", "warning"], device.warnings),
         "Not run": Grid(
             ["why", "count", "cases"],

@@ -4,6 +4,7 @@ import jinja2
 from markupsafe import Markup
 
 from conformance.reporting.document import printable
+from conformance.reporting.own_tests import own_tests
 from conformance.reporting.plots import SERIES, SYMBOLS, error_against_k
 from conformance.reporting.side_by_side import SideBySide
 from conformance.reporting.summary import Fleet, percent
@@ -29,5 +30,5 @@ def render(fleet: Fleet) -> str:
     environment.filters["percent"] = percent
     environment.tests["web_address"] = lambda text: text.startswith(("https://", "http://"))
     return environment.get_template("report.html").render(
-        fleet=fleet, compared=compared, plots=plots, series=SERIES, symbols=SYMBOLS
+        fleet=fleet, own_tests=own_tests(fleet.devices), compared=compared, plots=plots, series=SERIES, symbols=SYMBOLS
     )

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import combinations
 
 from conformance.catalogue import COMPARED, cases, matches
-from conformance.core.records import STATED_SIDE, CaseRecord, ErrorPoint
+from conformance.core.records import RED, STATED_SIDE, CaseRecord, ErrorPoint
 from conformance.reporting.summary import Device, percent, share_used, short_reason
 from conformance.reporting.torch_flags import REFERENCE, setting
 
@@ -58,7 +58,7 @@ class Table:
     @property
     def labels(self) -> list[str]:
         if self.is_emulated:
-            return [f"model of {each.environment.sku} (EMULATED)" for each in self.columns]
+            return [f"model of {each.gpu_name}, EMULATED" for each in self.columns]
         return [each.label for each in self.columns]
 
 
@@ -107,10 +107,14 @@ def _tolerance_cell(record: CaseRecord) -> list[str]:
 
 def _error_cell(record: CaseRecord) -> list[str]:
     point = _stated_point(record)
-    return [f"{typical_error(point):.1e}" if point else f"{record.outcome} with no figure"]
+    if not point:
+        return [f"{record.outcome} with no figure"]
+    return [f"{typical_error(point):.1e}", *([record.outcome] if record.outcome in RED else [])]
 
 
 def _own_cell(record: CaseRecord) -> list[str]:
+    if record.outcome != "passed":
+        return [f"{record.outcome}, so any atol that passed it would hide the fault"]
     if not (record.tolerance and record.tolerance.needed):
         return [f"{record.outcome} with no figure"]
     atol, rtol = record.tolerance.needed
@@ -156,7 +160,7 @@ class SideBySide:
 
     @cached_property
     def tables(self) -> list[Table]:
-        own = self._cases_with(lambda each: each.tolerance and each.tolerance.needed)
+        own = self._cases_with(lambda each: each.outcome == "passed" and each.tolerance and each.tolerance.needed)
         tables = [
             self._modelled_tolerances(),
             Table("What your own tests need", _OWN_NOTE, list(self.devices), self._rows(own, _own_cell)),

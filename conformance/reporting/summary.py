@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from conformance.catalogue import EMULATED_OPERATIONS, runs_in_the_emulator
+from conformance.catalogue import EMULATED_OPERATIONS, cases, runs_in_the_emulator
 from conformance.core.records import ACCUMULATIONS, RED, CaseRecord, Environment, ExpectationResult
 from conformance.reporting.store import Stored
 from conformance.skus.expectations import covers
@@ -19,6 +19,9 @@ _WORST_FIRST = ("crashed", "failed", "xpassed", "xfailed", "passed", "unsupporte
 _NEAREST, _SUMMARY_LENGTH = 8, 160
 _ENTRIES_HEADING = "expected_failures:\n"
 _NOT_REACHED, _SHARD_IS_MISSING = "the run ended before them", "their shard is missing"
+# How a diagnosis quotes a line that rounds, and how the emulator lists one that accesses memory wrongly.
+_COSTLY_LINE = re.compile(r"from (\S+\.py:\d+) \(`([^`]+)`\)")
+_FAULTY_LINE = re.compile(r"^(?:.*/)?([^/\n]+\.py:\d+): (.+)$", re.MULTILINE)
 _WITNESS_PATH = re.compile(r"(?<=')[^'\n]*?([\w.-]+\.npz)(?=')")
 
 
@@ -79,6 +82,16 @@ def short_reason(record: CaseRecord) -> str:
     return record.reason.partition(": ")[0] or "no reason was given"
 
 
+def where_it_is(record: CaseRecord) -> str:
+    """The file and line of a user's test. Empty for a built-in case."""
+    return record.node.partition("::")[0] + (f":{record.line}" if record.line else "")
+
+
+def _subject(record: CaseRecord) -> str:
+    """A user's test function, or else the operation."""
+    return record.node.partition("::")[2].partition("[")[0] or record.operation
+
+
 def by_operation(records: Iterable[CaseRecord]) -> dict[str, Cell]:
     groups = defaultdict(list)
     for record in records:
@@ -127,6 +140,16 @@ class Device:
         return self.stored.report.cases
 
     @property
+    def gpu_name(self) -> str:
+        """The SKU, with the name by which people know it."""
+        entry = shipped_registry().file.skus.get(self.environment.sku)
+        return f"{self.environment.sku} ({entry.usual_name})" if entry and entry.usual_name else self.environment.sku
+
+    @property
+    def short_label(self) -> str:
+        return f"emulated {self.environment.sku}" if self.environment.origin == "emulated" else self.environment.sku
+
+    @property
     def subtitle(self) -> str:
         environment = self.environment
         if environment.origin == "emulated":
@@ -163,6 +186,8 @@ class Device:
         parts = [f"{outcomes['passed']} passed"]
         parts += [f"{outcomes['xfailed']} with an expected failure"] if outcomes["xfailed"] else []
         totals = f"{counted(len(self.records) - outcomes['unsupported'], 'case')} ran: {', '.join([*parts, red])}."
+        if hidden := sum(bool(each.swallowed) for each in self.records):
+            totals += f" In {counted(hidden, 'test')}, a check failed and the test did not."
         if not_run := sum(map(len, self.not_run.values())):
             totals += f" {not_run:,} did not run."
         if selection := self.stored.report.selection:
@@ -174,7 +199,8 @@ class Device:
         if self.registry is None or self.environment.origin == "emulated":
             return {}
         entries = self.registry.applying("expected_failures", self.environment, record.id, record.node)
-        had = {each.id for each in record.expectations}
+        # An entry that the run knew of and did not apply was switched off on purpose.
+        had = {*(each.id for each in record.expectations), *self.stored.report.built_in_entries}
         return {name: entry for name, entry in entries.items() if name not in had}
 
     def is_covered(self, record: CaseRecord) -> bool:
@@ -186,11 +212,21 @@ class Device:
         report, reached = self.stored.report, {each.id for each in self.records}
         return [] if report.complete else sorted(set(report.planned) - reached - set(report.awaited))
 
+    def unreached_in(self, operation: str) -> list[str]:
+        """Lines for the cases of an operation that have no record."""
+        groups = {_NOT_REACHED: self._unreached, _SHARD_IS_MISSING: self.stored.report.awaited}
+        counts = {why: sum(case.startswith(f"{operation}/") for case in cases) for why, cases in groups.items()}
+        return [f"{count} not run: {why}" for why, count in counts.items() if count]
+
+    @property
+    def planned_operations(self) -> set[str]:
+        return {*self.operations, *(case.partition("/")[0] for case in [*self._unreached, *self.stored.report.awaited])}
+
     def why_absent(self, case: str) -> str:
         """Why the report lacks a case that another device ran."""
         report = self.stored.report
         is_emulable = case.partition("/")[0] in EMULATED_OPERATIONS or runs_in_the_emulator(case)
-        if self.environment.origin == "emulated" and not is_emulable:
+        if self.environment.origin == "emulated" and not is_emulable and case in cases():
             return "only the built-in GEMMs and Triton kernels are emulated"
         if case in report.awaited:
             return _SHARD_IS_MISSING
@@ -284,13 +320,27 @@ class Cause:
         return self.found[0][1]
 
     def summary_on(self, device: Device) -> str:
-        """It names the operation, for a link."""
+        """It names the user's test or the operation, for a link."""
         records = [record for each, record in self.found if each is device]
-        operations = ", ".join(dict.fromkeys(record.operation for record in records))
+        operations = ", ".join(dict.fromkeys(map(_subject, records)))
         words = textwrap.shorten(records[0].explanation, _SUMMARY_LENGTH, placeholder=" ...") or records[0].outcome
         return (
             f"{operations}: {words}" if len(records) == 1 else f"{operations}, {len(records)} cases, such as: {words}"
         )
+
+    @property
+    def place(self) -> str:
+        return where_it_is(self.first)
+
+    @property
+    def source_lines(self) -> list[tuple[str, str]]:
+        """Pairs of (place, text), for the lines of the kernel that the failure blames."""
+        failure = self.first.failure
+        return [*_COSTLY_LINE.findall(failure.diagnosis), *_FAULTY_LINE.findall(failure.details)] if failure else []
+
+    @property
+    def newer_entries(self) -> dict[str, ExpectedFailure]:
+        return {name: entry for device, record in self.found for name, entry in device.newer_entries(record).items()}
 
     @property
     def others(self) -> list[tuple[str, str, str]]:
@@ -307,7 +357,7 @@ class Cause:
     @property
     def cover(self) -> str:
         """A sentence, if today's registry expects any of these."""
-        names = ", ".join(dict.fromkeys(name for device, record in self.found for name in device.newer_entries(record)))
+        names = ", ".join(self.newer_entries)
         if all(device.is_covered(record) for device, record in self.found):
             return f"Today's registry expects this failure, under {names}."
         return (
@@ -349,7 +399,7 @@ class Fleet:
     def headline(self) -> str:
         """It names the devices, since a report cannot know of one that sent nothing."""
         red = [each for each in self.devices if each.failures or each.gaps]
-        skus = some(list(dict.fromkeys(each.environment.sku for each in red or self.devices)), 8)
+        skus = some(list(dict.fromkeys(each.short_label for each in red or self.devices)), 8)
         if not red:
             return f"No case is red in {counted(len(self.devices), 'run')}, on {skus}."
         cases, runs = sum(len(each.failures) for each in red), sum(bool(each.gaps) for each in red)
@@ -371,10 +421,12 @@ class Fleet:
     @cached_property
     def causes(self) -> list[Cause]:
         """The red cases of all devices, grouped by cause. The commonest is first."""
-        groups: dict[tuple[str, str], list[tuple[Device, CaseRecord]]] = defaultdict(list)
+        groups: dict[tuple[str, ...], list[tuple[Device, CaseRecord]]] = defaultdict(list)
         for device in self.devices:
             for record in device.failures:
-                groups[record.outcome, without_figures(record.explanation)].append((device, record))
+                # Two of a user's kernels can fail in the same words for different reasons.
+                function = record.node.partition("[")[0]
+                groups[record.outcome, function, without_figures(record.explanation)].append((device, record))
         return [Cause(number, found) for number, found in enumerate(sorted(groups.values(), key=len, reverse=True), 1)]
 
     def causes_on(self, device: Device) -> list[Cause]:
@@ -386,7 +438,7 @@ class Fleet:
     @property
     def entries(self) -> str:
         """The registry entries that the failures suggest, as one text. Each starts with a comment and a heading."""
-        found = [record for cause in self.causes for device, record in cause.found if not device.is_covered(record)]
+        found = [record for cause in self.causes for device, record in cause.found if not device.newer_entries(record)]
         texts = [record.failure.entry for record in found if record.failure]
         bodies = [text.partition(_ENTRIES_HEADING)[2] for text in texts]
         by_name = {body.partition("\n")[0]: body for body in bodies if body}
@@ -394,12 +446,14 @@ class Fleet:
 
     @property
     def operations(self) -> list[str]:
-        return sorted({operation for device in self.devices for operation in device.operations})
+        return sorted({operation for device in self.devices for operation in device.planned_operations})
 
     def absence(self, device: Device, operation: str) -> str:
         """What to say of an operation that only other devices have."""
+        if unreached := device.unreached_in(operation):
+            return "; ".join(unreached)
         cases = sorted({each.id for other in self.devices for each in other.records if each.operation == operation})
-        return f"not run: {device.why_absent(cases[0])}"
+        return f"not run: {device.why_absent(cases[0] if cases else operation)}"
 
 
 def without_figures(text: str) -> str:

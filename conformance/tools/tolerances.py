@@ -18,6 +18,7 @@ from conformance.core.formats import BF16, E2M1, GEMM_FLOATS, MX_ELEMENTS, OCP_F
 from conformance.core.records import STATED_SIDE
 from conformance.core.scaling import GEMM_SCALINGS
 from conformance.ops.gemm import advice
+from conformance.ops.gemm.flags import Flags
 from conformance.reference.compiled import Array
 from conformance.reference.gemm import Gemm
 from conformance.skus import context
@@ -60,7 +61,16 @@ class Problem:
         for name in filter(flags.get, flags):
             if found.atol > _COSTLY * (without := self._under(sku, {**flags, name: False}).atol):
                 notes.append(f"{name} costs most of this tolerance: without it, atol is {without:.2g}")
-        return replace(found, warning="; ".join(filter(None, notes)), sku=sku.id)
+        return replace(found, warning="; ".join(filter(None, notes)), sku=sku.id, assumes=self._settings(sku, flags))
+
+    def _settings(self, sku: Sku, flags: Mapping[str, bool]) -> str:
+        operand = self.gemm.a_format
+        if sku.id == "cpu":
+            return ""
+        if operand.narrow:
+            return f"torch._scaled_mm(..., use_fast_accum={flags.get('fast_accum', False)})"
+        chosen = Flags(*(flags.get(name, False) for name in ("reduced_reduction", "fp16_accumulation", "tf32")))
+        return "; ".join(chosen.source(operand))
 
     def _under(self, sku: Sku, flags: Mapping[str, Any]) -> advice.Advice:
         gemm = self.gemm
@@ -131,7 +141,9 @@ def tolerance(
 ) -> advice.Advice:
     """Returns an atol and rtol for a plain test of a GEMM on one SKU, as `conformance tolerance` prints them.
 
-    The result has `atol`, `rtol`, `typical_error`, `worst_case_bound` and `warning`. All are emulated.
+    The result has `atol`, `rtol`, `typical_error`, `worst_case_bound` and `warning`. All are emulated. Its `assumes`
+    is the Python that sets torch's flags as the pair needs them. With torch's own defaults, a 16-bit GEMM needs
+    `reduced_reduction=True`.
 
     Args:
         operation: "matmul", "addmm" or "scaled-mm". By default the dtype decides.
@@ -161,7 +173,12 @@ def tolerance(
         problem = problem_of(operation, dtype, shape, b_dtype, out_dtype, scaling, inputs, scale, tensors)
     except InputError as error:
         raise InputError(re.sub(r"--([a-z-]+)", lambda name: name[1].replace("-", "_"), str(error))) from None
-    return problem.advice_for(target, flags)
+    found = problem.advice_for(target, flags)
+    if target.id == "cpu" or reduced_reduction or problem.gemm.a_format.bits != 16:
+        return found
+    usual = problem.advice_for(target, flags | {"reduced_reduction": True})
+    caution = f"with torch's default flags, atol is {usual.atol:.2g}; for this pair, set {found.assumes}"
+    return replace(found, warning="; ".join(filter(None, [found.warning, caution])))
 
 
 def saved_gemm(path: Path, out: Format | None) -> tuple[Gemm, int]:

@@ -240,3 +240,16 @@ def test_the_exported_strategies(x, blocks, addmm_call, scaled_call):
     cf.assert_gemm_close(torch.addmm(c, a, b, **scalars), a, b, c=c, **scalars)
     (a, b, scale_a, scale_b), options = scaled_call
     cf.assert_gemm_close(torch._scaled_mm(a, b, scale_a, scale_b, **options), a, b, scale_a=scale_a, scale_b=scale_b)
+
+
+def test_each_spelling_of_a_keyword_works_wherever_it_makes_sense():
+    def cast(x):
+        return x.to(torch.float8_e5m2)
+
+    assert cf.check_cast(kernel=cast, source="bfloat16", target="e5m2", sizes="corpus")
+    with pytest.raises(cf.InputError, match="sizes and large mean the same"):
+        cf.check_cast(cast, sizes="corpus", large="corpus")
+    a = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    product = a.half().float() @ a.half().float()
+    assert cf.assert_matches(product, torch.mm, a, a, tf32=True)
+    assert not cf.assert_matches(product, torch.mm, a, a, raises=False)

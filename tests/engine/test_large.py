@@ -25,7 +25,7 @@ def test_every_element_is_checked_in_little_more_memory_than_the_subject_s():
 
     cf.check_cast(to_e5m2, target="e5m2")
     peak = large_shapes.peak_bytes(
-        "cpu", lambda: verdicts.append(cf.check_cast(last_one_wrong, target="e5m2", sizes=["grid"], raises=False))
+        "cpu", lambda: verdicts.append(cf.check_cast(last_one_wrong, target="e5m2", large=["grid"], raises=False))
     )
     assert verdicts[0].mismatched == 1 and verdicts[0].checked > 130_000_000
     assert 0.5 * max(sizes) < peak < 1.5 * max(sizes)
@@ -34,20 +34,20 @@ def test_every_element_is_checked_in_little_more_memory_than_the_subject_s():
 def test_too_little_memory_is_unsupported_with_the_size_needed(monkeypatch):
     monkeypatch.setattr(large_shapes, "available_bytes", lambda device: 2 << 30)
     with pytest.raises(cf.Unsupported, match=r"needs 12\.5 GiB on cpu, and 2\.0 GiB is free"):
-        cf.check_cast(to_e5m2, target="e5m2", sizes=["index"])
-    assert "not run past int32 index" in cf.check_cast(to_e5m2, target="e5m2", sizes=["corpus", "index"]).warnings[0]
+        cf.check_cast(to_e5m2, target="e5m2", large=["index"])
+    assert "not run past int32 index" in cf.check_cast(to_e5m2, target="e5m2", large=["corpus", "index"]).warnings[0]
 
 
 def test_the_subject_s_temporaries_count_toward_the_memory_needed(monkeypatch):
     monkeypatch.setattr(large_shapes, "available_bytes", lambda device: 16 << 30)
     with pytest.raises(cf.Unsupported, match="needs"):
-        cf.check_cast(lambda x: to_e5m2(x.double()), source="bfloat16", target="e5m2", sizes=["index"])
+        cf.check_cast(lambda x: to_e5m2(x.double()), source="bfloat16", target="e5m2", large=["index"])
 
 
 def test_a_large_gemm_needs_no_large_float64_product(monkeypatch):
     rows, with_scales = [], Gemm.with_scales
     monkeypatch.setattr(Gemm, "with_scales", lambda self, a, b: rows.append(len(a)) or with_scales(self, a, b))
-    assert cf.check_addmm(addmm.in_float32, sizes=["grid"]).checked > 65_535 * 144
+    assert cf.check_addmm(addmm.in_float32, large=["grid"]).checked > 65_535 * 144
     assert 0 < max(rows) < 4096
 
 

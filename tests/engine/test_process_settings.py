@@ -26,7 +26,7 @@ CAST = (
     [
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))", "", "()"),
         ("import numba.core.caching as c; c.CacheImpl._locator_classes.clear()", "", "()"),
-        ("resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))", "sizes=['corpus', 'index']", "GiB is free"),
+        ("resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))", "large=['corpus', 'index']", "GiB is free"),
     ],
     ids=["a full cache", "no folder for the cache", "a memory cap"],
 )

@@ -39,7 +39,7 @@ def test_a_large_input_keeps_the_outputs_of_its_wrong_period():
     def wrong_past_the_grid(x):
         return casts.e4m3(x if len(x) <= 65_535 else torch.cat([x[:65_535], 0 * x[65_535:]]))
 
-    verdict = cf.check_cast(wrong_past_the_grid, source="bfloat16", sizes="grid", raises=False)
+    verdict = cf.check_cast(wrong_past_the_grid, source="bfloat16", large="grid", raises=False)
     assert cf.replay(verdict.witness.path, raises=False).mismatched == verdict.mismatched > 0
 
 

@@ -160,7 +160,7 @@ def test_a_narrow_keyword_lets_no_other_fault_through(keyword):
     (name,), tried = keyword, 0
     checks = (cf.check_addmm,) if name == "late_bias" else (cf.check_quantize, cf.check_mx_cast)
     for kernel in (
-        each for each in all_kernels() if each.cause and each.check in checks and "sizes" not in each.options
+        each for each in all_kernels() if each.cause and each.check in checks and "large" not in each.options
     ):
         # A rounding to bf16 moves a value further than the rule for a tie or a float32 log2 does.
         if (

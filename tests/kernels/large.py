@@ -8,8 +8,8 @@ from tests.kernels import Shelf
 from tests.kernels.addmm import in_float32
 
 shelf = Shelf(cf.check_cast)
-GRID = {"depth": "full", "sizes": ["corpus", "grid"]}
-INDEX = {"depth": "full", "sizes": ["index"], "source": "bfloat16"}
+GRID = {"depth": "full", "large": ["corpus", "grid"]}
+INDEX = {"depth": "full", "large": ["index"], "source": "bfloat16"}
 
 
 def wrapping_rows(x):
@@ -34,7 +34,7 @@ def one_block_per_row(x):
     return out
 
 
-@shelf.add("wrong only from row 65,535 on", check=cf.check_addmm, depth="quick", sizes=["corpus", "grid"])
+@shelf.add("wrong only from row 65,535 on", check=cf.check_addmm, depth="quick", large=["corpus", "grid"])
 def gemm_with_one_block_per_row(c, a, b, *, beta, alpha):
     result = in_float32(c, a, b, beta=beta, alpha=alpha)
     result[65_535:] = 0

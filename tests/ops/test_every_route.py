@@ -32,7 +32,7 @@ def as_batches(fn, **options):
 
 def other_routes(kernel):
     options = kernel.options
-    if "sizes" in options:
+    if "large" in options:
         return
     if kernel.check is cf.check_mx_cast:
         yield as_quantize

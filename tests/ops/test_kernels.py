@@ -47,7 +47,7 @@ def test_a_faulty_kernel_is_caught_and_named(kernel):
     for keyword in re.findall(r"(\w+)=", verdict.diagnosis.partition(", pass ")[2]):
         is_the_cause = kernel.cause in verdict.diagnosis.partition(". ")[0]
         assert is_the_cause or re.search(FREEDOMS.get(keyword, keyword), kernel.cause)
-    if "index" not in kernel.options.get("sizes", ()):
+    if "index" not in kernel.options.get("large", ()):
         assert not cf.replay(verdict.witness.path, kernel.fn, raises=False).passed
 
 

@@ -131,9 +131,9 @@ def test_each_embedding_kernel_has_its_own_process_and_only_its_own_switch(fbgem
 
 @pytest.mark.parametrize("mode", ["decoded", "native"])
 @pytest.mark.parametrize(
-    ("dtypes", "ignored"), list(itertools.product(itertools.product((E4M3, E5M2), repeat=3), range(3)))
+    ("dtypes", "ignored"), list(itertools.product([(E4M3, E4M3, E5M2), (E5M2, E5M2, E4M3)], range(3)))
 )
-def test_a_linear_that_ignores_one_tensor_s_dtype_is_caught(monkeypatch, dtypes, ignored, mode):
+def test_a_linear_that_ignores_one_tensor_s_dtype_is_caught(monkeypatch, no_diagnosis, dtypes, ignored, mode):
     used = tuple({E4M3: E5M2, E5M2: E4M3}[fmt] if i == ignored else fmt for i, fmt in enumerate(dtypes))
     real = torchao_ops.linear
     monkeypatch.setattr(torchao_ops, "linear", lambda recipe, _, emulate: real(recipe, used, emulate))

@@ -24,15 +24,24 @@ SHOWN = [
 ]
 
 
+@pytest.fixture(scope="module")
+def specs_seen():
+    return set()
+
+
 def misses(got, exact, pair):
     return int(np.count_nonzero(~(np.abs(got - exact) <= pair[0] + pair[1] * np.abs(exact))))
 
 
 @pytest.mark.parametrize(("sku", "case_id"), SHOWN)
-def test_a_shown_pair_passes_fresh_results(sku, case_id):
+def test_a_shown_pair_passes_fresh_results(sku, case_id, specs_seen):
     case = catalogue.cases()[case_id]
     check, scaling = captured(case, faked(sku))[0], case.params.get("scaling", "tensor")
-    spec, pair = check.spec, usual_pair(check.spec)
+    spec = check.spec
+    if (key := (spec.a, spec.b, spec.out, spec.allowance, scaling)) in specs_seen:
+        pytest.skip("another SKU has the same arithmetic")
+    specs_seen.add(key)
+    pair = usual_pair(spec)
     gemm = advice.drawn_gemm(spec.a, spec.b, spec.out, 4096, "normal", scaling=scaling, seed=1)
     assert not spec.a.narrow or (gemm.scale_a != 1).any()
     for plan in (next(spec.allowance.stand_ins(4096)), replace(spec.allowance.native_plan, splits=3)):
@@ -76,3 +85,11 @@ def test_the_pair_that_assert_close_records_does_not_depend_on_the_guess():
     ((atol, rtol),) = {each.tolerance.needed for each in now.records}
     torch.testing.assert_close(actual.float(), expected, atol=atol, rtol=rtol)
     assert misses(actual.double().numpy(), expected.numpy(), (atol * 0.9, rtol))
+
+
+def test_the_function_says_which_flags_it_assumes():
+    strict = cf.tolerance(shape=(64, 64, 4096), sku="h100")
+    assert strict.assumes == "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False"
+    usual = cf.tolerance(shape=(64, 64, 4096), sku="h100", reduced_reduction=True)
+    assert usual.assumes.endswith("True") and f"default flags, atol is {usual.atol:.2g}" in strict.warning
+    assert "use_fast_accum=False" in cf.tolerance("scaled-mm", shape=(8, 8, 64), sku="h100").assumes

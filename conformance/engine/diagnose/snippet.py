@@ -1,5 +1,6 @@
 """Python source that repeats a failing call."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +62,17 @@ def source_of(kernel: Any) -> str:
     module, name = getattr(kernel, "__module__", None), getattr(kernel, "__name__", "")
     importable = module not in (None, "__main__") and name.isidentifier()
     if importable and "<" not in getattr(kernel, "__qualname__", "<"):
-        return f"from {module} import {name} as fn"
+        return f"{_path_to(str(module))}from {module} import {name} as fn"
     return "# fn is the kernel under test"
+
+
+def _path_to(module: str) -> str:
+    """A line for a module that pytest could import only because it puts a test's folder on the path."""
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "/")
+    folder = Path(*file.parts[: -(module.count(".") + 1 + (file.stem == "__init__"))])
+    if folder == Path.cwd() or not folder.is_relative_to(Path.cwd()) or "site-packages" in folder.parts:
+        return ""
+    return f"import sys; sys.path.insert(0, {str(folder.relative_to(Path.cwd()))!r})\n"
 
 
 def _literal(operand: Operand, device: str) -> str:

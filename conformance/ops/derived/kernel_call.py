@@ -59,10 +59,10 @@ class KernelCall(Call):
 
     def repeating(self) -> list[str]:
         drawn = [f"# check_kernel(..., seed={self.seed}) draws this input again."] if self.seed else []
-        exact = [
-            "# The difference shows only without rounding, which `replay` takes care of."
-        ] * self.signature.is_exact
-        return ["print(fn(*witness.args, **witness.kwargs))", *exact, *drawn]
+        if self.signature.differentiated or self.signature.is_exact:
+            # A plain call would show neither a gradient, nor a difference that only the exact run sees.
+            return ["print(conformance.replay(witness.path, fn, raises=False).diagnosis)", *drawn]
+        return ["print(fn(*witness.args, **witness.kwargs))", *drawn]
 
     def advice(self, fault: CallFault) -> str:
         if fault.what.startswith("changed its input"):

@@ -40,6 +40,8 @@ class Advice:
     warning: str
     sku: str = ""
     origin: str = "emulated"
+    # The settings of torch under which the pair holds, as Python.
+    assumes: str = ""
 
 
 def advise(gemm: Gemm, allowance: Allowance, outputs: int) -> Advice:

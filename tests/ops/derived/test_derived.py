@@ -27,8 +27,15 @@ def verdict_on(name, kernel, inputs):
 
 
 @pytest.mark.integration
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a known limit: docs/any-kernel.md")
+@pytest.mark.parametrize(("name", "fault"), sorted(MISSED))
+def test_a_fault_that_is_as_accurate_as_a_right_kernel(name, fault, no_diagnosis):
+    assert not verdict_on(name, PROBLEMS[name].faults[fault], inputs_of(name))
+
+
+@pytest.mark.integration
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_right_kernels_pass_and_faults_fail(name):
+def test_right_kernels_pass_and_faults_fail(name, no_diagnosis):
     dtypes = (torch.bfloat16, torch.float16, torch.float32, torch.bfloat16, torch.float16)
     for kind, dtype in zip(KINDS, dtypes, strict=True):
         for kernel in PROBLEMS[name].right.values():

@@ -25,7 +25,7 @@ def small_inputs(rows=24, dtype=torch.bfloat16):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("name", TRAINING)
-def test_right_kernels_pass_and_faults_fail(name):
+def test_right_kernels_pass_and_faults_fail(name, no_diagnosis):
     case = TRAINING[name]
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         for kernel in case.right_kernels.values():
