@@ -149,3 +149,7 @@ def captured(case, environment=None):
     ):
         call_suite(case, now.environment.sku)
     return calls[0]
+
+
+def needs_torch(version):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"it uses what torch {version} added")

@@ -69,7 +69,9 @@ class Problem:
             return ""
         if operand.narrow:
             return f"torch._scaled_mm(..., use_fast_accum={flags.get('fast_accum', False)})"
-        chosen = Flags(*(flags.get(name, False) for name in ("reduced_reduction", "fp16_accumulation", "tf32")))
+        chosen = Flags(
+            flags.get("reduced_reduction", False), flags.get("fp16_accumulation", False), flags.get("tf32", False)
+        )
         return "; ".join(chosen.source(operand))
 
     def _under(self, sku: Sku, flags: Mapping[str, Any]) -> advice.Advice:

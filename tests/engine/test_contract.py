@@ -11,7 +11,7 @@ from hypothesis import given, settings
 import conformance as cf
 from conformance.core.formats import FP32
 from conformance.ops.gemm.flags import Flags
-from tests.helpers import ROOT
+from tests.helpers import ROOT, needs_torch
 from tests.kernels import addmm, casts, mx
 
 matmul = torch.backends.cuda.matmul
@@ -149,7 +149,8 @@ def flag_state():
     state = [
         getattr(matmul, name, None) for name in (*names, "allow_fp16_accumulation", "fp32_precision", "allow_tf32")
     ]
-    return [*state, torch.get_float32_matmul_precision(), torch.backends.mkldnn.matmul.fp32_precision]
+    mkldnn = getattr(torch.backends.mkldnn, "matmul", None)
+    return [*state, torch.get_float32_matmul_precision(), mkldnn and mkldnn.fp32_precision]
 
 
 @pytest.mark.parametrize(
@@ -181,6 +182,7 @@ def test_flags_are_set_and_always_restored(options, flag, inside):
 @pytest.mark.parametrize(
     "setting", ["torch.backends.cuda.matmul.fp32_precision = 'tf32'", "torch.set_float32_matmul_precision('medium')"]
 )
+@needs_torch("2.9")
 def test_either_tf32_interface_survives(setting):
     script = f"""
 import torch; from conformance.ops.gemm.flags import Flags; from conformance.core.formats import FP32
@@ -226,6 +228,7 @@ def test_bad_arguments_name_the_cause(check, options, message):
         check(print, **options)
 
 
+@needs_torch("2.10")
 @settings(max_examples=15)
 @given(
     cf.strategies.cast_inputs("bfloat16", finite_only=True, multiple_of=8),

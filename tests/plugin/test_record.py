@@ -31,7 +31,8 @@ def test_a_run_that_ends_before_its_first_test_is_on_record_until_one_finishes(p
     (project.folder / "conftest.py").write_text("import my_kernels")
     assert project.run("-m", "sku").returncode and "before its first test" in unfinished()[0]
     (project.folder / "conftest.py").unlink()
-    assert project.run("--sku-report=reports", "-n1", "mistyped.py").returncode and len(unfinished()) == 2
+    assert project.run("--sku-report=reports", "-n1", "mistyped.py").returncode
+    assert len(list(project.folder.glob("reports/not-started*"))) == 2
     assert project.run("--sku-report=reports", "-n1").returncode == 0 and not unfinished()
     assert project.run("--sku-report=reports", "-k", "nothing").returncode == 5 and not unfinished()
     assert len(list((project.folder / "reports").iterdir())) == 1
@@ -101,7 +102,10 @@ def test_the_page_speaks_of_a_user_s_own_tests(project):
     words = " ".join(re.sub("<[^>]+>", " ", page).split())
     assert "4 cases went wrong, on emulated hopper" in words and page.count("<article") == 4
     assert re.search(r"test_right tests/test_it.py:\d+ passed", words) and "What test_right covered" in words
-    assert "Views:" in words and "but a check inside it failed" in words and " atol " not in words
+    assert "Views:" in words and "but a check inside it failed" in words
+    assert not re.search(
+        "test_first|test_gradient", words.partition("Operations Each")[0].rpartition("What your own tests need")[2]
+    )
     assert "test_first: " in words and re.search(r"<b>test_it.py:\d+</b>  return x.bfloat16", page)
     (gradient,) = (each for each in project.report.cases if each.node.endswith("test_gradient"))
     program = "\n".join(["import conformance as cf", gradient.failure.snippet])

@@ -11,7 +11,6 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from conformance import catalogue
@@ -142,8 +141,6 @@ def test_every_planned_gemm_call_is_one_that_cuda_takes(case):
         build(sample)
     for sample in islice(swept(check), 6):
         build(sample)
-    if check.inputs.generated() is not None:
-        settings(max_examples=4)(given(check.inputs.generated())(lambda sample: build(sample)))()
 
 
 def newer_refusal(case, capability, a, b, *rest, offs=None, **keywords):

@@ -158,6 +158,8 @@ def _change(key: object, values: Mapping[str, Any] | None) -> None:
         if values:
             _in_force[key] = values
         for name, value in (pair for each in _in_force.values() for pair in each.items()):
+            if name == "allow_tf32":  # in torch 2.8, setting it back would turn "medium" into "high"
+                _restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             _restore.callback(setattr, _matmul, name, _own_precision(_matmul) if name == _PRECISION else _read(name))
             if name == _PRECISION:
                 _keep_old_getters_readable(_restore, value == "tf32")

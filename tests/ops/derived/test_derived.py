@@ -12,9 +12,8 @@ from tests.helpers import faked, overlay, running
 from tests.kernels import any_kernel as kernels
 from tests.kernels.any_kernel import E4M3, KINDS, PROBLEMS, drawn
 
-# Each is within the noise of the codes that a right kernel may change, or of operands that it may round to bf16.
-MISSED = {("W8A8 MLP", "a gain of 1%"), ("int8 MLP", "a gain of 1%")}
-MISSED |= {(name, "blocks of 64") for name in ("W8A8 MLP", "int8 linear", "int8 MLP")}
+# Smaller blocks are at least as accurate as the codes that a right kernel may change.
+MISSED = {("int8 linear", "blocks of 64"), ("int8 MLP", "blocks of 64")}
 
 
 def inputs_of(name, kind="normal", dtype=torch.bfloat16):
@@ -139,6 +138,8 @@ STYLES = {
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_reference_is_used_as_people_write_it(style):
+    if style in ("groups", "scaled_mm") and not hasattr(F, "scaled_mm"):
+        pytest.skip("this torch lacks the function")
     reference, before = STYLES[style], (X.clone(), W.clone(), torch.get_rng_state())
     actual = reference(X)
     assert cf.assert_matches(actual, reference, X)

@@ -54,8 +54,9 @@ def test_a_code_must_round_a_value_within_the_tolerance(dtype):
     assert "row 3, and column 5" in verdict_on(wrong, reference, X).diagnosis
 
 
-def test_a_dequantised_result_may_have_either_code_at_a_tie():
-    x = draw(512, 512)
+@pytest.mark.parametrize("seed", [0, 3])
+def test_a_dequantised_result_may_have_either_code_at_a_tie(seed, no_diagnosis):
+    x = drawn("normal", seed)(512, 512)
 
     def reference(x):
         return kernels.quantised(x.sigmoid(), FP8)

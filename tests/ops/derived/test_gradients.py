@@ -70,7 +70,7 @@ def test_terms_that_underflow_at_another_step_pass():
 def test_the_forward_result_is_judged_first():
     assert verdict_on(
         lambda x, weight: RMS.reference(x, weight) * 2, RMS.reference, *small_inputs()
-    ).diagnosis.startswith("Your kernel's result is wrong")
+    ).diagnosis.startswith("The formula differs. Your kernel's result is wrong")
 
 
 def test_an_overwritten_gradient_and_a_16_bit_sum_have_to_be_named():

@@ -37,6 +37,8 @@ _GAIN_OF_CONSTANTS = 1e-6
 _ORDER_OF_ATOMICS = 2.0**-40
 # With `reordered`, an output has the error of this many roundings of its row's typical value.
 _ROUNDINGS_IF_REORDERED = 2
+# The wide runs give each of fewer tied scores than this a turn.
+_CROWDED = 12
 
 
 @dataclass(frozen=True)
@@ -259,9 +261,20 @@ class Estimator:
                 self._run_freely(_LAST.wide + seed, MILD)
             self._mild = stage.mild
         return [
-            outcomes.widened(estimate, stage is _LAST)
+            outcomes.widened(estimate, stage is _LAST and outcomes.has_outcomes_never_seen and self._has_a_crowded_tie)
             for outcomes, estimate in zip(self._outcomes, smooth, strict=True)
         ]
+
+    @cached_property
+    def _has_a_crowded_tie(self) -> bool:
+        """Whether so many scores compete for the last place of some choice that the runs cannot try them all."""
+        for number, decision in enumerate(self.reference.findings.choices):
+            assert decision.choice
+            merits, slack = self.merits(number)
+            last = merits.gather(1, decision.choice.as_rows(decision.outcome).long()).amin(1, keepdim=True)
+            if ((merits - last).abs() <= slack).sum(1).max() >= _CROWDED:
+                return True
+        return False
 
     def _run_freely(self, seed: int, scale: float) -> None:
         findings = self.reference.findings

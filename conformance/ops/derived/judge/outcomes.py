@@ -110,17 +110,16 @@ class Outcomes:
         self._has_many = is_new if self._has_many is None else is_new | self._has_many
 
     @property
-    def _has_outcomes_never_seen(self) -> bool:
+    def has_outcomes_never_seen(self) -> bool:
         """Among dozens of equal scores, the mild runs still change outputs that no wide run did. So may a kernel."""
         only_in_mild = int((self._mild.has_changed & ~self._wide.has_changed).sum())
         return only_in_mild > max(_FEW_OUTCOMES, _NEW_BY_CHANCE * int(self._mild.has_changed.sum()))
 
-    def widened(self, smooth: Estimate, is_last: bool) -> Estimate:
-        """`smooth` may rest on more runs than the first."""
+    def widened(self, smooth: Estimate, is_open: bool) -> Estimate:
+        """`smooth` may rest on more runs than the first. `is_open` says that there are too many outcomes to find."""
         if self._bounds is None:
             return smooth
         (low, high), exact = self._bounds, smooth.exact
-        is_open = is_last and self._has_outcomes_never_seen
         if self._has_many is not None:
             reach = torch.maximum(
                 _ONE_RARE_STEP * self._wide.typical_change, _MANY_STEPS * self._mild.typical_change

@@ -34,7 +34,8 @@ class Choice:
     def in_turn(self, scores: torch.Tensor, turn: int) -> torch.Tensor:
         """Other scores with the same order, in which the one at this place among each set of equal ones comes first."""
         merits, order = self.merits(scores).sort(dim=1, descending=True, stable=True)
-        first, end = (torch.searchsorted(-merits, -merits, right=right) for right in (False, True))
+        rising = -merits.contiguous()
+        first, end = (torch.searchsorted(rising, rising, right=right) for right in (False, True))
         places = torch.arange(merits.shape[1], device=scores.device)
         ranks = torch.empty_like(order).scatter_(1, order, first + (places - first - turn) % (end - first)).double()
         return self.from_rows(-ranks if self.wants_largest else ranks, scores)

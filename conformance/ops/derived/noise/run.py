@@ -146,6 +146,9 @@ class WideRun(TorchDispatchMode):
         """A tensor that the reference stored somewhere becomes a plain one."""
         kept = [tensor for made in self._made if (tensor := made()) is not None]
         self._made.clear()
+        for tensor in kept:
+            # torch 2.8 would otherwise free a tensor that only a graph held, although we now hold it too.
+            tensor._fix_weakref()  # type: ignore[attr-defined]
         of_inputs = {id(memory) for _, memory in self._memories.values()}
         for tensor in reversed(kept):  # a view holds on to its base
             # An input that was only read needs no copy, and may be a whole cache.
