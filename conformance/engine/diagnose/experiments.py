@@ -69,6 +69,8 @@ class Laboratory:
     knows_when: bool = False
     # The axes along which the error fades below the tolerance, so that not every size inside the trigger fails.
     fading: set[int] = field(default_factory=set)
+    # The shapes that turned out too costly to make. They did not fail, but neither did they pass.
+    unmade: set[Shape] = field(default_factory=set)
     _calls_left: float = field(default_factory=lambda: CALLS)
     _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
@@ -98,7 +100,7 @@ class Laboratory:
     def affords(self, shape: Shape) -> bool:
         accepted = self.accepts.nearest(shape) == shape
         is_cheap = self.space.work(shape) <= max(self.space.most_work, 2 * self.space.work(self.base))
-        return accepted and is_cheap and self.space.admits(shape)
+        return accepted and is_cheap and shape not in self.unmade and self.space.admits(shape)
 
     def trials(self, shape: Shape, seed: int = 0) -> Iterator[Sample]:
         """Fresh inputs of one shape, in the layouts and under the conditions of the smallest failing input."""
@@ -115,7 +117,9 @@ class Laboratory:
     def severity(self, shape: Shape, seed: int = 0) -> float:
         """0 if fresh inputs of this shape pass. Otherwise how many times its tolerance the worst one uses."""
         worst = 0.0
+        self.unmade.add(shape)
         for sample in self.trials(shape, seed):
+            self.unmade.discard(shape)
             if (observation := self.observe(sample)).misses:
                 shares = [each.tolerance.used for each in observation.comparisons if each.tolerance]
                 is_graded = max(shares, default=0) > 1

@@ -186,7 +186,9 @@ class _Sizes:
         before = len(self.seen)
         for shape in (self.lab.resized(self.axis, size) for size in sizes):
             if shape[self.axis] not in self.seen and self.lab.affords(shape):
-                self.seen[shape[self.axis]] = self.lab.severity(shape)
+                severity = self.lab.severity(shape)
+                if shape not in self.lab.unmade:
+                    self.seen[shape[self.axis]] = severity
         return len(self.seen) > before
 
     @property
