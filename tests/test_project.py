@@ -110,7 +110,7 @@ def test_everything_imported_is_declared_and_its_floor_is_tested():
     for module in modules - sys.stdlib_module_names - {"conformance", "torchao", "fbgemm_gpu", "triton"}:
         assert set(map(plain, providers[module])) & floors.keys(), module
     lowest = (ROOT / "tox.ini").read_text()
-    assert [name for name, floor in floors.items() if f"{name}=={floor}" not in lowest] == ["pydantic-core", "torch"]
+    assert [name for name, floor in floors.items() if f"{name}=={floor}" not in lowest] == ["pydantic-core"]
 
 
 def test_every_public_name_resolves():

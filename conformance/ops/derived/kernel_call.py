@@ -61,7 +61,8 @@ class KernelCall(Call):
         drawn = [f"# check_kernel(..., seed={self.seed}) draws this input again."] if self.seed else []
         if self.signature.differentiated or self.signature.is_exact:
             # A plain call would show neither a gradient, nor a difference that only the exact run sees.
-            return ["print(conformance.replay(witness.path, fn, raises=False).diagnosis)", *drawn]
+            hidden = ["# The difference shows only without rounding."] if self.signature.is_exact else []
+            return ["print(conformance.replay(witness.path, fn, raises=False).diagnosis)", *hidden, *drawn]
         return ["print(fn(*witness.args, **witness.kwargs))", *drawn]
 
     def advice(self, fault: CallFault) -> str:
