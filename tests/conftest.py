@@ -36,7 +36,7 @@ def no_diagnosis(monkeypatch):
 
 def _outside_data(variable):
     if not os.environ.get(variable):
-        pytest.skip(f"{variable} is not set; docs/evidence.md says where the data is published")
+        pytest.skip(f"{variable} is not set; docs/recordings.md says where the data is published")
     return Path(os.environ[variable])
 
 
