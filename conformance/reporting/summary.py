@@ -414,6 +414,7 @@ class Fleet:
         """A sentence on what was checked."""
         executed = [each for device in self.devices for each in device.records if each.executed]
         cases, operations = len({each.id for each in executed}), sorted({each.operation for each in executed})
+        operations = ["your own tests" if name == "user" else name for name in operations]
         origins = Counter(each.environment.origin for each in self.devices)
         runs = " and ".join(counted(count, f"{origin} run") for origin, count in origins.items())
         return f"{counted(cases, 'case')} checked in {runs}: {', '.join(operations) or 'none'}."
@@ -426,7 +427,9 @@ class Fleet:
             for record in device.failures:
                 # Two of a user's kernels can fail in the same words for different reasons.
                 function = record.node.partition("[")[0]
-                groups[record.outcome, function, without_figures(record.explanation)].append((device, record))
+                groups[
+                    record.outcome, function, without_figures(record.explanation.replace(device.environment.sku, ""))
+                ].append((device, record))
         return [Cause(number, found) for number, found in enumerate(sorted(groups.values(), key=len, reverse=True), 1)]
 
     def causes_on(self, device: Device) -> list[Cause]:
