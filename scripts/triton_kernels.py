@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
-from conformance.skus import context
+from conformance.core.records import Environment
+from conformance.skus.detection import detect
+from conformance.skus.loading import shipped_registry
 from tests.kernels.recorded import COMPARED, against_the_emulator, record
 
 
-def compare(name: str, folder: Path) -> bool:
-    machine = context.current().environment
+def compare(name: str, machine: Environment, folder: Path) -> bool:
     recording = record(name, machine.sku, machine.device)
     path = folder / f"{machine.sku}-{name}.pt"
     # The GPU's result is kept even if the emulator then fails.
@@ -32,7 +33,8 @@ def main(folder: Path) -> bool:
         return False
     folder.mkdir(parents=True, exist_ok=True)
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
-    agreed = [compare(name, folder) for name in COMPARED if has_fp8 or "fp8" not in name]
+    machine = detect(shipped_registry())
+    agreed = [compare(name, machine, folder) for name in COMPARED if has_fp8 or "fp8" not in name]
     return not all(agreed)
 
 

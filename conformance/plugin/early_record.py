@@ -19,8 +19,8 @@ class EarlyRecord:
         config.add_cleanup(self.locks.close)
         # If the folder cannot be written, the run fails for that reason at its first test.
         with suppress(OSError):
-            path = claim(report_folder(config), NO_DEVICE, self.locks)
-            self.writer = ReportWriter(path, NO_DEVICE, options.sku_depth, **project.before_collection(config))
+            path = claim(report_folder(config, options), NO_DEVICE, self.locks)
+            self.writer = ReportWriter(path, NO_DEVICE, options.sku_depth, **project.before_collection(config, options))
             path.touch()  # a full disk still takes an empty file, which is read as such a record
             self.writer.save(complete=False, problems=[_ENDED_EARLY])
 

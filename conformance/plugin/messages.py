@@ -1,5 +1,6 @@
 """What the running side tells the collecting side. It travels as JSON text on pytest's test reports."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ class Message(BaseModel):
     left_to_other_shards: list[Text]
 
 
-def report_folder(config: pytest.Config) -> Path:
-    named = config.known_args_namespace.sku_report
+def report_folder(config: pytest.Config, options: Namespace | None = None) -> Path:
+    """`options` are needed until pytest has read them all."""
+    named = (options or config.option).sku_report
     return config.invocation_params.dir / Path(named).expanduser() if named else config.rootpath / "reports"

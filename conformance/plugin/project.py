@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,11 @@ def commit_in_ci() -> str:
     return ci_systems.commit() if ci_systems.run() else ""
 
 
-def before_collection(config: pytest.Config) -> dict[str, Any]:
+def before_collection(config: pytest.Config, options: Namespace) -> dict[str, Any]:
     """The fields of a report that say which project and job this is. A wrong path is left out: no run can cover it."""
-    options, root, start = config.known_args_namespace, config.rootpath.resolve(), config.invocation_params.dir
+    root, start = config.rootpath.resolve(), config.invocation_params.dir
     is_ours = root == shipped("suites").resolve()
-    folder = "built-in" if is_ours else _relative(root, report_folder(config).resolve())
+    folder = "built-in" if is_ours else _relative(root, report_folder(config, options).resolve())
     return {
         "project": folder if is_ours else _name_of_the_project(root) or folder,
         "root": folder,
@@ -43,7 +44,7 @@ def about_the_run(config: pytest.Config) -> dict[str, Any]:
     options = config.option
     ignored = [*(options.ignore or ()), *(options.ignore_glob or ())]
     chosen = _choices(config)
-    return before_collection(config) | {
+    return before_collection(config, options) | {
         "paths": _paths(config, config.args),
         "selection": " ".join([*chosen, *(f"--ignore {each}" for each in ignored)]),
         "ignored": [] if chosen else _paths(config, ignored),

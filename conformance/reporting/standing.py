@@ -53,7 +53,9 @@ def dispensable(steps: Sequence[Step]) -> list[Step]:
 def clearing_run(step: Step, test: str = "") -> str:
     """In words, the run that would clear a step's failure of this test, or without a test, its being unfinished."""
     head = step.head
-    device = head.environment.sku if step.has_started else head.asked_for or "any device"
+    device = head.environment.sku
+    if not step.has_started:
+        device = f"{head.asked_for}, asked for by that name" if head.asked_for else "any device"
     if head.environment.origin == "emulated":
         device = f"emulated {device}"
     what = f"executes {test}" if test else f"finishes {' '.join(head.paths) or 'the tests'}"

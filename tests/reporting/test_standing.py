@@ -269,3 +269,9 @@ def test_a_finding_names_the_run_that_would_clear_it(tmp_path):
     run(tmp_path, Command(ci_run="7", depth="full", attempt=0), {TESTS[0]: "failed"})
     printed = " ".join(CliRunner().invoke(app, ["audit", str(tmp_path), "--json"]).output.split())
     assert f"executes {TESTS[0]} on hopper, at depth full or deeper" in printed and "--sku-job" in printed
+
+
+def test_a_filtered_run_keeps_its_notice_beside_a_run_of_other_tests(tmp_path):
+    run(tmp_path, Command(path="a", selection="-k one"), {TESTS[0]: "passed"})
+    run(tmp_path, Command(path="b"), {TESTS[3]: "passed"})
+    assert [stored.report.selection for stored in read_runs([tmp_path])] == ["-k one"]

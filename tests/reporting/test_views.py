@@ -10,6 +10,10 @@ from markdown_it import MarkdownIt
 
 from conformance.core.records import ErrorPoint, ExpectationResult, Failure, Tolerance
 from conformance.reporting import store, writer
+from conformance.reporting.html import render
+from conformance.reporting.shards import read_runs
+from conformance.reporting.summary import Fleet
+from conformance.skus.loading import shipped_registry
 from tests.helpers import ROOT, gpu, python, write_report
 
 BASELINE = ROOT / "reports" / "baselines" / "cpu-torch-2.13.0-cpu.json"
@@ -192,3 +196,15 @@ def test_the_h200_s_page_adds_up_and_marks_every_modelled_figure(cli, tmp_path):
     assert 'data-label="model of hopper (H100"' in html and "| model of hopper (H100 |" in markdown
     assert "is not beside this report" in html and "Witness.load" not in html
     assert all(f'id="{target}"' in html for target in re.findall('href="#([^"]+)"', html))
+
+
+def test_the_page_explains_newer_entries_and_counts_the_cases_never_reached():
+    (stored,) = read_runs([ROOT / "docs" / "h200-quick-run.json"])
+    fleet = Fleet.of([stored], shipped_registry())
+    entries = {name: entry for cause in fleet.causes for name, entry in cause.newer_entries.items()}
+    page = render(fleet)
+    assert entries and all(entry.link in page for entry in entries.values()) and not fleet.entries
+    unreached = re.findall(r"(\d+) not run: the run ended before them", page)
+    assert sum(map(int, unreached)) == 18
+    stored.report.built_in_entries = list(entries)
+    assert "since gained" not in render(Fleet.of([stored], shipped_registry()))

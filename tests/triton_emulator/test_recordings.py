@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import conformance as cf
+from conformance.skus import context
+from scripts.triton_kernels import compare
 from tests.helpers import ROOT
 from tests.kernels.recorded import COMPARED, against_the_emulator, record
 
@@ -25,3 +27,9 @@ def test_the_comparison_tells_one_emulated_gpu_from_another(name):
     if name == "fp8-unpromoted":
         unequal, is_same_verdict = against_the_emulator(recording | {"sku": "b200"})
         assert unequal > 500 and not is_same_verdict
+
+
+def test_the_script_saves_a_small_recording_that_can_be_read_back(h100, tmp_path):
+    assert compare("fp8-promoted", context.current().environment, tmp_path)
+    path = tmp_path / "hopper-fp8-promoted.pt"
+    assert torch.load(path, weights_only=True)["unequal"] == 0 and path.stat().st_size < 100_000
