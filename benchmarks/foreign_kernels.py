@@ -58,7 +58,8 @@ def model_activations(seed):
     ]
     hooks.append(layer.input_layernorm.register_forward_pre_hook(lambda _, args: seen.update(hidden=args[0][0])))
     with torch.no_grad():
-        model(torch.tensor([tokens[50 * seed : 50 * seed + TOKENS]]))
+        start = 50 * seed % (len(tokens) - TOKENS)
+        model(torch.tensor([tokens[start : start + TOKENS]]))
     for hook in hooks:
         hook.remove()
     return seen | {"q": seen["q"][:, ::3].contiguous(), "weight": layer.input_layernorm.weight.detach()}
