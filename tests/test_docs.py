@@ -108,3 +108,12 @@ def test_each_one_line_check_gets_as_far_as_the_kernel(line):
 
     with pytest.raises(KeyboardInterrupt):
         eval(line, {"cf": cf, "fn": kernel, "reference": torch.tanh, "make": torch.ones(1).clone, "sizes": {}})
+
+
+def test_the_readme_s_figures_are_those_of_the_evidence():
+    def figures(text):
+        return set(re.findall(r"(?<![\w.,])\d+(?:,\d{3})*(?: of \d+(?:,\d{3})*)?(?!\w)", " ".join(text.split())))
+
+    results = PAGES[0].read_text().partition("## Results")[2].partition("## Limits")[0]
+    sources = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("evidence", "recordings", "blackwell"))
+    assert len(figures(results)) > 8 and figures(results) - figures(sources) == set()
