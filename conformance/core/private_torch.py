@@ -23,6 +23,7 @@ class Private(Enum):
     HAS_KERNEL = "torch._C:_dispatch_has_kernel_for_dispatch_key", _FLOAT64
     REFUSE_ADDRESS = "torch._C:_set_throw_on_mutable_data_ptr", _FLOAT64
     SET_DETERMINISTIC = "torch._C:_set_deterministic_algorithms", _FLOAT64
+    UNFREEZE_FLAGS = "torch.backends:__allow_nonbracketed_mutation", "setting cuDNN's precision in PyTorch's own tests"
     SET_CUDNN = "torch._C:_set_cudnn_enabled", _FLOAT64
     WITHOUT_DISPATCH = "torch._C:_DisableTorchDispatch", _FLOAT64
     WITHOUT_MODES = "torch.utils._python_dispatch:_disable_current_modes", _FLOAT64

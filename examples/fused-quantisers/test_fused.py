@@ -30,7 +30,8 @@ def test_silu_mul(device):
 
 
 def norm(x, weight, bias):
-    return layer_norm(x.float(), [4096], weight.float(), bias.float())
+    """The kernel rounds to bf16 before it adds the bias, so the reference has to say so."""
+    return layer_norm(x.float(), [4096], weight.float()).to(x.dtype).float() + bias.float()
 
 
 @pytest.mark.sku(expects_mismatch=True)

@@ -147,3 +147,8 @@ def test_a_renamed_private_name_breaks_only_its_own_feature(monkeypatch):
 def test_only_a_hash_names_a_commit(named, commit):
     with mock.patch.dict("os.environ", {"BUILDKITE_BUILD_ID": "7", "BUILDKITE_COMMIT": named}, clear=True):
         assert commit_in_ci() == commit
+
+
+def test_a_check_runs_where_pytorch_s_test_tools_have_frozen_the_flags(monkeypatch):
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", False)
+    assert cf.check_kernel(torch.neg, torch.neg, lambda: torch.randn(8), **QUICKLY) and torch.backends.flags_frozen()

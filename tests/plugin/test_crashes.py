@@ -67,6 +67,7 @@ def test_without_xdist_the_crash_is_still_on_record(tmp_path, death):
 def test_all_runs_once_on_each_and_one_failure_is_the_result(cli, monkeypatch, arguments, expected):
     started = []
     monkeypatch.setattr("conformance.skus.detection.cuda_devices", lambda: ["cuda:0", "cuda:1"])
+    monkeypatch.setattr("conformance.plugin.workers.uuid_of", lambda device: None)
     monkeypatch.setattr(running.subprocess, "Popen", lambda command, env: started.append(command[-1]))
     monkeypatch.setattr(running, "_wait", lambda process: int(len(started) == 1))
     assert cli("run", *arguments)[0] == 1 and started == expected

@@ -105,8 +105,8 @@ def test_it(factor):
 
 def test_a_report_of_another_commit_does_not_do_for_this_one(project):
     project.write("test_it.py", PASSING)
-    python("-m", "pytest", cwd=project.folder, env={"GITHUB_RUN_ID": "6", "GITHUB_SHA": "old"})
-    for commit, status in (("old", 0), ("new", 1)):
+    python("-m", "pytest", cwd=project.folder, env={"GITHUB_RUN_ID": "6", "GITHUB_SHA": "aaa"})
+    for commit, status in (("aaa", 0), ("bbb", 1)):
         now = {"GITHUB_RUN_ID": "7", "GITHUB_SHA": commit}
         audit = python("-m", "conformance", "audit", "reports", "--require=cpu", cwd=project.folder, env=now)
         assert audit.returncode == status

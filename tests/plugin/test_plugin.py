@@ -119,10 +119,10 @@ def test_without_a_sku_test_the_plugin_is_silent_and_light(tmp_path):
         (["--sku-report=mine.yaml", "-k", "fixtures"], 4, "cannot write"),
     ],
 )
-def test_a_refused_run_says_why_and_writes_no_report(project, arguments, status, message):
+def test_a_refused_run_says_why_and_records_no_result(project, arguments, status, message):
     result = run(project, *arguments)
     assert result.returncode == status and message in result.stdout + result.stderr
-    assert "Traceback" not in result.stdout + result.stderr and not (project / "reports").exists()
+    assert "Traceback" not in result.stdout + result.stderr and not list(project.glob("reports/cpu*"))
 
 
 def test_an_emulated_run_takes_only_gemm_suites_and_is_marked(tmp_path):

@@ -109,4 +109,4 @@ def test_the_page_speaks_of_a_user_s_own_tests(project):
     assert "test_first: " in words and re.search(r"<b>test_it.py:\d+</b>  return x.bfloat16", page)
     (gradient,) = (each for each in project.report.cases if each.node.endswith("test_gradient"))
     program = "\n".join(["import conformance as cf", gradient.failure.snippet])
-    assert "gradient of x" in python("-c", program, cwd=project.folder).stdout
+    assert "The gradient of" in python("-c", program, cwd=project.folder).stdout

@@ -158,7 +158,8 @@ def test_requiring_a_gpu_that_only_nvml_sees_fails(library, tmp_path):
     arguments = "run", "--require", "h100", "--report", tmp_path, "--", "-k", "cast/e5m2/float32"
     result = python("-m", "conformance", *arguments, env=library | {"FAKE_GPUS": H100})
     assert result.returncode == 1 and "SKU hopper is required" in result.stdout and "NVML sees" in result.stdout
-    assert not list(tmp_path.iterdir())
+    (record,) = tmp_path.iterdir()
+    assert record.name.startswith("not-started") and "is required" in record.read_text()
 
 
 def test_a_gpu_in_exclusive_process_mode_gets_no_second_process(seen):

@@ -63,7 +63,9 @@ class Converted:
 
     @cached_property
     def misread(self) -> "Converted":
-        codes = guards.read_without_strides(replace(self.x, fmt=None), self.nan_guards, PLAIN)
+        # HFP8 codes are passed as plain bytes, and the gaps of a view depend on that.
+        as_passed = self.x if self.x.fmt == FP32 else replace(self.x, fmt=None)
+        codes = guards.read_without_strides(as_passed, self.nan_guards, PLAIN)
         return replace(self, x=self.x.with_bits(codes.bits))
 
     def compared(self, layer: str) -> Comparison:

@@ -10,6 +10,7 @@ import torch
 
 from conformance.core.errors import InputError, Unsupported
 from conformance.core.formats import BF16, FP16, FP32, Format
+from conformance.core.private_torch import Private
 from conformance.core.scaling import ROW, Scaling
 from conformance.skus.registry import Sku
 from conformance.tensorcore.allowance import Allowance
@@ -137,6 +138,8 @@ def tf32_in_cudnn(is_allowed: bool) -> Iterator[str]:
     """Its convolutions use TF32 by default. It yields the same as a line of Python."""
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as restore:
+        if torch.backends.flags_frozen():  # importing PyTorch's test tools does that
+            restore.enter_context(Private.UNFREEZE_FLAGS())
         for part in (getattr(cudnn, name) for name in ("conv", "rnn") if hasattr(cudnn, name)):
             restore.callback(setattr, part, _PRECISION, _own_precision(part))
         with suppress(RuntimeError):  # it cannot be read once the program has set only the newer names
@@ -153,8 +156,8 @@ _restore, _lock = ExitStack(), threading.Lock()
 def _change(key: object, values: Mapping[str, Any] | None) -> None:
     """Goes back to the program's own flags, and then sets those of every check that is still running."""
     with _lock:
+        _in_force.pop(key, None)  # first, so that an interrupt cannot leave it in force for later checks
         _restore.close()
-        _in_force.pop(key, None)
         if values:
             _in_force[key] = values
         for name, value in (pair for each in _in_force.values() for pair in each.items()):

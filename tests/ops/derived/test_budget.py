@@ -234,4 +234,5 @@ def test_an_interrupt_leaves_torch_and_the_modules_as_they_were():
         finally:
             sys.setprofile(None)
         gc.collect(1)
+        assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction, moment
         assert torch_s_state() == before and not norm.running_mean.any() and (norm.weight == 1).all(), moment

@@ -180,13 +180,14 @@ class Failing:
     def estimator(self) -> Estimator:
         return self.oracle.estimator_of(self.actual, self.number)
 
-    def passes_with(self, freedoms: Freedoms) -> bool:
+    def passes_with(self, freedoms: Freedoms, is_likely: bool = False) -> bool:
         freer, judgement = self.oracle.with_freedoms(freedoms), self.judgement
         # A few runs show whether it helps at all, before the many that a verdict may need.
         estimator, before = freer.estimator_of(self.actual, self.number), judgement.estimate
         rough = estimator.at(next(estimator.stages()))[list(estimator.formats).index(self.number)]
         widened = replace(judgement, estimate=replace(before, sigma=before.sigma.maximum(rough.sigma)))
-        if widened.output_share > _HOPELESS or widened.share > max(_BARELY_LESS * judgement.share, 1):
+        is_hopeless = widened.output_share > _HOPELESS or widened.share > max(_BARELY_LESS * judgement.share, 1)
+        if is_hopeless and not is_likely:
             return False
         return all(each.passed and not each.would_pass_zeros for each in freer.judge(self.actual).values())
 
@@ -208,7 +209,7 @@ def _imitated_cause(failing: Failing, least_correlation: float) -> str:
     if cause is None or best < least_correlation:
         return ""
     sentence = f" Its errors are those of {cause.behaviour}."
-    if cause.keyword and failing.passes_with(cause.freedoms):
+    if cause.keyword and failing.passes_with(cause.freedoms, is_likely=True):
         sentence += f" If that is intended, pass {cause.keyword}."
     return sentence
 

@@ -260,10 +260,11 @@ class Estimator:
             for seed in range(self._mild, stage.mild):
                 self._run_freely(_LAST.wide + seed, MILD)
             self._mild = stage.mild
-        return [
-            outcomes.widened(estimate, stage is _LAST and outcomes.has_outcomes_never_seen and self._has_a_crowded_tie)
-            for outcomes, estimate in zip(self._outcomes, smooth, strict=True)
-        ]
+        estimates, has_choices = [], bool(self.reference.findings.choices)
+        for outcomes, estimate in zip(self._outcomes, smooth, strict=True):
+            is_open = stage is _LAST and outcomes.has_outcomes_never_seen and self._has_a_crowded_tie
+            estimates.append(outcomes.widened(estimate, has_choices, is_open))
+        return estimates
 
     @cached_property
     def _has_a_crowded_tie(self) -> bool:

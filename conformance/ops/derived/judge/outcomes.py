@@ -19,6 +19,9 @@ _ONE_RARE_STEP = 2.5
 _ONE_STEP_IN_DEVIATIONS = 2.1
 # If one step makes more than this share of the squared error, there are too few for their number to be judged.
 _FEW_STEPS = 0.5
+# An error that grows less than this from the mild runs to the wide ones comes from exact ties. A precise kernel then
+# errs as much as any run, and may exceed the largest of them by as much.
+_FROM_TIES = 1.3
 # Of the outputs that the mild runs change, at most this share is new by chance.
 _NEW_BY_CHANCE = 0.02
 # The changes from many steps add up to a normal error. It stays below this many times the average of the mild runs.
@@ -115,7 +118,7 @@ class Outcomes:
         only_in_mild = int((self._mild.has_changed & ~self._wide.has_changed).sum())
         return only_in_mild > max(_FEW_OUTCOMES, _NEW_BY_CHANCE * int(self._mild.has_changed.sum()))
 
-    def widened(self, smooth: Estimate, is_open: bool) -> Estimate:
+    def widened(self, smooth: Estimate, has_choices: bool, is_open: bool) -> Estimate:
         """`smooth` may rest on more runs than the first. `is_open` says that there are too many outcomes to find."""
         if self._bounds is None:
             return smooth
@@ -135,19 +138,21 @@ class Outcomes:
                 high.where(high.isfinite(), exact)
             )
             sigma = torch.where(has_another, sigma.maximum(at_the_ends).fmax(own.sqrt()), sigma)
-        overall = None if is_open else self._overall()
+        overall = None if is_open else self._overall(has_choices)
         return replace(smooth, sigma=sigma, bounds=(low, high), nonfinite=self._nonfinite, overall=overall)
 
     @property
     def _has_flips(self) -> bool:
         return isinstance(self._times_changed, torch.Tensor)
 
-    def _overall(self) -> Overall:
+    def _overall(self, has_choices: bool) -> Overall:
         """The mild runs may have missed one large and rare step, which the wide runs take in every third."""
         wide, mild = self._wide, self._mild
         squares = [error * error for error in wide.errors]
         of_one_step = _ONE_STEP_IN_DEVIATIONS * float(np.std(squares))
         error = math.sqrt(Rule.MANY_OUTCOMES.limit * (max(mild.errors, default=0) ** 2 + of_one_step))
+        if has_choices and max(wide.errors) < _FROM_TIES * max(mild.errors, default=0):
+            error = max(error, _FROM_TIES * max(wide.errors))
         gain = Rule.GAIN.limit / MILD * math.sqrt(sum(each * each for each in mild.gains) / max(len(mild.gains), 1))
         share_of_one_step = min(of_one_step / float(np.mean(squares)), 1) if of_one_step else 0.0
         if share_of_one_step > _FEW_STEPS:
