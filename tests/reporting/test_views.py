@@ -193,7 +193,10 @@ def test_the_h200_s_page_adds_up_and_marks_every_modelled_figure(cli, tmp_path):
     assert "79 did not run" in html and "the run ended before them (18)" in html and "known fault" not in html
     assert sum(map(int, re.findall(r"\((\d+)\)</summary>", html))) == 79
     assert "has gained cublas-adds-matrix-in-output-type, cublas-loses-tail-of-k" in markdown
-    assert 'data-label="model of hopper (H100, H200), EMULATED"' in html and "| model of hopper (H100 |" in markdown
+    assert (
+        'data-label="model of hopper (H100, H200), EMULATED"' in html
+        and "| model of hopper (H100, H200), EMULATED |" in markdown
+    )
     assert "is not beside this report" in html and "Witness.load" not in html
     assert all(f'id="{target}"' in html for target in re.findall('href="#([^"]+)"', html))
 
