@@ -152,4 +152,4 @@ def captured(case, environment=None):
 
 
 def needs_torch(version):
-    return pytest.mark.skipif(torch.__version__ < version, reason=f"it uses what torch {version} added")
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"it needs torch {version} or later")

@@ -10,7 +10,7 @@ import torch
 import conformance as cf
 from conformance.engine.large_shapes import peak_bytes
 from tests.engine.test_sweep import block_gemm, cast, mx_cast
-from tests.helpers import overlay, run_case
+from tests.helpers import needs_torch, overlay, run_case
 from tests.kernels import random_faults
 from tests.kernels.addmm import in_float32
 
@@ -147,8 +147,8 @@ def test_the_listing_of_a_nan_block_shows_the_input_that_caused_it():
     ("entry", "case"),
     [
         ("torch-e8m0-lowest-binade", "cast/float32/e8m0fnu"),
-        ("torchao-rceil-threshold", "mx-cast/float32/e4m3fn/rceil"),
-        ("torchao-rceil-threshold", "mx-kernel/to-mx-transposed/float32/rceil"),
+        pytest.param("torchao-rceil-threshold", "mx-cast/float32/e4m3fn/rceil", marks=needs_torch("2.11")),
+        pytest.param("torchao-rceil-threshold", "mx-kernel/to-mx-transposed/float32/rceil", marks=needs_torch("2.11")),
     ],
 )
 def test_a_replay_agrees_with_the_run_that_saved_it(entry, case, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import conformance as cf
+from tests.helpers import needs_torch
 
 pytestmark = pytest.mark.usefixtures("known_causes_only")
 check = partial(cf.check_kernel, raises=False, vary_values=False, contiguous_only=True)
@@ -225,6 +226,7 @@ def test_a_result_is_what_its_memory_holds():
 
 
 @pytest.mark.slow
+@needs_torch("2.11")
 def test_torchao_s_quantised_weights_are_inputs():
     from torchao.quantization import Int8Tensor, PerRow
 
