@@ -152,6 +152,8 @@ def test_the_listing_of_a_nan_block_shows_the_input_that_caused_it():
     ],
 )
 def test_a_replay_agrees_with_the_run_that_saved_it(entry, case, tmp_path, monkeypatch):
+    if "e8m0" in entry and torch.__version__ >= "2.16":
+        pytest.skip("this torch has mended the fault")
     failure = run_case(case, overlay(tmp_path, f"expected_failures: {{{entry}: null}}")).failure
     names = {"conformance": cf}
     exec(failure.snippet, names)
