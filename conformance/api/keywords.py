@@ -16,6 +16,7 @@ from conformance.engine import driver
 from conformance.engine.accepts import Accepts
 from conformance.engine.check import Check
 from conformance.engine.harness import Kernel
+from conformance.ops.gemm.flags import release_flags
 from conformance.skus import context
 from conformance.triton_emulator.session import configurations_in_turn
 
@@ -80,8 +81,12 @@ def accepts_of(options: Mapping[str, Any]) -> Accepts:
 def run(check: Check, fn: Kernel, options: Mapping[str, Any]) -> Verdict:
     __tracebackhide__ = True
     given = {key: value for key, value in options.items() if key in driver.RunOptions.__annotations__}
-    with configurations_in_turn():
-        return driver.run(check, fn, context.current(), driver.RunOptions(**given))
+    try:
+        with configurations_in_turn():
+            return driver.run(check, fn, context.current(), driver.RunOptions(**given))
+    except KeyboardInterrupt:
+        release_flags()
+        raise
 
 
 def require_unused(because: str, **keywords: object) -> None:

@@ -1,9 +1,10 @@
 """torch's precision flags: read, set for a while, and always put back."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,7 +111,7 @@ class Flags:
         values = self.assignments(dtype)
         if (False, False) in values.values() and not has_split_k_flag():
             raise Unsupported(f"torch {torch.__version__} has no (False, False) form of the reduction flags")
-        key = object()
+        key = threading.get_ident(), object()
         try:
             _change(key, values)
             yield
@@ -148,12 +149,34 @@ def tf32_in_cudnn(is_allowed: bool) -> Iterator[str]:
         yield f"torch.backends.cudnn.allow_tf32 = {is_allowed}"
 
 
+class _Undo:
+    """Unlike an ExitStack, it forgets a step only once that is done, so an interrupt cannot lose one."""
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], object]] = []
+
+    def callback(self, function: Callable[..., object], *arguments: object) -> None:
+        self._steps.append(partial(function, *arguments))
+
+    def close(self) -> None:
+        while self._steps:
+            self._steps[-1]()
+            self._steps.pop()
+
+
 # The flags are the whole process's, and checks in several threads may end in any order.
-_in_force: dict[object, Mapping[str, Any]] = {}
-_restore, _lock = ExitStack(), threading.Lock()
+_in_force: dict[tuple[int, object], Mapping[str, Any]] = {}
+_restore, _lock = _Undo(), threading.Lock()
 
 
-def _change(key: object, values: Mapping[str, Any] | None) -> None:
+def release_flags() -> None:
+    """Ends whatever this thread has in force. An interrupt may have left any of its contexts halfway."""
+    thread = threading.get_ident()
+    for key in [*(key for key in list(_in_force) if key[0] == thread), (thread, None)]:
+        _change(key, None)
+
+
+def _change(key: tuple[int, object], values: Mapping[str, Any] | None) -> None:
     """Goes back to the program's own flags, and then sets those of every check that is still running."""
     with _lock:
         _in_force.pop(key, None)  # first, so that an interrupt cannot leave it in force for later checks
@@ -182,7 +205,7 @@ def _own_precision(backend: Any) -> str:
         backends.fp32_precision = overall
 
 
-def _keep_old_getters_readable(restore: ExitStack, tf32: bool) -> None:
+def _keep_old_getters_readable(restore: _Undo, tf32: bool) -> None:
     """Kernels and Inductor still read `allow_tf32` and the matmul precision, which raise unless all settings agree."""
     try:
         current, level = _matmul.allow_tf32, torch.get_float32_matmul_precision()
